@@ -1,0 +1,1 @@
+"""Worked examples, run from a clone as `python -m examples.NAME`."""
