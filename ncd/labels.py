@@ -143,7 +143,7 @@ def from_mask(mask: ArrayLike, grid: Sequence[int]) -> Labels:
     Negative pixels are dropped.
     """
     pixels, cells = np.asarray(mask), _as_list(grid, "`grid`")
-    if not cells or not all(isinstance(size, Integral) and size > 0 for size in cells):
+    if not cells or not all(isinstance(size, Integral) and int(size) > 0 for size in cells):
         raise NcdError(f"`grid` must be a layer's size, such as (7, 7), not {grid}.")
     if pixels.ndim != len(cells) + 1 or 0 in pixels.shape[1:]:
         raise NcdError(

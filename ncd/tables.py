@@ -28,7 +28,7 @@ from ncd.errors import LimitError, NcdError, listing, unknown
 from ncd.names import class_name
 
 MAX_BYTES = 64 * 2**20
-MAX_UNPACKED_BYTES = 128 * 2**20
+MAX_XLSX_BYTES = 128 * 2**20  # once unpacked
 MAX_CELLS = 10_000_000
 MAX_ROWS = 2**20
 HEADER_ROWS = 100  # a header is sought among this many non-empty rows
@@ -36,6 +36,7 @@ HEADER_ROWS = 100  # a header is sought among this many non-empty rows
 _SEPARATORS = "\t;,|"  # in order of preference: a comma may be a decimal mark
 _FORMULA = re.compile(r"'*\s*[=+\-@]")
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
+_SIGNS = str.maketrans("−–－＋．，", "---+.,")
 _NUMBER_FORMS = {
     ".": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}([,\s'’]\d{3})+)(\.\d*)?(e[+-]?\d+)?"),
     ",": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}([.\s'’]\d{3})+)(,\d*)?(e[+-]?\d+)?"),
@@ -155,16 +156,17 @@ def numbers(column: "pd.Series[Any]") -> "pd.Series[float]":
     """Turn a column of `read_table` into floats. Empty cells and NA become NaN.
 
     The decimal mark is a point or a comma. "1,234" is refused unless the column's other cells
-    show which it uses, and so is "1.234" in a column with both.
+    show decimal commas, and "1.234" is refused if they do.
     """
     readings = [_readings(cell) for cell in column]
     marks = {mark for reading in readings if len(reading) == 1 for mark in reading}
     values = []
     for (row, cell), reading in zip(column.items(), readings, strict=True):
-        likely = {reading[mark] for mark in marks & reading.keys()}
-        if not marks and "," not in str(cell) and "." in reading:
-            likely = {reading["."]}
-        if len(options := likely or set(reading.values())) != 1:
+        mark = "," if "," in str(cell) else "."
+        options = set(reading.values())
+        if len(options) > 1 and (marks or {"."}) == {mark}:
+            options = {reading[mark]}
+        if len(options) != 1:
             cause = "is not a number. Correct it, or leave the cell empty."
             if options:
                 cause = "is ambiguous. Write decimals with a point, and no thousands separator."
@@ -188,7 +190,7 @@ def write_csv(
     if named := [name for name in frame.index.names if name not in (None, *frame.columns)]:
         frame = frame.reset_index(named)
     cells = [frame.iloc[:, index].array for index in range(frame.shape[1])]
-    rows = itertools.chain([frame.columns], zip(*cells, strict=True))
+    rows: Iterable[Any] = itertools.chain([frame.columns], zip(*cells, strict=True))
     text = "".join((separator.join(map(_csv_cell, row)) or '""') + "\n" for row in rows)
     if isinstance(path_or_file, str | os.PathLike):
         # Without a byte-order mark, Excel shows anything beyond ASCII as mojibake.
@@ -247,7 +249,11 @@ def _first_wide(rows: list[Row]) -> Row:
     wide = (
         r for r, count in zip(rows, filled, strict=True) if _reach(r) >= reach and count >= least
     )
-    return next(wide, rows[0])
+    header = next(wide, rows[0])
+    if any(_readings(cell) for cell in header.cells if cell):
+        # Numbers suggest data, under a header that lacks some names.
+        return next((row for row, count in zip(rows, filled, strict=True) if count > 1), header)
+    return header
 
 
 def _read_bytes(path: Path, limit: int) -> bytes:
@@ -329,7 +335,7 @@ def _csv_cell(value: Any) -> str:
 
 def _readings(cell: Any) -> dict[str, float]:
     """Map each decimal mark under which the cell is a number to that number."""
-    text = str(cell).strip().casefold().replace("−", "-").replace("–", "-")
+    text = str(cell).strip().casefold().translate(_SIGNS)
     if pd.isna(cell) or text in _MISSING:
         return dict.fromkeys(_NUMBER_FORMS, math.nan)
     readings = {}
@@ -372,7 +378,7 @@ def _sheets(data: bytes, only: str | None) -> Iterator[tuple[str, tuple[list[Row
 
     archive = zipfile.ZipFile(io.BytesIO(data))
     unpacked = sum(part.file_size for part in archive.infolist())
-    _check_limit(unpacked, MAX_UNPACKED_BYTES, "bytes unpacked")
+    _check_limit(unpacked, MAX_XLSX_BYTES, "bytes unpacked")
     with (
         closing(load_workbook(io.BytesIO(data), read_only=True, data_only=True)) as values,
         closing(load_workbook(io.BytesIO(data), read_only=True)) as formulas,
@@ -398,7 +404,7 @@ def _sheets(data: bytes, only: str | None) -> Iterator[tuple[str, tuple[list[Row
 
 def _spend(spent: Counter[str], count: int, what: str) -> None:
     spent[what] += count
-    limit = {"rows": 4 * MAX_ROWS, "cells": MAX_CELLS}.get(what, MAX_UNPACKED_BYTES)
+    limit = {"rows": 4 * MAX_ROWS, "cells": MAX_CELLS}.get(what, MAX_XLSX_BYTES)
     _check_limit(spent[what], limit, what)
 
 

@@ -106,7 +106,8 @@ def _yaml(text: str) -> Any:
         found = [build(each, events, 0) for each in events if isinstance(each, yaml.NodeEvent)]
     except yaml.YAMLError as error:
         cause = " ".join(str(error).replace('in "<unicode string>",', "at").split())
-        raise NcdError(f'This is not valid YAML: {cause}. A lone "-" needs quotes.') from None
+        hint = ' A lone "-" needs quotes.' if "sequence entries" in cause else ""
+        raise NcdError(f"This is not valid YAML: {cause}.{hint}") from None
     if len(found := [document for document in found if document]) > 1:
         raise NcdError("The file holds several YAML documents. Keep one.")
     return found[0] if found else None

@@ -2,6 +2,7 @@
 
 import io
 import re
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +12,12 @@ from ncd import tables
 from ncd.concepts import documents
 from ncd.concepts.grid import BLANK, UNKNOWN, Grid, Places, check_size, from_cells, mark_of
 from ncd.concepts.sources import CLASS_HEADERS
-from ncd.errors import NcdError
+from ncd.errors import LimitError, NcdError
 from ncd.tables import Row
 
 _DOCUMENTS = (".json", ".yaml", ".yml")
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_NOTES = re.compile(r"(note|comment|remark|description|example)s?", re.IGNORECASE)
 _LAYOUT = "Put the concepts' names in one row, and under it a row per class, its name first."
 
 
@@ -56,8 +58,9 @@ def _rows_grid(rows: list[Row]) -> Grid:
     start = _header_index(rows[: tables.HEADER_ROWS])
     header, body = rows[start], rows[start + 1 :]
     check_size(len(body), sum(map(bool, header.cells)) - 1)
-    first, *used = tables.used_columns(header, body)
-    if start and not any((above := rows[start - 1].cells)[: first + 1]) and _filled(above) > 1:
+    filled = tables.used_columns(header, body)
+    first, used = _roles(header, {index: [row.cells[index] for row in body] for index in filled})
+    if start and not any((above := rows[start - 1].cells)[: filled[0] + 1]) and _filled(above) > 1:
         raise NcdError(
             f"Rows {rows[start - 1].number} and {header.number} both look like headers. "
             "Keep one, with names such as 'vowel:nasal'."
@@ -68,6 +71,28 @@ def _rows_grid(rows: list[Row]) -> Grid:
         [[row.cells[column] for column in used] for row in body],
         Places(lambda row: f"row {body[row].number}", lambda column: f"column {used[column] + 1}"),
     )
+
+
+def _roles(header: Row, columns: dict[int, list[str]]) -> tuple[int, list[int]]:
+    """Pick the column of classes and those of concepts. A column of notes is neither."""
+
+    def spelled(index: int) -> set[int]:
+        return set(map(mark_of, set(columns[index])))
+
+    def could_be_classes(index: int) -> bool:
+        return len(set(columns[index]) - {""}) == len(columns[index])
+
+    first, *rest = columns
+    rest = [
+        index
+        for index in rest
+        if not (_NOTES.fullmatch(header.cells[index]) and spelled(index) <= {BLANK, UNKNOWN})
+    ]
+    if not could_be_classes(first) and UNKNOWN not in spelled(first):
+        named = [index for index in rest if could_be_classes(index) and UNKNOWN in spelled(index)]
+        if len(named) == 1 and header.cells[first].casefold() not in CLASS_HEADERS:
+            return named[0], [index for index in (first, *rest) if index != named[0]]
+    return first, rest
 
 
 def _header_index(rows: list[Row]) -> int:
@@ -120,7 +145,9 @@ def _workbook(grid: Grid) -> bytes:
         return cell
 
     sheet.append([text(name) for name in ("class", *grid.names)])
-    for name, *marks in _cells(grid):
-        sheet.append([text(str(name)), *marks])
+    for label, *marks in _cells(grid):
+        sheet.append([text(str(label)), *marks])
     book.save(buffer := io.BytesIO())
+    if sum(part.file_size for part in zipfile.ZipFile(buffer).infolist()) > tables.MAX_XLSX_BYTES:
+        raise LimitError("As xlsx, the table is too large to be read back. Write CSV.")
     return buffer.getvalue()

@@ -1,5 +1,7 @@
 """The rules that every concept table obeys, whatever it was made from."""
 
+import re
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -9,20 +11,21 @@ from numpy.typing import NDArray
 
 from ncd.errors import LimitError, NcdError
 from ncd.names import check_class_count, class_name
+from ncd.tables import MAX_CELLS
 
 MAX_CONCEPTS = 10_000
-MAX_MARKS = 10_000_000
 
 # What a cell says before the rest of the table is known: the meaning of ZERO depends on it.
 PRESENT, ABSENT, MINUS, ZERO, BLANK, UNKNOWN = range(6)
 _SPELLINGS = {
-    PRESENT: ("+", "1", "+1", "1.0", "1,0", "1.00", "1,00", "yes", "true"),
+    PRESENT: ("+", "1", "+1", "yes", "true"),
     ABSENT: ("no", "false"),
-    MINUS: ("-", "-1", "-1.0", "-1,0", "-1.00", "-1,00"),
-    ZERO: ("0", "0.0", "0,0", "0.00", "0,00", "-0.0"),
+    MINUS: ("-", "-1"),
+    ZERO: ("0", "-0"),
     BLANK: ("", "na", "n/a", "#n/a", "nan", "null", "~"),
 }
 _MARKS = {text: mark for mark, texts in _SPELLINGS.items() for text in texts}
+_NUMBER = re.compile(r"([+-]?1)(?:[.,]0+)?(?:e[+-]?0+)?|(-?0)(?:[.,]0+)?(?:e[+-]?[0-9]+)?")
 _DASHES = str.maketrans("−–—‐‑", "-----")
 
 
@@ -43,7 +46,10 @@ class Places(NamedTuple):
 
 def mark_of(cell: object) -> int:
     """Say what one cell spells."""
-    return _MARKS.get(str(cell).strip().casefold().translate(_DASHES), UNKNOWN)
+    text = unicodedata.normalize("NFKC", str(cell)).strip().casefold().translate(_DASHES)
+    if number := _NUMBER.fullmatch(text):
+        text = number[1] or number[2]
+    return _MARKS.get(text, UNKNOWN)
 
 
 def concept_name(value: object) -> str:
@@ -59,10 +65,10 @@ def family_of(name: str) -> str:
 def check_size(classes: int, concepts: int) -> None:
     """Refuse a table past the stated limits, before it is built."""
     check_class_count(classes)
-    if concepts > MAX_CONCEPTS or classes * concepts > MAX_MARKS:
+    if concepts > MAX_CONCEPTS or (classes + 1) * (concepts + 1) > MAX_CELLS:
         raise LimitError(
             f"The table has {classes:,} classes and {concepts:,} concepts. The limit is "
-            f"{MAX_CONCEPTS:,} concepts and {MAX_MARKS:,} cells. Split it by family."
+            f"{MAX_CONCEPTS:,} concepts and {MAX_CELLS:,} cells. Split it by family."
         )
 
 
