@@ -1,0 +1,62 @@
+"""The memory budget: one setting that every step plans within."""
+
+import os
+import re
+from contextlib import ExitStack
+
+from ncd.errors import LimitError, NcdError
+
+DEFAULT = "1GB"
+SMALLEST = 8_000_000
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+_chosen: list[int | None] = [None]
+
+
+def memory_budget(size: int | str) -> ExitStack:
+    """Set the memory that ncd may use for its buffers and results, in bytes or as "4GB".
+
+    The default is the environment variable `NCD_MEMORY`, or 1 GB. The setting holds from this
+    call on; in a `with` statement it holds for the block. It never changes a computed value.
+    """
+    restore = ExitStack()
+    restore.callback(_chosen.__setitem__, 0, _chosen[0])
+    _chosen[0] = _parse(size)
+    return restore
+
+
+def budget() -> int:
+    """The budget in force, in bytes."""
+    return _chosen[0] or _parse(os.environ.get("NCD_MEMORY") or DEFAULT)
+
+
+def require(needed: float, work: str, mend: str = "") -> None:
+    """Refuse `work` if it needs more bytes than the budget."""
+    if needed > budget():
+        raise LimitError(
+            f"{work} needs {size_text(needed)} of memory, and the budget is {size_text(budget())}. "
+            f'Raise it with ncd.memory_budget("{size_text(needed * 1.25)}") or NCD_MEMORY'
+            + (f", or {mend}." if mend else ".")
+        )
+
+
+def size_text(size: float) -> str:
+    """Write a number of bytes for a person."""
+    for unit in ("TB", "GB", "MB"):
+        if size >= _UNITS[unit[0].lower()]:
+            return f"{size / _UNITS[unit[0].lower()]:.1f} {unit}"
+    return f"{size / 1000:.1f} kB"
+
+
+def cores() -> int:
+    """How many processor cores this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _parse(size: int | str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *((?:[kmgt]i?)?)b?", str(size).strip().lower())
+    total = int(float(match[1]) * _UNITS[match[2]]) if match else 0
+    if total < SMALLEST:
+        raise NcdError(f'The memory budget must be a size of 8 MB or more, like "2GB": {size!r}.')
+    return total

@@ -1,0 +1,1 @@
+"""Activations, and the zarr format that holds them."""

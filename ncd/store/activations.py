@@ -1,0 +1,189 @@
+"""`Activations`: labelled rows of units, read on demand."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from xarray.backends import BackendArray
+from xarray.core import indexing
+
+from ncd.errors import NcdError, listing, unknown
+from ncd.names import class_name, class_names, printable
+from ncd.store import columns
+from ncd.store.sources import ArraySource, Source, read_cells
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Activations:
+    """The activations of some layers on labelled samples.
+
+    They come from `ncd.record`, `ncd.open` or `ncd.from_arrays`. `acts[layer]` is a lazy
+    DataArray, `sample × unit`, and `len(acts)` is the number of samples.
+
+    Attributes:
+        codes: Each sample's class, as an index into `classes`.
+        classes: The class names.
+        groups: The names of the groups, such as `"speaker"`.
+        provenance: How the activations were made.
+    """
+
+    _sources: Mapping[str, Source]
+    codes: np.ndarray
+    classes: tuple[str, ...]
+    groups: tuple[str, ...]
+    _read_column: Callable[[str], np.ndarray]
+    # The stored row of each sample; None if the samples are all rows, in order.
+    _rows: np.ndarray | None
+    provenance: dict[str, Any]
+
+    @property
+    def layers(self) -> list[str]:
+        """The layers' names, in order."""
+        return list(self._sources)
+
+    @cached_property
+    def samples(self) -> pd.DataFrame:
+        """A row per sample: its `label`, its groups, and the `item` and `position` it came from.
+
+        `position` counts along the item's flattened positions, and is -1 for a whole item.
+        """
+        return pd.DataFrame({name: self.column(name) for name in self._columns()})
+
+    def column(self, name: str) -> np.ndarray:
+        """One column of `samples`, without reading the others."""
+        if name not in self._columns():
+            raise unknown("group", name, self.groups)
+        if name == "label":
+            return np.array(self.classes, object)[self.codes]
+        values = self._read_column(name)
+        return values.copy() if self._rows is None else values[self._rows]
+
+    def select(self, mask: Any) -> "Activations":
+        """Keep the samples where `mask`, one boolean per sample, is true. Nothing is copied."""
+        if isinstance(mask, pd.Series) and len(mask) == len(self):
+            # A mask made from a sorted copy of `samples` still means the rows that it names.
+            named = mask.index.sort_values().equals(pd.RangeIndex(len(self)))
+            mask = mask.sort_index() if named else mask
+        keep = columns.plain_column(mask, "The mask")
+        if keep.dtype != bool or keep.shape != (len(self),):
+            raise NcdError(
+                f"`select` takes one boolean for each of the {len(self):,} samples, "
+                f"not {keep.dtype} of shape {keep.shape}."
+            )
+        if not keep.any():
+            raise NcdError("The selection leaves no sample.")
+        return replace(self, codes=self.codes[keep], _rows=self.source_rows()[keep])
+
+    def relabel(
+        self, merge: Mapping[Any, Any] | None = None, *, drop: Iterable[Any] = ()
+    ) -> "Activations":
+        """Rename, merge or drop classes, without running the model again.
+
+        `acts.relabel({"e": "E", "ɛ": "E"}, drop=["sil"])` merges two classes and drops a third.
+        A class that `merge` maps to None is dropped too.
+        """
+        changes = {class_name(old): new for old, new in (merge or {}).items()}
+        changes |= dict.fromkeys(map(class_name, [drop] if isinstance(drop, str) else drop))
+        for old, new in changes.items():
+            if old not in self.classes:
+                raise unknown("class", old, self.classes)
+            if isinstance(new, list | tuple | set):
+                raise NcdError(f"`merge` maps each old class to one new name, not to {new!r}.")
+        renamed = {old: changes.get(old, old) for old in self.classes}
+        renamed = {old: None if new is None else class_name(new) for old, new in renamed.items()}
+        names = class_names([new for new in dict.fromkeys(renamed.values()) if new is not None])
+        index = {name: code for code, name in enumerate(names)}
+        codes = np.array([index.get(new, -1) for new in renamed.values()], np.int16)[self.codes]
+        earlier = self.provenance.get("relabelled") or {name: name for name in self.classes}
+        history = {first: renamed.get(last) for first, last in earlier.items()}
+        provenance = self.provenance | {"relabelled": history}
+        result = replace(self, codes=codes, classes=names, provenance=provenance)
+        return result.select(codes >= 0) if None in renamed.values() else result
+
+    def __getitem__(self, layer: str) -> xr.DataArray:
+        source = self.source(layer)
+        if (
+            isinstance(source, ArraySource)
+            and self._rows is None
+            and isinstance(source.array, np.ndarray)
+        ):
+            data: Any = source.array
+        else:
+            data = indexing.LazilyIndexedArray(_LazyLayer(self, source))
+        variable = xr.Variable(("sample", "unit"), data)
+        return xr.DataArray(variable, {"unit": np.arange(source.units)}, name=layer)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._sources)
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __repr__(self) -> str:
+        widths = [f"{printable(name)} ({each.units:,})" for name, each in self._sources.items()]
+        more = f" and {len(widths) - 12} more" if len(widths) > 12 else ""
+        return (
+            f"Activations of {len(self):,} samples\n"
+            f"  layers (units): {', '.join(widths[:12])}{more}\n"
+            f"  classes: {listing(self.classes, 12)}\n"
+            f"  groups: {listing(self.groups)}"
+        )
+
+    def source(self, layer: str) -> Source:
+        """The reader of a layer's stored rows."""
+        if layer not in self._sources:
+            raise unknown("recorded layer", layer, self._sources)
+        return self._sources[layer]
+
+    def source_rows(self, samples: np.ndarray | None = None) -> np.ndarray:
+        """The stored rows of `samples`, or of all samples."""
+        if self._rows is not None:
+            return self._rows if samples is None else self._rows[samples]
+        return np.arange(len(self), dtype=np.int32) if samples is None else samples.astype(np.int32)
+
+    def describe_row(self, row: int) -> str:
+        """Name the sample in a stored row, for a message."""
+        sample = row if self._rows is None else int(np.argmax(self._rows == row))
+        item, position = (self._read_column(name)[row] for name in ("item", "position"))
+        place = f"item {item}" + (f", position {position}" if position >= 0 else "")
+        return f"sample {sample} ({place}, class {self.classes[self.codes[sample]]!r})"
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the labels and the selection take."""
+        return self.codes.nbytes + (0 if self._rows is None else self._rows.nbytes)
+
+    def _columns(self) -> tuple[str, ...]:
+        return ("label", *self.groups, "item", "position")
+
+
+def require_activations(acts: object) -> None:
+    """Refuse anything but `Activations`."""
+    if not isinstance(acts, Activations):
+        raise NcdError(
+            f"Expected Activations, not {type(acts).__name__}. "
+            "Get them from ncd.record, ncd.open or ncd.from_arrays."
+        )
+
+
+class _LazyLayer(BackendArray):
+    def __init__(self, acts: Activations, source: Source) -> None:
+        self.acts, self.source = acts, source
+        self.shape = (len(acts), source.units)
+        self.dtype = np.dtype(f"f{source.itemsize}")
+
+    def __getitem__(self, key: Any) -> Any:
+        support = indexing.IndexingSupport.OUTER
+        return indexing.explicit_indexing_adapter(key, self.shape, support, self._read)
+
+    def _read(self, key: tuple[Any, Any]) -> np.ndarray:
+        samples, units = (
+            np.arange(*part.indices(size)) if isinstance(part, slice) else np.asarray(part)
+            for part, size in zip(key, self.shape, strict=True)
+        )
+        rows = self.acts.source_rows(samples.ravel())
+        return read_cells(self.source, rows, units.ravel()).reshape(samples.shape + units.shape)

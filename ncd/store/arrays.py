@@ -1,0 +1,82 @@
+"""Activations from arrays that any framework made."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ncd.errors import LimitError, NcdError
+from ncd.names import class_names
+from ncd.store import columns
+from ncd.store.activations import Activations
+from ncd.store.sources import MAX_NEURONS, MAX_SAMPLES, ArraySource, Source
+
+
+def from_arrays(
+    layers: Mapping[str, Any],
+    labels: Any,
+    *,
+    classes: Sequence[Any] | None = None,
+    groups: Mapping[str, Any] | None = None,
+) -> Activations:
+    """Wrap arrays or memmaps as `Activations`, without copying them.
+
+    Args:
+        layers: For each layer's name, its `samples × units` array.
+        labels: One per sample: a class name, or an integer that indexes `classes`. Without
+            `classes`, 3 is the class named `"3"`. A sample with a negative label is left out.
+        classes: The class names.
+        groups: For each group's name, one value per sample.
+    """
+    if not isinstance(layers, Mapping) or not layers:
+        raise NcdError("Pass the activations as {layer name: samples × units array}.")
+    raw = columns.label_column(labels)
+    if raw.ndim == 2 and raw.shape[1] == 1:
+        raw = raw[:, 0]
+    if raw.ndim != 1:
+        raise NcdError(f"Give one label per sample. These have the shape {raw.shape}.")
+    sources = {str(name): _source(str(name), array, len(raw)) for name, array in layers.items()}
+    if len(raw) > MAX_SAMPLES or sum(source.units for source in sources.values()) > MAX_NEURONS:
+        raise LimitError(f"The limits are {MAX_SAMPLES:,} samples and {MAX_NEURONS:,} neurons.")
+
+    groups = {} if groups is None else dict(groups)
+    columns.check_group_names(groups)
+    table = {name: columns.plain_column(each, f"Group {name!r}") for name, each in groups.items()}
+    for name, column in table.items():
+        if column.shape != raw.shape:
+            raise NcdError(f"Group {name!r} has the shape {column.shape}, for {len(raw)} samples.")
+
+    keep = columns.labelled(raw)
+    rows = None if keep.all() else np.flatnonzero(keep).astype(np.int32)
+    kept = raw if rows is None else raw[rows]
+    if not kept.size:
+        raise NcdError("There is no labelled sample.")
+    names = columns.found_classes(pd.unique(kept)) if classes is None else class_names(classes)
+    codes = columns.class_codes(kept, names, indexed=classes is not None)
+    read_column = partial(_column, table, len(raw))
+    return Activations(sources, codes, names, tuple(table), read_column, rows, {})
+
+
+def _column(table: dict[str, np.ndarray], samples: int, name: str) -> np.ndarray:
+    if name in table:
+        return table[name]
+    return np.arange(samples) if name == "item" else np.full(samples, -1, np.int32)
+
+
+def _source(name: str, values: Any, samples: int) -> Source:
+    if hasattr(values, "chunks"):  # zarr, h5py, Dask and xarray read on demand
+        array = values
+    else:
+        array = np.asarray(values) if isinstance(values, list | tuple) else columns.as_array(values)
+    if array.dtype.kind not in "fiub":
+        raise NcdError(f"Layer {name!r} must hold real numbers, not {array.dtype}.")
+    if len(array.shape) != 2 or not array.shape[1]:
+        raise NcdError(
+            f"Layer {name!r} must be samples × units, and its shape is {array.shape}. "
+            "Pool or reshape its other axes first."
+        )
+    if array.shape[0] != samples:
+        raise NcdError(f"Layer {name!r} has {array.shape[0]} rows, but there are {samples} labels.")
+    return ArraySource(array, 0, array.shape[1])

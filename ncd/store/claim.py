@@ -1,0 +1,119 @@
+"""Who may write where: one writer at a time, and an old store kept until the new one is whole."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from filelock import FileLock, Timeout
+
+from ncd.errors import StoreError, listing
+from ncd.store import manifest
+from ncd.store.folders import Folder, LocalFolder, RemoteFolder, reported
+from ncd.store.manifest import LITTER, PROGRESS, ROOT, Manifest
+
+_NEW, _OLD, _LOCK = ".ncd-new", ".ncd-old", ".ncd-lock"
+
+
+@dataclass(frozen=True)
+class Claim:
+    """Where to write, and the earlier run that is there to be resumed, if any."""
+
+    target: Folder
+    earlier: Manifest | None
+
+
+@contextmanager
+def claim(store: Folder, *, resume: bool, overwrite: bool) -> Iterator[Claim]:
+    """Hold the right to write `store`. A replacement is written beside it, and moved in last."""
+    with _lock(store):
+        with reported("write", store):
+            chosen = _choose(store, resume, overwrite)
+        yield chosen
+        if chosen.target != store:
+            with reported("replace", store, "Pass resume=True and overwrite=True to finish."):
+                _move_in(store)
+
+
+def _choose(store: Folder, resume: bool, overwrite: bool) -> Claim:
+    draft = store.sibling(_NEW)
+    existing = manifest.read(store)
+    drafted = manifest.read(draft) if ROOT in draft.names() else None
+    if drafted and drafted["finished"]:  # an earlier replacement was killed as it moved in
+        _move_in(store)
+        existing, drafted = drafted, None
+    if resume and drafted:
+        if existing and not overwrite:
+            raise StoreError(
+                f"An unfinished run in {draft} was to replace {store}. Pass overwrite=True with "
+                f"resume=True to finish it, or delete {draft} to keep the store as it is."
+            )
+        return Claim(draft, drafted)
+    if not existing or (resume and not (overwrite and existing["finished"])):
+        return Claim(store, existing)
+    if not overwrite:
+        raise StoreError(
+            f"{store} already holds a recording. Read it with ncd.open, or pass overwrite=True."
+            if existing["finished"]
+            else f"{store} holds an unfinished recording. Unless another writer is still at work, "
+            "pass resume=True to finish it, or overwrite=True to start again."
+        )
+    _check_only_ours(store)
+    draft.remove()
+    return Claim(draft, None)
+
+
+def _check_only_ours(store: Folder) -> list[str]:
+    existing = manifest.read(store)
+    entries: list[str] = existing["entries"] if existing else []
+    if others := sorted(set(store.names()) - {ROOT, PROGRESS, *LITTER, *entries}):
+        raise StoreError(
+            f"{store} also holds {listing(others)}, which ncd did not write. "
+            "Move that elsewhere before you overwrite the store."
+        )
+    return entries
+
+
+def _move_in(store: Folder) -> None:
+    old_entries = _check_only_ours(store)
+    if isinstance(store, RemoteFolder):
+        _copy_in(store, old_entries)
+        return
+    old = store.sibling(_OLD)
+    old.remove()
+    if store.path.exists():
+        store.path.rename(old.path)
+    store.sibling(_NEW).path.rename(store.path)
+    old.remove()
+
+
+def _copy_in(store: RemoteFolder, old_entries: list[str]) -> None:
+    """An object store cannot rename. The store reads as unfinished while its files change."""
+    draft = store.sibling(_NEW)
+    manifest.write(store, {"finished": False, "entries": [*old_entries, *draft.names()]})
+    for name in set(store.names()) - {ROOT}:
+        store.child(name).remove()
+    for key in sorted(draft.keys(), key=lambda key: key == ROOT):
+        store.write(key, [draft.read(key)])
+    draft.child(ROOT).remove()
+    draft.remove()
+
+
+@contextmanager
+def _lock(store: Folder) -> Iterator[None]:
+    """A lock that the system frees when its holder dies. For a URL, see `Journal`."""
+    with ExitStack() as stack:
+        if isinstance(store, LocalFolder):
+            path = store.sibling(_LOCK).path
+            with reported("write", store):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                try:
+                    stack.enter_context(FileLock(path, blocking=False))
+                except Timeout as error:
+                    raise StoreError(
+                        f"Another writer is recording to {store}. Wait for it, or name another "
+                        "store. Under torchrun, use a DistributedSampler or distributed=True."
+                    ) from error
+            if os.name == "posix":
+                stack.callback(path.unlink, missing_ok=True)
+        yield

@@ -1,0 +1,107 @@
+"""Labels and groups: from what users pass to plain columns and class codes."""
+
+from collections.abc import Iterable, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ncd.errors import NcdError, listing, unknown
+from ncd.names import check_class_count, class_name, natural_order
+
+OWN_COLUMNS = ("label", "item", "position")
+DROPPED = -1
+
+
+def as_array(values: Any) -> np.ndarray:
+    """Turn a list, a Series or any framework's tensor into NumPy, uncopied where it can be."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        if values.is_floating_point() and values.element_size() < 4:
+            values = values.float()  # NumPy has no bfloat16
+        return np.asarray(values.numpy())
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        raise NcdError("Masked arrays are not supported. Leave out or fill the masked values.")
+    if isinstance(values, list | tuple):
+        # As objects, so that NumPy does not spell a NaN or -100 among names as text.
+        return np.array([as_array(v) if hasattr(v, "detach") else v for v in values], object)
+    return np.asarray(values)
+
+
+def plain_column(values: Any, what: str) -> np.ndarray:
+    """Return int64, float64, bool or text. A missing value is an error."""
+    array = as_array(values)
+    if array.dtype.kind in "iu":
+        return array.astype(np.int64, copy=False)
+    if (missing := np.asarray(pd.isna(array))).any():
+        raise NcdError(f"{what} is missing (None or NaN) at index {int(np.argmax(missing))}.")
+    if array.dtype.kind == "O":
+        cells = [
+            cell.item() if np.ndim(cell) == 0 and hasattr(cell, "item") else cell
+            for cell in array.flat
+        ]
+        if any(isinstance(cell, list | tuple | dict | np.ndarray) for cell in cells):
+            raise NcdError(f"{what} must be numbers or names, in rows of equal length.")
+        if not all(isinstance(cell, Real) for cell in cells):
+            cells = [class_name(cell) for cell in cells]
+        return plain_column(np.array(cells).reshape(array.shape), what)
+    if array.dtype.kind in "fb":
+        return array.astype(float) if array.dtype.kind == "f" else array
+    if array.dtype.kind == "c":
+        raise NcdError(f"{what} must be numbers or names, not complex numbers.")
+    where, distinct = pd.factorize(
+        array.ravel().astype(object if array.dtype.kind in "SUT" else str)
+    )
+    return np.array([class_name(value) for value in distinct], str)[where].reshape(array.shape)
+
+
+def label_column(values: Any) -> np.ndarray:
+    """Return labels as int64, or as class names."""
+    array = plain_column(values, "A label")
+    if (
+        array.dtype.kind == "f"
+        and not (whole := np.isfinite(array) & (array == np.rint(array))).all()
+    ):
+        raise NcdError(
+            f"Labels are class names or integers, and {array[~whole][0]} is neither. "
+            "For soft labels, pass their argmax."
+        )
+    return array if array.dtype.kind == "U" else array.astype(np.int64, copy=False)
+
+
+def labelled(labels: np.ndarray) -> np.ndarray:
+    """Which labels are not marked to be dropped: by a negative integer, "" or "-100"."""
+    return (labels != "") & (labels != "-100") if labels.dtype.kind == "U" else labels >= 0
+
+
+def found_classes(labels: Iterable[Any]) -> tuple[str, ...]:
+    """Name the classes after their distinct labels, in natural order."""
+    names = {str(label) for label in labels}
+    check_class_count(len(names))
+    return tuple(sorted(names, key=natural_order))
+
+
+def class_codes(labels: np.ndarray, classes: Sequence[str], *, indexed: bool) -> np.ndarray:
+    """Give each label's index in `classes`. Integers are `indexed` into it, or are names."""
+    if indexed and labels.dtype.kind != "U":
+        if labels.size and (highest := labels.max()) >= len(classes):
+            raise NcdError(
+                f"A label is {highest}, but `classes` has {len(classes)} names, "
+                f"for the labels 0 to {len(classes) - 1}."
+            )
+        return labels.astype(np.int16)
+    where, distinct = pd.factorize(labels)
+    index = {name: code for code, name in enumerate(classes)}
+    for label in distinct:
+        if str(label) not in index:
+            raise unknown("name in `classes` for the label", str(label), classes)
+    return np.array([index[str(label)] for label in distinct], np.int16)[where]
+
+
+def check_group_names(names: Iterable[Any]) -> None:
+    """Refuse a group that would hide one of the table's own columns."""
+    if bad := [name for name in names if name in OWN_COLUMNS or not isinstance(name, str)]:
+        raise NcdError(
+            f"A group cannot be named {listing(bad)}. Use text other than {listing(OWN_COLUMNS)}."
+        )

@@ -1,0 +1,71 @@
+"""The manifest: what a store's root `zarr.json` says about it. See docs/format.md."""
+
+import json
+from typing import Any
+
+from fastcrc import crc64
+
+from ncd.errors import StoreError
+from ncd.store.folders import Folder, reported
+
+FORMAT = 1
+ROOT = "zarr.json"
+PROGRESS = "progress"
+# What a killed writer or a file browser leaves behind.
+LITTER = {ROOT + ".tmp", ".DS_Store", "Thumbs.db", "desktop.ini"}
+
+Manifest = dict[str, Any]
+
+
+def checksum(data: Any) -> str:
+    """A checksum of bytes, as text."""
+    return f"{crc64.xz(data):016x}"
+
+
+def attributes(manifest: Manifest) -> dict[str, Any]:
+    """The root group's attributes for a manifest."""
+    stamped = json.loads(json.dumps({**manifest, "format": FORMAT}))
+    return {"ncd": stamped, "ncd_checksum": _seal(stamped)}
+
+
+def write(folder: Folder, manifest: Manifest) -> None:
+    """Write a root group that holds only the manifest."""
+    group = {"zarr_format": 3, "node_type": "group", "attributes": attributes(manifest)}
+    folder.write(ROOT, [json.dumps(group, indent=1).encode()])
+
+
+def read(folder: Folder) -> Manifest | None:
+    """The store's manifest, or None where there is nothing yet. Anything else is refused."""
+    with reported("read", folder):
+        names = set(folder.names()) - LITTER
+        if not names:
+            return None
+        text = folder.read(ROOT) if ROOT in names else b"{}"
+    damaged = StoreError(f"{folder}/{ROOT} is damaged. Restore it, or record to another path.")
+    try:
+        found = json.loads(text).get("attributes", {})
+        manifest = found.get("ncd")
+    except (ValueError, AttributeError) as error:
+        raise damaged from error
+    if not isinstance(manifest, dict):
+        raise StoreError(
+            f"{folder} is not an ncd store: it has no {ROOT} written by ncd. "
+            "It is left as it is. Name another path."
+        )
+    check_format(manifest.get("format"), folder)
+    if found.get("ncd_checksum") != _seal(manifest):
+        raise damaged
+    return manifest
+
+
+def check_format(version: object, place: object) -> None:
+    """Refuse a format that this release does not know."""
+    if isinstance(version, int) and version > FORMAT:
+        raise StoreError(
+            f"{place} has format {version}, which is newer than this release of ncd reads "
+            f"(up to {FORMAT}). Upgrade ncd."
+        )
+
+
+def _seal(manifest: Manifest) -> str:
+    return checksum(json.dumps(manifest, sort_keys=True).encode())

@@ -1,0 +1,145 @@
+"""Opens a finished store."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ncd.errors import StoreError
+from ncd.progress import progress_bar
+from ncd.store import columns, manifest
+from ncd.store.activations import Activations
+from ncd.store.folders import Folder, Location, folder_at, reported
+from ncd.store.manifest import ROOT, Manifest
+from ncd.store.shards import Geometry, Part, StoredLayer, damaged
+
+_RESUME = "Call ncd.record again as before, with resume=True, to finish it."
+
+
+def open(store: Location, *, storage_options: Mapping[str, Any] | None = None) -> Activations:
+    """Open a recording, at a path or an fsspec URL. Values are read, and checked, on demand."""
+    return open_folder(folder_at(store, storage_options))
+
+
+def verify(store: Location, *, storage_options: Mapping[str, Any] | None = None) -> int:
+    """Check every file of a store against its checksum, and return how many there are."""
+    parts = _parts(folder_at(store, storage_options))
+    shards = [
+        (layer, band)
+        for part in parts
+        for layer in part.layers().values()
+        for band in range(math.ceil(layer.rows / layer.geometry.band_rows))
+    ]
+    with progress_bar("Verifying", len(shards), "shards") as bar:
+        for layer, band in shards:
+            layer.geometry.check(layer.folder, band)
+            bar.update()
+    return len(shards) + sum(
+        1 for part in parts for key in part.manifest["files"] if part.file(key)
+    )
+
+
+def open_folder(folder: Folder, owner: object = None) -> Activations:
+    """Open a store. `owner` is kept alive for as long as the activations are."""
+    parts = _parts(folder)
+    first, layers = parts[0].manifest, [part.layers() for part in parts]
+    sources = {
+        name: StoredLayer(tuple(each[name] for each in layers), 0, layer.geometry.units)
+        for name, layer in layers[0].items()
+    }
+    classes = first["provenance"]["classes"] or columns.found_classes(
+        name for part in parts for name in part.manifest["classes"]
+    )
+    index = {name: code for code, name in enumerate(classes)}
+    codes = np.concatenate(
+        [
+            np.array([index[name] for name in part.manifest["classes"]], np.int16)[
+                part.column("label")
+            ]
+            for part in parts
+        ]
+    )
+    read_column = _Columns(parts, owner)
+    rows = None
+    if len(parts) > 1:
+        rows = np.argsort(read_column("item"), kind="stable").astype(np.int32)
+        codes = codes[rows]
+    groups = tuple(name for name in first["columns"] if name not in columns.OWN_COLUMNS)
+    provenance = {key: value for key, value in first["provenance"].items() if key != "rank"}
+    return Activations(sources, codes, tuple(classes), groups, read_column, rows, provenance)
+
+
+@dataclass(frozen=True)
+class _Recording:
+    """What one writer stored."""
+
+    folder: Folder
+    manifest: Manifest
+
+    def layers(self) -> dict[str, Part]:
+        found, height = self.manifest, self.manifest["band_rows"]
+        return {
+            each["name"]: Part(
+                self.folder,
+                found["id"],
+                Geometry(each["array"], each["units"], each["tile"], height),
+                found["rows"],
+            )
+            for each in found["layers"]
+        }
+
+    def file(self, key: str) -> bytes:
+        with reported("read", f"{self.folder}/{key}", "The store is damaged."):
+            data = self.folder.read(key)
+        if manifest.checksum(data) != self.manifest["files"][key]:
+            next(iter(self.layers().values())).check_not_replaced()
+            raise damaged(self.folder, key, "fails its checksum")
+        return data
+
+    def column(self, name: str) -> np.ndarray:
+        import zarr
+        from zarr.core.buffer.cpu import Buffer
+
+        prefix = self.manifest["columns"][name] + "/"
+        files: dict[str, Any] = {
+            key.removeprefix(prefix): Buffer.from_bytes(self.file(key))
+            for key in self.manifest["files"]
+            if key.startswith(prefix)
+        }
+        values = np.asarray(zarr.open_array(zarr.storage.MemoryStore(files), zarr_format=3)[:])
+        return values.astype(object) if values.dtype.kind == "T" else values
+
+
+@dataclass(frozen=True)
+class _Columns:
+    parts: list[_Recording]
+    owner: object
+
+    def __call__(self, name: str) -> np.ndarray:
+        return np.concatenate([part.column(name) for part in self.parts])
+
+
+def _parts(folder: Folder) -> list[_Recording]:
+    found = manifest.read(folder)
+    if found is None:
+        raise StoreError(
+            f"There is no store at {folder}. Check the path. If a run there is unfinished because "
+            "it was killed at its very start or end, call ncd.record again with resume=True."
+        )
+    if "ranks" not in found:
+        if not found["finished"]:
+            raise StoreError(f"The recording at {folder} is unfinished. {_RESUME}")
+        return [_Recording(folder, found)]
+    children = [folder.child(name) for name in found["entries"]]
+    parts = [
+        _Recording(each, (ROOT in each.names() and manifest.read(each)) or {}) for each in children
+    ]
+    missing = [str(rank) for rank, part in enumerate(parts) if not part.manifest.get("finished")]
+    if missing or not found["finished"]:
+        lacking = f": it lacks rank {', '.join(missing)} of {len(parts)}" if missing else ""
+        raise StoreError(f"The recording at {folder} is unfinished{lacking}. {_RESUME}")
+    if [part.manifest["id"] for part in parts] != found["parts"]:
+        raise StoreError(f"{folder} holds parts of different runs. Record it again.")
+    return parts

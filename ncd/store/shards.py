@@ -1,0 +1,164 @@
+"""A layer's values on disk: zarr v3 shards, read and written without zarr's copies.
+
+A shard is a band of rows. Its inner chunks are tiles of up to 64 units: little-endian float32,
+uncompressed, each followed by its CRC-32C. The shard's index comes last.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from fastcrc import crc32
+
+from ncd.errors import StoreError
+from ncd.store.folders import Folder
+from ncd.store.manifest import ROOT
+from ncd.store.sources import Band, occupied_bands
+
+FLOAT = np.dtype("<f4")
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """How one layer's array is cut up."""
+
+    array: str
+    units: int
+    tile: int
+    band_rows: int
+
+    @cached_property
+    def tiles(self) -> int:
+        """The number of chunks in a shard."""
+        return math.ceil(self.units / self.tile)
+
+    @cached_property
+    def chunk_bytes(self) -> int:
+        """The size of a chunk, with its checksum."""
+        return self.band_rows * self.tile * FLOAT.itemsize + 4
+
+    @cached_property
+    def index(self) -> bytes:
+        """The shard's index, which is the same for every band."""
+        sizes = [(tile * self.chunk_bytes, self.chunk_bytes) for tile in range(self.tiles)]
+        table = np.array(sizes, "<u8").tobytes()
+        return table + _crc(table)
+
+    def key(self, band: int) -> str:
+        """The file of a band."""
+        return f"{self.array}/c/{band}/0"
+
+    def encode(self, tiles: np.ndarray) -> Iterator[Any]:
+        """The pieces of the shard for `tiles`, whose shape is `(tile, row, unit)`."""
+        for tile in tiles:
+            data = tile[: self.band_rows].reshape(-1).view(np.uint8)
+            crc = _crc(data)
+            yield data.data
+            yield crc
+        yield self.index
+
+    def new_buffer(self) -> np.ndarray:
+        """Room for `read`: a chunk, the index, and a byte that shows a file to be too long."""
+        return np.empty(self.chunk_bytes + len(self.index) + 1, np.uint8)
+
+    def read(self, folder: Folder, band: int, tile: int, buffer: np.ndarray) -> np.ndarray:
+        """Read and check one chunk. The last one of a shard is checked with the index."""
+        size, key = self.chunk_bytes, self.key(band)
+        ending = self.index if tile == self.tiles - 1 else b""
+        try:
+            found = folder.read_into(key, tile * size, buffer if ending else buffer[:size])
+        except FileNotFoundError as error:
+            raise damaged(folder, key, "is missing") from error
+        except OSError as error:
+            raise damaged(folder, key, f"cannot be read ({error})") from error
+        if found != size + len(ending):
+            raise damaged(
+                folder, key, "is truncated" if found < size + len(ending) else "is too long"
+            )
+        data = buffer[: size - 4]
+        if buffer[size - 4 : found].tobytes() != _crc(data) + ending:
+            raise damaged(folder, key, "fails its checksum")
+        return data.view(FLOAT).reshape(self.band_rows, self.tile)
+
+    def check(self, folder: Folder, band: int) -> None:
+        """Read every chunk of a band."""
+        buffer = self.new_buffer()
+        for tile in range(self.tiles):
+            self.read(folder, band, tile, buffer)
+
+
+@dataclass(frozen=True)
+class Part:
+    """One writer's rows of a layer."""
+
+    folder: Folder
+    recording: str
+    geometry: Geometry
+    rows: int
+
+    def check_not_replaced(self) -> None:
+        """Refuse to read another recording's values under this one's labels."""
+        start = np.zeros(512, np.uint8)
+        try:
+            self.folder.read_into(ROOT, 0, start)
+        except OSError as error:
+            raise damaged(self.folder, ROOT, "is missing") from error
+        if self.recording.encode() not in start.tobytes():
+            raise StoreError(f"{self.folder} was replaced after it was opened. Open it again.")
+
+
+@dataclass(frozen=True)
+class StoredLayer:
+    """A `Source` that reads a store. Several parts follow one another, as from several ranks."""
+
+    parts: tuple[Part, ...]
+    start: int
+    units: int
+    itemsize: int = FLOAT.itemsize
+
+    @property
+    def tile(self) -> int:
+        """See `Source`."""
+        return self.parts[0].geometry.tile
+
+    @property
+    def buffer_bytes(self) -> int:
+        """See `Source`."""
+        return max(part.geometry.chunk_bytes for part in self.parts)
+
+    def of_units(self, units: slice) -> "StoredLayer":
+        """See `Source`."""
+        return replace(self, start=self.start + units.start, units=units.stop - units.start)
+
+    def bands(self, start: int, stop: int, rows: np.ndarray) -> Iterator[Band]:
+        """See `Source`."""
+        tile, within = divmod(self.start + start, self.tile)
+        offset = 0
+        for part in self.parts:
+            height, buffer = part.geometry.band_rows, part.geometry.new_buffer()
+            for first, wanted in occupied_bands(rows, offset, offset + part.rows, height):
+                try:
+                    values = part.geometry.read(
+                        part.folder, (first - offset) // height, tile, buffer
+                    )
+                except StoreError:
+                    part.check_not_replaced()
+                    raise
+                yield first, values[:, within : within + stop - start], wanted
+            part.check_not_replaced()
+            offset += part.rows
+
+
+def damaged(folder: Folder, key: str, fault: str) -> StoreError:
+    """The error for a file of a store that is not as it was written."""
+    return StoreError(
+        f"The store is damaged: {folder}/{key} {fault}. Restore that file from a copy, "
+        "or record again with overwrite=True."
+    )
+
+
+def _crc(data: Any) -> bytes:
+    return int(crc32.iscsi(data)).to_bytes(4, "little")

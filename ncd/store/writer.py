@@ -1,0 +1,280 @@
+"""Streams rows to a store: whole shards, written once, beside the forward pass."""
+
+import math
+import re
+import time
+import uuid
+from collections import deque
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ncd import budget
+from ncd.errors import LimitError, NcdError, StoreError
+from ncd.store import manifest
+from ncd.store.columns import OWN_COLUMNS
+from ncd.store.finish import finish_store
+from ncd.store.folders import Folder, reported
+from ncd.store.journal import Columns, Entry, Journal, joined
+from ncd.store.manifest import Manifest
+from ncd.store.shards import FLOAT, Geometry
+from ncd.store.sources import MAX_NEURONS, MAX_SAMPLES, tile_width
+
+_BUFFERS = 3
+_BAND_BYTES = 8_000_000
+_BAND_ROWS = 2048
+_CHECKPOINT_SECONDS = 5
+_RESUME = "Mend that, then pass resume=True: finished work is kept."
+
+
+def plan_store(widths: Mapping[str, int], groups: list[str], provenance: Manifest) -> Manifest:
+    """The manifest of a new, unfinished recording."""
+    if (neurons := sum(widths.values())) > MAX_NEURONS:
+        raise LimitError(f"These layers have {neurons:,} neurons; the limit is {MAX_NEURONS:,}.")
+    row_bytes = FLOAT.itemsize * neurons + 32 * (len(groups) + 1)
+    # Beside the buffers, a checkpoint holds two copies of one, and the batch needs room.
+    copies = _BUFFERS + 3
+    budget.require(copies * 16 * row_bytes, f"Recording {neurons:,} neurons", "record fewer layers")
+    wanted = max(_BAND_BYTES, 2_000_000 * len(widths), _BAND_ROWS * row_bytes)
+    band_rows = min(wanted, budget.budget() // copies) // row_bytes
+    arrays = _array_names([*OWN_COLUMNS, *groups, *widths])
+    column_arrays, layer_arrays = arrays[: -len(widths)], arrays[-len(widths) :]
+    return {
+        "id": uuid.uuid4().hex,
+        "finished": False,
+        "band_rows": band_rows,
+        "layers": [
+            {"name": name, "array": array, "units": units, "tile": tile_width(units)}
+            for (name, units), array in zip(widths.items(), layer_arrays, strict=True)
+        ],
+        "columns": dict(zip([*OWN_COLUMNS, *groups], column_arrays, strict=True)),
+        "entries": arrays,
+        "provenance": provenance,
+    }
+
+
+def _array_names(names: Iterable[str]) -> list[str]:
+    """Folder names that are distinct and safe on any file system."""
+    taken = {manifest.ROOT, manifest.PROGRESS, "sample"}
+    arrays = []
+    for name in names:
+        array = re.sub(r"[^A-Za-z0-9_.-]", "_", name)[-80:].strip("._") or "layer"
+        stem, copy = array, 1
+        while array.lower() in taken or re.match(r"(?i)unit_|zarr\.json", array):
+            copy += 1
+            array = f"x{copy}_{stem}"
+        taken.add(array.lower())
+        arrays.append(array)
+    return arrays
+
+
+class _LayerBuffer:
+    """One layer's current band, laid out as its shard will be."""
+
+    def __init__(self, writer: "Writer", geometry: Geometry) -> None:
+        self.writer, self.geometry = writer, geometry
+        self.band, self.filled = 0, 0
+        self.writing: deque[tuple[Future[None], np.ndarray]] = deque()
+        self.tiles = self._new_tiles()
+
+    def add(self, values: np.ndarray) -> None:
+        tile, height = self.geometry.tile, self.geometry.band_rows
+        whole, rest = divmod(self.geometry.units, tile)
+        while len(values):
+            part, values = values[: height - self.filled], values[height - self.filled :]
+            room = self.tiles[:, self.filled : self.filled + len(part)]
+            room[:whole] = part[:, : whole * tile].reshape(-1, whole, tile).swapaxes(0, 1)
+            if rest:
+                room[whole, :, :rest], room[whole, :, rest:] = part[:, -rest:], np.nan
+            self.filled += len(part)
+            if self.filled == height:
+                self.flush()
+
+    def flush(self) -> None:
+        self.tiles[:, self.filled : self.geometry.band_rows] = np.nan
+        pieces = self.geometry.encode(self.tiles)
+        self.writing.append((self.writer.write(self.geometry.key(self.band), pieces), self.tiles))
+        self.band, self.filled = self.band + 1, 0
+        if len(self.writing) == _BUFFERS or self.writing[0][0].done():
+            written, self.tiles = self.writing.popleft()
+            written.result()
+        else:
+            self.tiles = self._new_tiles()
+
+    def rows(self, count: int) -> np.ndarray:
+        return np.hstack(list(self.tiles[:, :count]))[:, : self.geometry.units]
+
+    def _new_tiles(self) -> np.ndarray:
+        return np.empty((self.geometry.tiles, self.geometry.band_rows, self.geometry.tile), FLOAT)
+
+
+class Writer:
+    """Takes each batch's rows, layer by layer, and then its sample columns.
+
+    Attributes:
+        rows: How many rows are in, those of an earlier run included.
+        batches: For each batch so far, its fingerprint and the number of rows at its end.
+    """
+
+    def __init__(self, folder: Folder, plan: Manifest, *, resumable: bool, resume: bool) -> None:
+        self.folder, self.plan, self.resumable = folder, plan, resumable
+        self.band_rows: int = plan["band_rows"]
+        self.layers = {
+            each["name"]: _LayerBuffer(
+                self, Geometry(each["array"], each["units"], each["tile"], self.band_rows)
+            )
+            for each in plan["layers"]
+        }
+        self.rows = 0
+        self.batches: list[tuple[int, int]] = []
+        self._band, self._journalled = 0, 0
+        self._columns: list[Columns] = []
+        self._jobs: deque[Future[None]] = deque()
+        self._saved_at = time.monotonic()
+        self._pool = ThreadPoolExecutor(2, "ncd-write")
+        with reported("write", folder):
+            if not resume:
+                manifest.write(folder, plan)
+            self.journal = Journal(folder, list(plan["columns"]))
+            if resume:
+                self._recover()
+
+    def __enter__(self) -> "Writer":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            if kind and self.resumable:
+                with suppress(NcdError):  # the first error is the one to report
+                    self._checkpoint()
+        finally:
+            self._pool.shutdown()
+
+    def add(self, layer: str, values: np.ndarray) -> None:
+        """Copy a layer's next rows."""
+        self.layers[layer].add(values)
+
+    def end_batch(self, index: int, fingerprint: int, columns: Columns) -> None:
+        """Add the columns of the rows that every layer has just been given."""
+        self._columns.append(columns)
+        self.rows += len(columns["label"])
+        if self.rows > MAX_SAMPLES:
+            raise LimitError(f"A recording holds at most {MAX_SAMPLES:,} samples.")
+        if index == len(self.batches):
+            self.batches.append((fingerprint, self.rows))
+        if self.rows // self.band_rows > self._band:
+            self._commit_bands()
+        elif self.resumable and time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS:
+            self._checkpoint()
+
+    def write(self, key: str, pieces: Iterable[Any]) -> Future[None]:
+        """Write a file in the background."""
+        return self._submit([], self.folder.write, key, pieces)
+
+    def finish(self, fingerprint: str) -> None:
+        """Write the last band and the sample columns, and then mark the store as finished."""
+        if not self.rows:
+            raise NcdError("There is no labelled sample: every label is negative or masked.")
+        height = min(self.rows, self.band_rows)
+        for layer in self.layers.values():
+            if layer.filled:
+                layer.geometry = replace(layer.geometry, band_rows=height)
+                layer.flush()
+        self._wait()
+
+        def bands() -> Iterable[Columns]:
+            for band in range(self._band):
+                if (entry := self.journal.read(band)) is None:
+                    raise StoreError(f"{self.journal.folder} is damaged. {_RESUME}")
+                yield entry.columns
+            if self.rows % self.band_rows:
+                yield joined(self._columns)
+
+        done = self.plan | {"band_rows": height, "rows": self.rows, "data": fingerprint}
+        with reported("write", self.folder, _RESUME):
+            self.journal.check_sole_writer()
+            finish_store(self.folder, done, bands)
+            self.resumable = False
+            self.journal.folder.remove()
+
+    def _commit_bands(self) -> None:
+        columns = joined(self._columns)
+        while self.rows // self.band_rows > self._band:
+            band = {name: values[: self.band_rows] for name, values in columns.items()}
+            columns = {name: values[self.band_rows :] for name, values in columns.items()}
+            entry = Entry(self._band, band, self.batches[self._journalled :])
+            self._submit(list(self._jobs), self.journal.write, entry)
+            self._band, self._journalled, self._columns = (
+                self._band + 1,
+                len(self.batches),
+                [columns],
+            )
+        self._saved_at = time.monotonic()
+
+    def _checkpoint(self) -> None:
+        count = self.rows - self._band * self.band_rows
+        # After an error, some layers may be a band ahead, and no longer hold these rows.
+        if 0 < count < self.band_rows and all(
+            each.band == self._band for each in self.layers.values()
+        ):
+            values = [layer.rows(count) for layer in self.layers.values()]
+            tail = Entry(
+                self._band, joined(self._columns), self.batches[self._journalled :], values
+            )
+            self._wait()
+            self._submit([], self.journal.write, tail)
+        self._saved_at = time.monotonic()
+
+    def _submit(self, after: list[Future[None]], action: Any, *args: Any) -> Future[None]:
+        def run() -> None:
+            for earlier in after:
+                earlier.result()
+            with reported("write", self.folder, _RESUME):
+                self.journal.check_sole_writer()
+                action(*args)
+
+        while self._jobs and self._jobs[0].done():
+            self._jobs[0].result()
+            self._jobs.popleft()
+        self._jobs.append(self._pool.submit(run))
+        return self._jobs[-1]
+
+    def _wait(self) -> None:
+        for job in self._jobs:
+            job.result()
+
+    def _recover(self) -> None:
+        """Take over the bands of an earlier run, up to the first one that is not intact."""
+        while (entry := self.journal.read(self._band)) and self._intact(self._band):
+            self.batches += entry.batches
+            self._band += 1
+        self.journal.forget_from(self._band)
+        self.rows, self._journalled = self._band * self.band_rows, len(self.batches)
+        for layer in self.layers.values():
+            layer.band = self._band
+        if tail := self.journal.read(self._band, tail=True):
+            for layer, values in zip(self.layers.values(), tail.values, strict=True):
+                layer.add(values)
+            self._columns, self.batches = [tail.columns], self.batches + tail.batches
+            self.rows += len(tail.columns["label"])
+        else:
+            self.journal.folder.child("tail.npz").remove()
+
+    def _intact(self, band: int) -> bool:
+        try:
+            for layer in self.layers.values():
+                layer.geometry.check(self.folder, band)
+        except StoreError:
+            return False
+        return True
+
+
+def disk_bytes(plan: Manifest, rows: float) -> float:
+    """How much disk a recording of so many rows takes."""
+    stored = rows if rows <= plan["band_rows"] else rows + -rows % plan["band_rows"]
+    units = sum(math.ceil(each["units"] / each["tile"]) * each["tile"] for each in plan["layers"])
+    return stored * units * FLOAT.itemsize + rows * 8 * len(plan["columns"])
