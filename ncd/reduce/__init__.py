@@ -1,0 +1,1 @@
+"""Per-class statistics, computed a block of units at a time."""

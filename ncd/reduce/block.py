@@ -1,0 +1,92 @@
+"""What a reducer is given, and what it gives back."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from ncd.store.sources import TILE
+
+Statistics = dict[str, tuple[tuple[str, ...], np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Block:
+    """Every sample of up to 64 units of one layer, with the rows ordered by class.
+
+    Attributes:
+        bounds: Class `k` has the rows `bounds[k]` to `bounds[k + 1]`. A class may have none.
+        low: Per unit, the value that is normalised to 0.
+        high: Per unit, the value that is normalised to 1. Equal to `low` for a dead unit.
+    """
+
+    # The rows, flat, followed by the slack that the kernels may read past the last one.
+    flat: np.ndarray
+    bounds: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+    @classmethod
+    def of(cls, values: np.ndarray, labels: np.ndarray, classes: int) -> "Block":
+        """Build a block on the paper's scale from `samples × units` and integer labels."""
+        rows = np.asarray(values, np.result_type(values, np.float32))[np.argsort(labels)]
+        bounds = np.append(0, np.cumsum(np.bincount(labels, minlength=classes)))
+        low, high = rows.min(axis=0, initial=0), rows.max(axis=0, initial=0)
+        flat = np.append(rows, np.zeros(TILE, rows.dtype))
+        flat.flags.writeable = False
+        return cls(flat, bounds, low.astype(float), high.astype(float))
+
+    @property
+    def units(self) -> int:
+        """How many units the block has."""
+        return len(self.low)
+
+    @property
+    def values(self) -> np.ndarray:
+        """The raw activations, `samples × units`: float32 or float64, finite, read-only."""
+        return self.flat[: self.bounds[-1] * self.units].reshape(-1, self.units)
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """The number of samples per class."""
+        return np.diff(self.bounds)
+
+    @property
+    def labels(self) -> np.ndarray:
+        """The class index of each row."""
+        return np.repeat(np.arange(len(self.counts), dtype=np.int32), self.counts)
+
+    @property
+    def span(self) -> np.ndarray:
+        """`high - low`, but infinite for a dead unit, whose normalised values are thus 0."""
+        return span_of(self.low, self.high)
+
+    def normalise(self, raw: np.ndarray) -> np.ndarray:
+        """Bring raw values, with units on the last axis, to the block's scale."""
+        return (raw - self.low) / self.span
+
+    def of_classes(self, start: int, stop: int) -> "Block":
+        """The rows of a run of classes, uncopied."""
+        first = self.bounds[start]
+        bounds = self.bounds[start : stop + 1] - first
+        return replace(self, flat=self.flat[first * self.units :], bounds=bounds)
+
+
+def span_of(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """What `h - low` is divided by to normalise it."""
+    return np.where(high > low, high - low, np.inf)
+
+
+class Reducer(Protocol):
+    """Turns a block into named statistics: `{name: (dims, array)}`.
+
+    The first dimension is `"unit"`. A dimension named `"label"` or `"other_label"` runs over the
+    classes. A reducer whose result for a class depends on that class alone can set
+    `classwise = True`, and then serves many groups in one call. A reducer that gives `low` and
+    `high` can be used as a `scale`.
+    """
+
+    def __call__(self, block: Block) -> Statistics:
+        """Reduce one block."""
+        ...

@@ -1,0 +1,1 @@
+"""The numba kernels. Import them late: numba takes a while to load."""

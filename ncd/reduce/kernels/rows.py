@@ -1,0 +1,113 @@
+"""Kernels that bring a block's rows into class order, and scan them."""
+
+import numpy as np
+
+from ncd.reduce.kernels.lanes import (
+    LANES,
+    as_bits,
+    as_bytes,
+    filled,
+    greater,
+    kernel,
+    lesser,
+    load,
+    prefetch,
+    store,
+)
+
+_AHEAD = 16
+# A count kept in a byte must be moved to a wider one after this many rows.
+BYTE_RUN = 255
+
+
+@kernel
+def places(codes: np.ndarray, starts: np.ndarray, out: np.ndarray) -> None:
+    """Counting sort: `out[i]` is where row `i` goes when rows are ordered by code."""
+    following = starts.copy()
+    for row in range(codes.size):
+        out[row] = following[codes[row]]
+        following[codes[row]] += 1
+
+
+@kernel
+def scatter(
+    source: np.ndarray,
+    stride: int,
+    width: int,
+    rows: np.ndarray,
+    first: int,
+    targets: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Copy row `rows[i] - first` of `source` to row `targets[i]` of `out`; both are flat."""
+    last = rows.size - 1
+    line = 64 // out.itemsize
+    for index in range(rows.size):
+        ahead = min(index + _AHEAD, last)
+        for offset in range(0, width, line):
+            prefetch(source, (rows[ahead] - first) * stride + offset)
+            prefetch(out, np.int64(targets[ahead]) * width + offset)
+        start = (rows[index] - first) * stride
+        target = np.int64(targets[index]) * width
+        if width == LANES:
+            store(out, target, load(source, start))
+        else:
+            for unit in range(width):
+                out[np.uint64(target + unit)] = source[np.uint64(start + unit)]
+
+
+@kernel
+def extent(flat: np.ndarray, width: int, rows: int, out: np.ndarray) -> None:
+    """Fill `out`'s three rows with the minima, the maxima, and NaN where a value is not finite."""
+    least = most = load(flat, 0)
+    poison = filled(flat, 0)
+    for row in range(rows):
+        values = load(flat, row * width)
+        least, most = lesser(values, least), greater(values, most)
+        poison = poison + (values - values)
+    store(out, 0, least)
+    store(out, LANES, most)
+    store(out, 2 * LANES, poison)
+
+
+@kernel
+def count_outside(flat: np.ndarray, width: int, rows: int, limits: np.ndarray) -> np.ndarray:
+    """Per unit, how many values exceed its limit in absolute value."""
+    counts = np.zeros(LANES, np.int64)
+    tally = np.zeros(LANES, np.uint8)
+    limit, zero = load(limits, 0), filled(flat, 0)
+    for start in range(0, rows, BYTE_RUN):
+        seen = filled(tally, 0)
+        for row in range(start, min(start + BYTE_RUN, rows)):
+            values = load(flat, row * width)
+            outside = greater(values, zero - values) > limit
+            if as_bits(outside):
+                seen = seen + as_bytes(outside)
+        store(tally, 0, seen)
+        for lane in range(LANES):
+            counts[lane] += tally[lane]
+    return counts
+
+
+@kernel
+def moments(
+    values: np.ndarray, bounds: np.ndarray, means: np.ndarray, variances: np.ndarray
+) -> None:
+    """Per class and unit, the mean and the variance, in double precision."""
+    width = values.shape[1]
+    origin, total, squares = np.empty(width), np.empty(width), np.empty(width)
+    for label in range(bounds.size - 1):
+        start, count = bounds[label], bounds[label + 1] - bounds[label]
+        if count == 0:
+            continue
+        # Measuring from the first row keeps a constant unit's variance at exactly 0.
+        for unit in range(width):
+            origin[unit], total[unit], squares[unit] = values[start, unit], 0, 0
+        for row in range(start, start + count):
+            for unit in range(width):
+                step = values[np.uint64(row), unit] - origin[unit]
+                total[unit] += step
+                squares[unit] += step * step
+        for unit in range(width):
+            means[label, unit] = origin[unit] + total[unit] / count
+            variances[label, unit] = max(squares[unit] / count - (total[unit] / count) ** 2, 0)
