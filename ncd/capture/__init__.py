@@ -1,0 +1,1 @@
+"""From a PyTorch model and its batches to rows of activations."""

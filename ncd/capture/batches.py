@@ -1,0 +1,125 @@
+"""Reads a batch into inputs, labels, groups and a mask."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
+
+from ncd.capture.outputs import is_ragged, padded
+from ncd.errors import NcdError, listing, unknown
+from ncd.labels import DROP
+from ncd.store import columns
+
+POSITION_MASK = "position_mask"
+_LABEL_KEYS = ("labels", "label")
+
+
+@dataclass
+class Batch:
+    """One batch. Labels have the items on their first axis, and any positions after it.
+
+    Attributes:
+        mask: `items × positions`, true where a position is not padding.
+        mask_name: The key that the mask came from.
+    """
+
+    inputs: Any
+    labels: np.ndarray
+    groups: dict[str, np.ndarray]
+    mask: torch.Tensor | None = None
+    mask_name: str = ""
+
+
+def read_batch(batch: Any, groups: Sequence[str]) -> Batch:
+    """Split a tuple or a mapping, as `ncd.record` describes them."""
+    if isinstance(batch, Mapping):
+        key = next((key for key in _LABEL_KEYS if key in batch), None)
+        if key is None:
+            raise NcdError(f"A batch needs the key 'labels' or 'label'. It has: {listing(batch)}.")
+        labels, given, names = batch[key], batch, groups
+        inputs = {k: v for k, v in batch.items() if k not in _LABEL_KEYS and k not in groups}
+    elif isinstance(batch, tuple | list) and len(batch) in (2, 3):
+        inputs, labels, given = *batch[:2], batch[2] if len(batch) == 3 else {}
+        if not isinstance(given, Mapping):
+            raise NcdError(
+                "The third element of a batch must be {group name: values}, "
+                f"not {type(given).__name__}."
+            )
+        names = groups or list(given)
+    else:
+        size = f" of {len(batch)}" if isinstance(batch, tuple | list) else ""
+        raise NcdError(
+            "A batch is (inputs, labels), (inputs, labels, {group: values}) or a mapping with "
+            f"'labels', not a {type(batch).__name__}{size}."
+        )
+    found = Batch(inputs, _labels(labels), {})
+    for name in names:
+        if name not in given:
+            raise unknown("group in the batch named", name, given)
+        values = found.groups[name] = columns.plain_column(given[name], f"Group {name!r}")
+        if values.shape not in (
+            found.labels.shape,
+            found.labels.shape[:1],
+            (len(found.labels), 1),
+            (),
+        ):
+            raise NcdError(
+                f"Group {name!r} has the shape {values.shape}, and the labels "
+                f"{found.labels.shape}. Give one value per item, or one per label."
+            )
+    if isinstance(inputs, Mapping):
+        found.mask, found.mask_name = padding_mask(inputs)
+        found.inputs = {key: value for key, value in inputs.items() if key != POSITION_MASK}
+    elif is_ragged(inputs):
+        found.mask = padded(inputs)[1]
+    return found
+
+
+def inputs_of(batch: Any) -> Any:
+    """The inputs of a batch that may have no labels, or be bare inputs."""
+    if isinstance(batch, Mapping):
+        return {k: v for k, v in batch.items() if k not in (*_LABEL_KEYS, POSITION_MASK)}
+    if isinstance(batch, tuple | list) and not isinstance(batch, PackedSequence) and batch:
+        return inputs_of(batch[0]) if isinstance(batch[0], Mapping) else batch[0]
+    return batch
+
+
+def padding_mask(inputs: Mapping[str, Any]) -> tuple[torch.Tensor | None, str]:
+    """The inputs' mask of real positions, and its key."""
+    for key in (POSITION_MASK, "attention_mask", "src_key_padding_mask"):
+        if inputs.get(key) is None:
+            continue
+        mask = torch.as_tensor(inputs[key])
+        if key == "src_key_padding_mask":
+            return mask == 0, key
+        if key == "attention_mask" and (mask.ndim != 2 or bool((mask < 0).any())):
+            raise NcdError(
+                "`attention_mask` is not items × positions of ones and zeros, so it does not say "
+                f"which positions are padding. Add such a mask to the batch as {POSITION_MASK!r}."
+            )
+        return mask != 0, key
+    return None, ""
+
+
+def _labels(values: Any) -> np.ndarray:
+    if isinstance(values, torch.Tensor) and values.dtype == torch.int64 and not values.is_nested:
+        labels = values.numpy(force=True)
+    elif isinstance(values, PackedSequence):
+        wide = values._replace(data=values.data.long())
+        labels = pad_packed_sequence(wide, batch_first=True, padding_value=DROP)[0].cpu().numpy()
+    else:
+        if isinstance(values, torch.Tensor) and values.is_nested:
+            values = values.unbind()
+        if isinstance(values, list | tuple) and all(np.ndim(row) == 1 for row in values):
+            longest = max(map(len, values), default=0)
+            values = [[*columns.as_array(row), *[DROP] * (longest - len(row))] for row in values]
+        labels = columns.label_column(values)
+    if labels.ndim == 0:
+        raise NcdError(
+            "A batch has a single label, not one per item. Pass batches, for instance from a "
+            "DataLoader, and not the dataset itself."
+        )
+    return labels

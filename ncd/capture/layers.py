@@ -1,0 +1,167 @@
+"""Layer names: listing a model's layers, and finding the ones that a user means.
+
+A name is `module`, with `#call` for a module that runs several times in a pass, and with
+`:input` or `:output`, then `.index` or `.key` steps, for a chosen tensor.
+"""
+
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import nn
+
+from ncd.capture.batches import inputs_of
+from ncd.capture.dry_run import Calls, Seen, dry_run
+from ncd.capture.model import Forward, Runner
+from ncd.capture.outputs import Path
+from ncd.errors import NcdError, NcdWarning, listing, unknown
+
+_NAME = re.compile(r"(.*?)(?:#(\d+|\*))?(:(input|output)((?:\.[^.]+)*))?", re.DOTALL)
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
+
+def list_layers(model: nn.Module, batch: Any, *, forward: Forward | None = None) -> pd.DataFrame:
+    """List the layers that run on one batch (or on bare inputs), in execution order.
+
+    Returns:
+        A row per layer: the `name` to record it by, the module's `type`, its output's `shape`,
+        the module's `calls` per pass, and whether the output is `signed` on this batch.
+    """
+    runner = Runner(model, forward)
+    _refuse_script(runner.model, "The model")
+    names = _first_names(runner.modules)
+    with runner.observing():
+        calls = dry_run(runner, inputs_of(batch), names, signs=True)
+    rows = {}
+    for module, name in names.items():
+        made = calls.get((module, "output"), [])
+        for index, call in enumerate(made):
+            if first := next(iter(call.tensors.values()), None):
+                full = f"{name}#{index}" if len(made) > 1 else name or ":output"
+                rows[call.step] = (
+                    full,
+                    type(module).__name__,
+                    first.shape,
+                    len(made),
+                    first.signed,
+                )
+    if len(rows) > 1:
+        rows = {step: row for step, row in rows.items() if row[0] != ":output"}
+    columns = ["name", "type", "shape", "calls", "signed"]
+    return pd.DataFrame([rows[step] for step in sorted(rows)], columns=columns)
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where in a forward pass a layer's tensor is."""
+
+    name: str
+    module: nn.Module
+    side: str
+    call: int
+    calls: int
+    path: Path
+    seen: Seen
+
+
+class LayerRequest:
+    """One name or glob, with the modules that it matches."""
+
+    def __init__(self, text: str, modules: dict[str, nn.Module]) -> None:
+        if not isinstance(text, str):
+            raise NcdError(f"Layers are named by text, not by {text!r}. See ncd.list_layers.")
+        parts = _NAME.fullmatch(text)
+        assert parts  # every part of the pattern is optional
+        name, call, self.suffix, side, steps = (
+            (text, *[""] * 4) if text in modules else parts.groups("")
+        )
+        self.text, self.side, self.path = text, side or "output", tuple(steps.split(".")[1:])
+        self.call = int(call) if call.isdigit() else None
+        if not name and not side:
+            self.suffix = ":output"
+        for spelling in (name, _WRAPPERS.sub("", name)):
+            self.is_glob = spelling not in modules
+            matches = (
+                {
+                    each: module
+                    for each, module in modules.items()
+                    if each and fnmatchcase(each, spelling) and not isinstance(module, _CONTAINERS)
+                }
+                if self.is_glob
+                else {spelling: modules[spelling]}
+            )
+            if matches:
+                break
+        else:
+            error = unknown("layer", text, filter(None, modules))
+            raise NcdError(f"{error} ncd.list_layers(model, batch) lists them all.")
+        self.names = _first_names(matches)
+        for module, each in self.names.items():
+            _refuse_script(module, f"Layer {each!r}")
+
+    def sites(self, calls: Calls) -> list[Site]:
+        """The layers that this stands for, in execution order."""
+        found: dict[int, Site] = {}
+        idle = []
+        for module, name in self.names.items():
+            made = calls.get((module, self.side), [])
+            chosen = [(i, call) for i, call in enumerate(made) if self.call in (None, i)]
+            if not chosen:
+                idle.append(name)
+            for index, call in chosen:
+                numbered = len(made) > 1 or self.call is not None
+                full = name + (f"#{index}" if numbered else "") + self.suffix
+                paths = [path for path in call.tensors if path[: len(self.path)] == self.path]
+                if paths:
+                    seen = call.tensors[paths[0]]
+                    found[call.step] = Site(
+                        full, module, self.side, index, len(made), paths[0], seen
+                    )
+                else:
+                    choices = [".".join((f"{name}:{self.side}", *path)) for path in call.tensors]
+                    raise NcdError(
+                        f"Layer {full!r} has no such tensor. It has: {listing(choices)}."
+                    )
+        if idle and self.call and not found:
+            raise NcdError(f"Layer {self.text!r} is not called that often. Calls count from 0.")
+        if idle:
+            message = (
+                f"These layers never ran on the first batch: {listing(idle)}. The model skips "
+                "them, only holds modules in them, or uses their weights directly. Record the "
+                "module around them, or the next module's input, as 'name:input'."
+            )
+            if not found:
+                raise NcdError(message)
+            warnings.warn(f"{self.text!r} leaves some out. {message}", NcdWarning, stacklevel=2)
+        return [found[step] for step in sorted(found)]
+
+
+def find_sites(runner: Runner, layers: str | Sequence[str], inputs: Any, items: int) -> list[Site]:
+    """Resolve names and globs on one batch, in the order given."""
+    texts = [layers] if isinstance(layers, str | nn.Module) else list(layers)
+    if not texts:
+        raise NcdError("Name at least one layer. ncd.list_layers(model, batch) lists them.")
+    requests = [LayerRequest(text, runner.modules) for text in texts]
+    calls = dry_run(runner, inputs, [m for request in requests for m in request.names], items)
+    sites: dict[tuple[Any, ...], Site] = {}
+    for site in (site for request in requests for site in request.sites(calls)):
+        sites.setdefault((site.module, site.side, site.call, site.path), site)
+    return list(sites.values())
+
+
+def _first_names(modules: dict[str, nn.Module]) -> dict[nn.Module, str]:
+    """Each module once, under the first of its names."""
+    return {module: name for name, module in reversed(modules.items())}
+
+
+def _refuse_script(module: nn.Module, subject: str) -> None:
+    if isinstance(module, torch.jit.ScriptModule):
+        raise NcdError(
+            f"{subject} is TorchScript, in which hooks never fire. Use the original nn.Module."
+        )

@@ -1,0 +1,152 @@
+"""Running a model for observation, and leaving it exactly as it was found."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from fastcrc import crc64
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence
+
+from ncd.errors import NcdError
+
+Forward = Callable[[Any, Any], Any]
+
+_NUMPY_TYPES = {torch.float32, torch.float64, torch.int32, torch.int64, torch.complex64}
+
+
+class Runner:
+    """Calls a model, without its wrappers, on inputs brought to its device and precision."""
+
+    def __init__(self, model: nn.Module, forward: Forward | None) -> None:
+        if not isinstance(model, nn.Module):
+            raise NcdError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+        self.model, self._forward = _unwrapped(model), forward
+        self.modules = dict(_plain_modules(self.model, ""))
+        tensors = [*self.model.parameters(), *self.model.buffers()]
+        self.device = next((each.device for each in tensors if not each.is_meta), None)
+        precisions = {each.dtype for each in self.model.parameters() if each.is_floating_point()}
+        # With mixed precisions, the first layer's is the likeliest for the inputs.
+        self.dtype = next((t.dtype for t in tensors if t.dtype in precisions), None)
+
+    def __call__(self, inputs: Any, *, copy: bool = False) -> Any:
+        """Run the model. `copy` guards the inputs against a model that changes them in place."""
+        return self.call(self.prepared(inputs, copy=copy))
+
+    def prepared(self, inputs: Any, *, copy: bool = False) -> Any:
+        """The inputs as the model needs them."""
+
+        def prepare(tensor: torch.Tensor) -> torch.Tensor:
+            dtype = self.dtype if tensor.is_floating_point() else None
+            return tensor.to(device=self.device, dtype=dtype, copy=copy)
+
+        return map_tensors(inputs, prepare)
+
+    def call(self, inputs: Any) -> Any:
+        """Run the model on prepared inputs."""
+        if self._forward:
+            return self._forward(self.model, inputs)
+        if isinstance(inputs, Mapping):
+            return self.model(**inputs)
+        if type(inputs) in (tuple, list) and all(torch.is_tensor(x) or x is None for x in inputs):
+            return self.model(*inputs)
+        return self.model(inputs)
+
+    @contextmanager
+    def observing(self) -> Iterator[None]:
+        """Eval mode, no gradients, and no compiled or fused path that would skip hooks."""
+        with ExitStack() as stack:
+            for module in self.model.modules():
+                # The flags are set directly: an overridden `train` may change weights.
+                stack.callback(setattr, module, "training", module.training)
+                module.training = False
+                if isinstance(module, nn.DataParallel):
+                    stack.callback(setattr, module, "device_ids", module.device_ids)
+                    module.device_ids = []
+            mha = torch.backends.mha
+            stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+            mha.set_fastpath_enabled(False)
+            if "torch._dynamo" in sys.modules:  # else nothing is compiled, and it loads slowly
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            # Not inference mode: a tensor that the model caches would then break later training.
+            stack.enter_context(torch.no_grad())
+            yield
+
+    def weights(self) -> str:
+        """A fingerprint of the parameters and buffers."""
+        return f"{fingerprint(list(self.model.state_dict().values())):016x}"
+
+
+def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+    """Apply `change` to every tensor or numeric array in nested inputs."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "fiub":
+        return change(torch.from_numpy(value.copy()))
+    if isinstance(value, PackedSequence):  # its batch sizes must stay on the CPU
+        data = change(value.data)
+        orders = [None if order is None else order.to(data.device) for order in value[2:]]
+        return PackedSequence(data, value.batch_sizes, *orders)
+    if isinstance(value, Mapping):
+        return {key: map_tensors(each, change) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        items = [map_tensors(each, change) for each in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value
+
+
+def fingerprint(value: Any, start: int = 0) -> int:
+    """A checksum of nested tensors, arrays, text and numbers."""
+    if isinstance(value, torch.Tensor):
+        if value.is_nested:
+            return fingerprint(value.unbind(), start)
+        if value.is_meta or nn.parameter.is_lazy(value):
+            return start
+        plain = value.dequantize() if value.is_quantized else value
+        plain = plain if plain.layout == torch.strided else plain.to_dense()
+        if plain.dtype not in _NUMPY_TYPES:
+            plain = plain.float()
+        value = plain.numpy(force=True)
+    if isinstance(value, np.ndarray) and value.dtype.kind != "O":
+        start = crc64.xz(repr(value.shape).encode(), start)
+        return int(crc64.xz(np.ascontiguousarray(value).reshape(-1).view(np.uint8), start))
+    if isinstance(value, Mapping):
+        value = sorted(value.items(), key=lambda pair: str(pair[0]))
+    elif hasattr(value, "__dict__") and not callable(value):
+        value = [vars(value)] if hasattr(value, "__dataclass_fields__") else _tensors_in(value)
+    if isinstance(value, list | tuple | np.ndarray):
+        for each in value:
+            start = fingerprint(each, start)
+        return start
+    return int(crc64.xz(repr(value).encode(), start)) if np.isscalar(value) else start
+
+
+def _tensors_in(holder: Any) -> Any:
+    """What can be told of an object of the user's own type, such as an image or a graph."""
+    if isinstance(holder, tuple | list | str):
+        return holder
+    if hasattr(holder, "__array_interface__"):
+        return [np.asarray(holder)]
+    held = holder.to_dict() if hasattr(holder, "to_dict") else vars(holder)
+    return [each for each in held.values() if isinstance(each, torch.Tensor | np.ndarray | str)]
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    while True:
+        if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            module = module.module
+        elif inner := [module._modules[key] for key in module._modules if key == "_orig_mod"]:
+            module = inner[0]  # type: ignore[assignment]
+        else:
+            return module
+
+
+def _plain_modules(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
+    """Every module under each of its names, as they would be without any wrapper."""
+    yield name, module
+    for key, child in module._modules.items():
+        if child is not None:
+            yield from _plain_modules(_unwrapped(child), f"{name}.{key}" if name else key)

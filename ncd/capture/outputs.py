@@ -1,0 +1,80 @@
+"""Finds, and replaces, a tensor inside whatever a module takes or returns."""
+
+import copy
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence, pad_sequence
+
+Path = tuple[str, ...]
+Leaf = torch.Tensor | PackedSequence
+
+
+def children(value: Any) -> dict[str, Any]:
+    """The elements of a tuple, list, mapping or dataclass, by name or index."""
+    if isinstance(value, Leaf):
+        return {}
+    if isinstance(value, Mapping):
+        return {str(key): each for key, each in value.items()}
+    if isinstance(value, tuple | list):
+        return {str(index): each for index, each in enumerate(value)}
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return {}
+
+
+def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Leaf]]:
+    """Every tensor, depth first."""
+    if isinstance(value, Leaf):
+        yield path, value
+    for key, child in children(value).items():
+        yield from leaves(child, (*path, key))
+
+
+def element(value: Any, path: Path) -> Any:
+    """What lies at a path, or None."""
+    for key in path:
+        value = children(value).get(key)
+    return value
+
+
+def replaced(value: Any, path: Path, new: Any) -> Any:
+    """A shallow copy with the element at `path` replaced."""
+    if not path:
+        return new
+    held = children(value)
+    held[path[0]] = replaced(held[path[0]], path[1:], new)
+    if isinstance(value, tuple | list):
+        items = list(held.values())
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    result: Any = copy.copy(value)
+    if isinstance(value, Mapping):
+        result[next(key for key in value if str(key) == path[0])] = held[path[0]]
+    else:
+        object.__setattr__(result, path[0], held[path[0]])
+    return result
+
+
+def arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A module's input as one mapping: positional arguments by index, then keywords."""
+    return children(args) | kwargs
+
+
+def is_ragged(value: Any) -> bool:
+    """Whether a value is a packed sequence or a nested tensor."""
+    return isinstance(value, PackedSequence) or (
+        isinstance(value, torch.Tensor) and value.is_nested
+    )
+
+
+def padded(value: Leaf) -> tuple[torch.Tensor, torch.Tensor]:
+    """A ragged value as `items × positions × ...`, with the mask of its real positions."""
+    if isinstance(value, PackedSequence):
+        values, lengths = pad_packed_sequence(value, batch_first=True)
+    else:
+        items = list(value.unbind())
+        values = pad_sequence(items, batch_first=True)
+        lengths = torch.tensor([len(item) for item in items])
+    return values, torch.arange(values.shape[1]) < lengths[:, None]
