@@ -1,0 +1,1 @@
+"""From per-class statistics to detectors, evidence and comparisons."""

@@ -1,0 +1,54 @@
+"""The samples that drive a neuron most."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from ncd.checks import whole_number
+from ncd.errors import NcdError
+from ncd.store.activations import Activations, require_activations
+
+
+def top_samples(
+    acts: Activations, layer: str, units: int | Sequence[int], n: int = 10, *, lowest: bool = False
+) -> pd.DataFrame:
+    """The `n` samples with the highest (or `lowest`) activation, for one unit or for several.
+
+    Returns:
+        `layer, unit, rank, activation, sample`, and the sample's row of `acts.samples`: its
+        label, groups, `item` and `position`. Of tied samples, the earlier ranks first.
+    """
+    require_activations(acts)
+    source, n = acts.source(layer), min(whole_number("n", n, 1), len(acts))
+    wanted = np.array([whole_number("unit", u, 0, source.units - 1) for u in np.ravel(units)], int)
+    rows = acts.source_rows()
+    order = np.argsort(rows, kind="stable")
+    rows = rows[order]
+    sign = 1 if lowest else -1
+    keys, samples = np.full((len(wanted), n), np.inf), np.zeros((len(wanted), n), int)
+    for tile in np.unique(wanted // source.tile):
+        start, own = int(tile) * source.tile, np.flatnonzero(wanted // source.tile == tile)
+        for first, band, part in source.bands(start, min(start + source.tile, source.units), rows):
+            values = sign * band[np.ix_(rows[part] - first, wanted[own] - start)].T.astype(float)
+            if not np.isfinite(values).all():
+                sample = acts.describe_row(rows[part][np.isfinite(values).all(axis=0).argmin()])
+                raise NcdError(f"Layer {layer!r} is NaN or infinite at {sample}.")
+            for index, column in zip(own, values, strict=True):
+                rivals = np.flatnonzero(column <= keys[index, -1])
+                merged = np.append(keys[index], column[rivals])
+                owners = np.append(samples[index], order[part][rivals])
+                best = np.lexsort((owners, merged))[:n]
+                keys[index], samples[index] = merged[best], owners[best]
+    table = pd.DataFrame(
+        {
+            "layer": layer,
+            "unit": wanted.repeat(n),
+            "rank": np.tile(np.arange(1, n + 1), len(wanted)),
+            "activation": sign * keys.ravel() + 0,
+            "sample": samples.ravel(),
+        }
+    )
+    for name in ("label", *acts.groups, "item", "position"):
+        table[f"group_{name}" if name in table else name] = acts.column(name)[samples.ravel()]
+    return table

@@ -1,0 +1,171 @@
+"""`ablate`: whether the model needs a concept's detectors more than it needs other neurons."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from torch import nn
+
+from ncd.analysis.chance import BAND
+from ncd.analysis.detectors import ratio
+from ncd.analysis.dissection import Dissection, require_dissection
+from ncd.analysis.scores import lined_up
+from ncd.capture.model import Forward, Runner
+from ncd.checks import whole_number
+from ncd.errors import NcdError, NcdWarning, unknown
+from ncd.live.trials import MODES, Predict, Units, run_trials
+from ncd.names import class_names
+
+
+def ablate(
+    model: nn.Module,
+    batches: Iterable[Any],
+    dissection: Dissection,
+    *,
+    concepts: Sequence[str] | None = None,
+    layers: Sequence[str] | None = None,
+    modes: Sequence[str] = MODES,
+    draws: int = 39,
+    seed: int = 0,
+    classes: Sequence[Any] | None = None,
+    groups: Sequence[str] | None = None,
+    forward: Forward | None = None,
+    predict: Predict | None = None,
+) -> pd.DataFrame:
+    """Remove each signed concept's detectors from the live model, beside random neurons.
+
+    Damage is the fall in accuracy, with every class weighing the same. It costs `draws + 1`
+    forward passes over `batches` for each signed concept and mode, so a few thousand held-out
+    samples are the usual choice.
+
+    Args:
+        model: The model that was dissected. It is left as it was found.
+        batches: As for `ncd.record`.
+        dissection: The detectors.
+        concepts: Which concepts to test. By default, all that have detectors.
+        layers: Which layers' detectors to remove. By default, all.
+        modes: `"zero"`, and `"mean"` (each unit's mean over `batches`).
+        draws: How many random sets to remove. Each has as many live neurons in each layer.
+        seed: Seeds the random sets.
+        classes: The names of the model's outputs, in order. By default, those of the recording.
+        groups: The keys of a mapping batch that are not for the model. By default, as recorded.
+        forward: As for `ncd.record`.
+        predict: Turns the model's output into class indices shaped like the labels. By default,
+            the argmax of its `logits` or its first tensor.
+
+    Returns:
+        A row per `concept`, `sign` and `mode`, with the number of `detectors` removed.
+        `damage_on` is on the classes of the detectors' side of the concept, and `damage_off` on
+        the other side. `random_on` and `random_off` are the random sets' means, and
+        `random_on_low` to `random_on_high` their 95% band. `p_value` is the share of sets that
+        do as much damage on the classes; `p_selective` asks it of `damage_on - damage_off`.
+    """
+    require_dissection(dissection)
+    draws, seed = whole_number("draws", draws, 1), whole_number("seed", seed, 0)
+    modes = [modes] if isinstance(modes, str) else list(modes)
+    if not modes or set(modes) - set(MODES):
+        raise NcdError(f"`modes` are 'zero' and 'mean', not {modes!r}.")
+    detectors = _chosen(dissection, concept=concepts, layer=layers)
+    made = dissection.provenance
+    names = made.get("classes") if classes is None else class_names(classes)
+    keys = made.get("groups", ()) if groups is None else groups
+    batches = list(batches) if isinstance(batches, Iterator) else batches
+    runner = Runner(model, forward)
+    if made.get("weights") not in (None, runner.weights()):
+        warnings.warn(
+            "This model has other weights than the dissected one.", NcdWarning, stacklevel=2
+        )
+
+    random = np.random.default_rng(seed)
+    signed = list(detectors.groupby(["concept", "sign"]))
+    sets = [_with_random_sets(dissection, rows, draws, random) for _, rows in signed]
+    trials = [(units, mode) for own in sets for mode in modes for units in own]
+    correct, counts = run_trials(runner, batches, keys, dissection, trials, names, predict)
+
+    outputs = names or [str(index) for index in range(len(counts))]
+    merged = made.get("relabelled") or {}
+    labels = [str(label) for label in dissection.profile["label"].values]
+    membership, concept_names, _ = lined_up(dissection.concepts, labels)
+    place = pd.Index(labels).get_indexer([merged.get(name, name) for name in outputs])
+    if (place[counts > 0] < 0).all():
+        raise NcdError("No label of the batches is a class of the dissection. Pass `classes`.")
+    belongs = place[:, None] == np.arange(len(labels))
+    accuracy = ratio(correct @ belongs, counts @ belongs)
+    damage = (accuracy[0] - accuracy[1:]).reshape(len(signed), len(modes), draws + 1, -1)
+    rows = []
+    for ((concept, sign), own), per_mode in zip(signed, damage, strict=True):
+        cells = np.where(
+            np.isnan(accuracy[0]), np.nan, membership[:, concept_names.index(str(concept))]
+        )
+        for mode, lost in zip(modes, per_mode, strict=True):
+            on, off = (
+                ratio(lost[:, side].sum(axis=1), side.sum())
+                for side in (cells == (sign == 1), cells == (sign != 1))
+            )
+            rows.append(
+                {
+                    "concept": concept,
+                    "sign": sign,
+                    "mode": mode,
+                    "detectors": len(own),
+                    **_summary(on, off),
+                }
+            )
+    table = pd.DataFrame(rows)
+    table.attrs = {"draws": draws, "seed": seed, "accuracy": float(np.nanmean(accuracy[0]))}
+    return table
+
+
+def _chosen(dissection: Dissection, **wanted: Sequence[str] | None) -> pd.DataFrame:
+    detectors = dissection.detectors
+    for column, names in wanted.items():
+        if names is not None:
+            listed, known = (
+                [names] if isinstance(names, str) else names,
+                dissection.evidence[column].values,
+            )
+            if missing := [name for name in listed if name not in known]:
+                raise unknown(f"dissected {column}", missing[0], known)
+            detectors = detectors[detectors[column].isin(listed)]
+    if detectors.empty:
+        raise NcdError("There are no detectors to ablate.")
+    return detectors
+
+
+def _with_random_sets(
+    dissection: Dissection, detectors: pd.DataFrame, draws: int, random: np.random.Generator
+) -> list[Units]:
+    """The detectors, and then random sets of live neurons with as many in each layer."""
+    real = {
+        str(layer): rows["unit"].to_numpy(copy=True) for layer, rows in detectors.groupby("layer")
+    }
+    dead = dissection.profile["dead"].values
+    live = {layer: np.flatnonzero(~dead[dissection.layers[layer]]) for layer in real}
+    return [real] + [
+        {
+            layer: random.choice(live[layer], len(units), replace=False)
+            for layer, units in real.items()
+        }
+        for _ in range(draws)
+    ]
+
+
+def _summary(on: np.ndarray, off: np.ndarray) -> dict[str, float]:
+    """The damage of the detectors, which come first, beside that of the random sets."""
+
+    def p_value(damage: np.ndarray) -> float:
+        return np.nan if np.isnan(damage[0]) else float((damage >= damage[0] - 1e-12).mean())
+
+    low, high = np.quantile(on[1:], BAND)
+    return {
+        "damage_on": on[0],
+        "damage_off": off[0],
+        "random_on": on[1:].mean(),
+        "random_off": off[1:].mean(),
+        "random_on_low": low,
+        "random_on_high": high,
+        "p_value": p_value(on),
+        "p_selective": p_value(on - off),
+    }

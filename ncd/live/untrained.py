@@ -1,0 +1,109 @@
+"""The untrained control: what the architecture finds before it has learnt anything."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import nn
+
+from ncd.analysis.controls import control_table
+from ncd.analysis.detectors import detect
+from ncd.analysis.dissection import Dissection, require_dissection
+from ncd.analysis.scores import resolve_score, score
+from ncd.capture.model import Runner
+from ncd.capture.record import record
+from ncd.checks import whole_number
+from ncd.errors import NcdError
+from ncd.reduce.profile import profile
+
+
+def untrained_control(
+    model: nn.Module | Callable[[], nn.Module],
+    batches: Iterable[Any],
+    dissection: Dissection,
+    *,
+    repeats: int = 3,
+    seed: int = 0,
+    **recording: Any,
+) -> pd.DataFrame:
+    """Count the detectors that the same architecture has with fresh random weights.
+
+    Args:
+        model: The trained model, of which a copy is initialised anew; or a function that builds
+            an untrained one, which is the way to get a model's own initialisation scheme.
+        batches: The batches that were dissected.
+        dissection: Gives the layers, views, classes, score, scale and thresholds.
+        repeats: How many initialisations to try.
+        seed: Seeds them. Torch's own random state is left as it was.
+        **recording: Further arguments of `ncd.record`, such as `forward`.
+
+    Returns:
+        Per `layer` and `family`: the real `detectors`, the mean `control` count, and its range
+        from `control_low` to `control_high`.
+    """
+    require_dissection(dissection)
+    repeats, seed = whole_number("repeats", repeats, 1), whole_number("seed", seed, 0)
+    made, method = dissection.provenance, dissection.plugin("method")
+    options = {
+        "classes": made.get("classes"),
+        "groups": made.get("groups", ()),
+        "view": made.get("views"),
+    }
+    batches = list(batches) if isinstance(batches, Iterator) else batches
+    cells = pd.MultiIndex.from_frame(dissection.summary()[["layer", "family"]])
+    found = []
+    for draw in np.random.SeedSequence(seed).generate_state(repeats):
+        with torch.random.fork_rng():
+            torch.manual_seed(int(draw))
+            fresh = _initialised(model) if isinstance(model, nn.Module) else model()
+            acts = record(fresh, batches, list(dissection.layers), **(options | recording))
+        merges = {
+            old: new for old, new in made.get("relabelled", {}).items() if old in acts.classes
+        }
+        statistics = profile(
+            acts.relabel(merges),
+            reducers=resolve_score(method).reducers,
+            min_count=dissection.settings["min_count"],
+            scale=dissection.plugin("scale"),
+        )
+        counts = [
+            each["counts"].to_series().loc[lambda n: n > 0].to_dict()
+            for each in (statistics, dissection.profile)
+        ]
+        if counts[0] != counts[1]:
+            raise NcdError(
+                "These batches have other class counts than the dissection, and detector counts "
+                "depend on those. Pass the very samples that were dissected."
+            )
+        detectors = detect(
+            score(statistics, dissection.concepts, method), dissection.evidence["threshold"]
+        )
+        found.append(detectors.groupby(["layer", "family"]).size().reindex(cells, fill_value=0))
+    settings = {"control": "untrained model", "repeats": repeats, "seed": seed}
+    table = control_table(dissection, np.array(found), settings).drop(columns="p_value")
+    table["control_low"], table["control_high"] = np.min(found, axis=0), np.max(found, axis=0)
+    return table
+
+
+def _initialised(model: nn.Module) -> nn.Module:
+    """A copy in which no parameter keeps its trained value."""
+    fresh = copy.deepcopy(Runner(model, None).model)
+    with torch.no_grad():
+        # What no module knows how to reset, such as a class token, keeps this common default.
+        for name, parameter in fresh.named_parameters():
+            if not parameter.is_floating_point():
+                raise NcdError(
+                    f"{name} is quantised. Pass a function that builds an untrained model."
+                )
+            if parameter.ndim > 1:
+                parameter.normal_(std=0.02)
+            else:
+                parameter.fill_(0 if "bias" in name.rpartition(".")[2] else 1)
+        for module in reversed(list(fresh.modules())):  # parents may reset their children's
+            for name in ("reset_parameters", "_reset_parameters"):
+                if callable(reset := getattr(module, name, None)):
+                    reset()
+    return fresh

@@ -1,0 +1,134 @@
+"""Checks that a plugin keeps its seam's contract. Each raises AssertionError, saying how not."""
+
+import pickle
+from typing import Any
+
+import numpy as np
+
+from ncd import plugins
+from ncd.analysis.scores import OnClasses, Scoring, resolve_score
+from ncd.concepts import Concepts
+from ncd.errors import NcdError
+from ncd.reduce.block import Block
+from ncd.reduce.profile import CLASS_DIMS, profile
+from ncd.reduce.task import Job
+from ncd.testing.simulation import simulate
+
+
+def check_view(view: Any) -> None:
+    """A view keeps items apart, ignores padding, and leaves its input unchanged."""
+    import torch
+
+    call = plugins.resolve("views", view)
+    values = torch.randn(3, 5, 4, generator=torch.Generator().manual_seed(0))
+    mask = torch.tensor([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0], [0, 0, 1, 1, 1]]).bool()
+    given = values.clone()
+    result = call(given, mask)
+    _require(torch.equal(given, values), "The view changed its input.")
+    _require(
+        isinstance(result, torch.Tensor) and result.shape[:-1] in ((3,), (3, 5)),
+        "The view must return items × units, or items × positions × units.",
+    )
+    for item, real in enumerate(mask):
+        alone = call(values[item : item + 1, real], None)[0]
+        together = result[item] if result.ndim == 2 else result[item, real]
+        _same(alone, together, "An item's rows depend on its padding, or on the other items.")
+
+
+def check_reducer(reducer: Any) -> None:
+    """A reducer treats units apart, ignores the order of rows, takes empty classes, and pickles."""
+    call = plugins.resolve("reducers", reducer)
+    random = np.random.default_rng(0)
+    values, labels = random.normal(size=(300, 6)).astype(np.float32), random.integers(4, size=300)
+    values[:, 0], values[:, 1] = 0, np.maximum(values[:, 1], 0)
+    try:
+        shapes = Job.of([call]).probe(5)
+        whole = call(Block.of(values, labels, 5))
+        copy = pickle.loads(pickle.dumps(call))
+    except (NcdError, ValueError, pickle.PicklingError, AttributeError) as error:
+        raise AssertionError(
+            f"The reducer cannot run on a block, or cannot be pickled: {error}"
+        ) from error
+    _require(bool(whole), "The reducer gives no statistic.")
+    order = random.permutation(len(labels))
+    shuffled = copy(Block.of(values[order], labels[order], 5))
+    narrow = call(Block.of(values[:, 2:4], labels, 5))
+    for name, (dims, array) in whole.items():
+        _require(
+            array.shape == (6, *shapes[name][1].shape[1:]),
+            f"{name!r} has the wrong shape for {dims}.",
+        )
+        _same(array, shuffled[name][1], f"{name!r} depends on the order of the rows.")
+        _same(array[2:4], narrow[name][1], f"{name!r} depends on the other units of the block.")
+        if getattr(call, "classwise", False):
+            _require(
+                tuple(dims[1:2]) == ("label",) and not set(dims[2:]) & set(CLASS_DIMS),
+                f"{name!r} is not per class.",
+            )
+            some = call(Block.of(values, labels, 5).of_classes(1, 3))
+            _same(
+                array[:, 1:3],
+                some[name][1],
+                f"{name!r} depends on other classes, so is not classwise.",
+            )
+
+
+def check_score(method: Any) -> None:
+    """A score treats neurons and concepts apart, is signed, and ranks planted detectors first."""
+    call = resolve_score(method)
+    simulated = simulate(units=16, planted=6)
+    statistics = profile(simulated.acts, reducers=call.reducers)
+    scoring = Scoring(statistics, simulated.concepts, call)
+    classes, _, present, absent = scoring.sides(scoring.usable)
+
+    def run(how: Any, neurons: slice, order: np.ndarray, *sides: np.ndarray) -> np.ndarray:
+        narrowed = OnClasses(scoring.of_neurons(neurons), scoring.dims, classes[order])
+        try:
+            return scoring.checked(how, narrowed, *(side[order] for side in sides))
+        except NcdError as error:
+            raise AssertionError(str(error)) from error
+
+    every, order = slice(None), np.arange(len(classes))
+    scores = run(call, every, order, present, absent)
+    _require(bool(np.isfinite(scores).all()), "Some scores are not finite.")
+    for other, fault in (
+        (-run(call, every, order, absent, present), "Swapping the sides must flip the sign."),
+        (run(call, every, np.roll(order, 1), present, absent), "The order of classes matters."),
+        (run(getattr(call, "many", call), every, order, present, absent), "`many` disagrees."),
+    ):
+        _same(scores, other, fault)
+    _same(
+        scores[:, 3:9], run(call, slice(3, 9), order, present, absent), "Neurons affect each other."
+    )
+    _same(
+        scores[:1],
+        run(call, every, order, present[:, :1], absent[:, :1]),
+        "Concepts affect each other.",
+    )
+    planted = simulated.planted
+    own = scores[[scoring.names.index(name) for name in planted["concept"]], planted["unit"]]
+    noise = np.abs(np.delete(scores, planted["unit"], axis=1)).max()
+    _require(
+        bool((own * planted["sign"] > noise).all()), "Planted detectors do not outscore noise."
+    )
+
+
+def check_concepts(table: Any) -> None:
+    """A named table is `Concepts`, is the same each time, and has no concept that hides another."""
+    found = plugins.resolve("concepts", table)
+    first, second = (found() if callable(found) else found for _ in range(2))
+    _require(
+        isinstance(first, Concepts), "The plugin must be Concepts, or a function that returns it."
+    )
+    _require(first == second, "The table differs from one call to the next.")
+    _require(not first.twins(), f"Some concepts hide others: {first.twins()}.")
+
+
+def _require(holds: bool, fault: str) -> None:
+    if not holds:
+        raise AssertionError(fault)
+
+
+def _same(first: Any, second: Any, fault: str) -> None:
+    a, b = np.asarray(first, float), np.asarray(second, float)
+    _require(a.shape == b.shape and np.allclose(a, b, 1e-5, 1e-6, equal_nan=True), fault)
