@@ -1,0 +1,61 @@
+"""Ablation beside random neurons."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.patches import Patch
+
+from ncd.plot import canvas
+from ncd.plot.selection import Names, pick, require_result
+
+_MOST_ROWS = 30
+
+
+def ablation(table: pd.DataFrame, *, mode: Names = None, ax: Axes | None = None) -> Axes:
+    """The accuracy lost without each signed concept's detectors, beside random neurons.
+
+    Rows are sorted by damage; of more than 30, the most damaging are shown.
+
+    Args:
+        table: The result of `ncd.ablate`.
+        mode: `"zero"` or `"mean"`. By default, all that the table has.
+        ax: Where to draw.
+    """
+    require_result(table, "ncd.ablate", "concept", "sign", "mode", "damage_on", "random_on_low")
+    modes = pick("mode", mode, table["mode"].unique())
+    table = table[table["mode"].isin(modes)]
+    if table.empty:
+        return canvas.nothing(canvas.axes(ax, 7, 2), "Nothing was ablated")
+    worst = table.groupby(["concept", "sign"])["damage_on"].max()
+    rows = worst.sort_values(ascending=False, kind="stable").index[:_MOST_ROWS]
+    ax = canvas.axes(ax, 8, max(2.6, 1.3 + (0.16 + 0.1 * len(modes)) * len(rows)))
+    step = 0.76 / len(modes)
+    entries: list[tuple[str, Artist]] = []
+    for index, name in enumerate(modes):
+        own = table[table["mode"] == name].set_index(["concept", "sign"]).reindex(rows)
+        on, off, low, high = (
+            100 * own[column].to_numpy(float)
+            for column in ("damage_on", "damage_off", "random_on_low", "random_on_high")
+        )
+        colour, marker = canvas.style(index)
+        y = np.arange(len(rows)) + step * (index - (len(modes) - 1) / 2)
+        ax.barh(y, high - low, step * 0.85, low, color=colour, alpha=0.25, gid="band")
+        ax.plot(off, y, "|", color=colour, markersize=7, markeredgewidth=1.4, gid="damage_off")
+        (points,) = ax.plot(on, y, marker, color=colour, markersize=5.5, gid="damage_on")
+        entries.append((f"set to {canvas.short(name)}", points))
+    entries += [
+        ("on the detectors' side", canvas.key(canvas.GREY, "o")),
+        ("on the other side", canvas.key(canvas.GREY, "|", markeredgewidth=1.4)),
+        ("random neurons, on the\ndetectors' side: 95% band", Patch(color=canvas.GREY, alpha=0.35)),
+    ]
+    canvas.legend(ax, entries)
+    ax.use_sticky_edges = False
+    ax.axvline(0, color=canvas.GREY, linewidth=0.8, zorder=0)
+    for between in np.arange(len(rows) - 1) + 0.5:
+        ax.axhline(between, color=canvas.FAINT, linewidth=0.6, zorder=0)
+    ax.set_ylim(len(rows) - 0.5, -0.5)
+    ax.tick_params(axis="y", length=0)
+    canvas.name_ticks(ax, "y", [canvas.signed(*row) for row in rows])
+    title = "Removing a concept's detectors" + canvas.part(len(rows), len(worst), "shown")
+    return canvas.describe(ax, title, "accuracy lost (percentage points)")

@@ -1,0 +1,88 @@
+"""The t-SNE map of a layer's neurons."""
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+
+from ncd.analysis.dissection import Dissection, require_dissection
+from ncd.checks import whole_number
+from ncd.plot import canvas
+from ncd.plot.selection import Names, detectors_in, pick
+
+_MOST_CONCEPTS = 14
+_COMPONENTS = 50
+
+
+def tsne(
+    found: Dissection,
+    layer: str,
+    *,
+    family: Names = None,
+    seed: int = 0,
+    most: int = 3000,
+    ax: Axes | None = None,
+) -> Axes:
+    """The t-SNE map of a layer's representation vectors (the 2022 paper's Fig. 2).
+
+    Live neurons are coloured by their strongest detected concept. Each class's histogram is
+    divided by its count, so that classes weigh the same, and PCA keeps 50 dimensions for t-SNE.
+
+    Args:
+        found: The dissection. It needs histograms.
+        layer: The layer.
+        family: The family or families to colour by. It does not move the points.
+        seed: Seeds the map.
+        most: A layer with more live neurons is sampled at random.
+        ax: Where to draw.
+    """
+    require_dissection(found)
+    (layer,) = pick("layer", [layer], found.layers)
+    table = detectors_in(found, layer, family)
+    seed, most = whole_number("seed", seed, 0), whole_number("most", most, 4)
+    vectors, profile, run = found.representation_vectors(), found.profile, found.layers[layer]
+    live = run.start + np.flatnonzero(~profile["dead"].values[run])
+    neurons = np.sort(np.random.default_rng(seed).permutation(live)[:most])
+    counts = profile["counts"].values.repeat(profile.sizes["bin"])
+    usable = counts >= found.settings["min_count"]
+    shares = (vectors.values[neurons][:, usable] / counts[usable]).astype(np.float32)
+    ax = canvas.axes(ax, 7.5, 5)
+    if len(neurons) < 4 or not np.ptp(shares, axis=0).any():
+        return canvas.nothing(ax, "Too few distinct live neurons for a map")
+    points = _map(shares, seed)
+
+    strongest = table.sort_values("score", key=abs).drop_duplicates("neuron", keep="last")
+    own = strongest.set_index("neuron").reindex(neurons)
+    named = sorted(own["concept"].value_counts().index[:_MOST_CONCEPTS])
+    size = float(np.clip(6000 / len(neurons), 9, 34))
+    entries: list[tuple[str, Artist]] = []
+    for index, concept in enumerate(named):
+        colour, marker = canvas.style(index)
+        for sign, face in ((1, colour), (-1, "none")):
+            x, y = points[(own["concept"] == concept) & (own["sign"] == sign)].T
+            look = {"facecolors": face, "edgecolors": colour, "gid": canvas.signed(concept, sign)}
+            ax.scatter(x, y, size, marker=marker, linewidths=0.9, zorder=2, **look)
+        entries.append((canvas.short(concept), canvas.key(colour, marker)))
+    for name, colour, rest in (
+        ("other concepts", canvas.GREY, own["concept"].notna() & ~own["concept"].isin(named)),
+        ("no concept", "#cfd2d6", own["concept"].isna()),
+    ):
+        if rest.any():
+            x, y = points[rest].T
+            ax.scatter(x, y, size * 0.7, colour, linewidths=0, zorder=1, gid=name)
+            entries.append((name, canvas.key(colour, "o")))
+    if named:
+        entries.append(("filled: presence", canvas.key(canvas.GREY, "o")))
+        entries.append(("hollow: absence", canvas.key(canvas.GREY, "o", markerfacecolor="none")))
+    canvas.legend(ax, entries)
+    ax.set(xticks=[], yticks=[])
+    title = f"Neurons of layer {canvas.short(layer)}" + canvas.part(len(neurons), len(live), "live")
+    return canvas.describe(ax, title, "t-SNE 1", "t-SNE 2")
+
+
+def _map(vectors: np.ndarray, seed: int) -> np.ndarray:
+    from sklearn.decomposition import PCA
+    from sklearn.manifold import TSNE
+
+    reduced = PCA(min(_COMPONENTS, *vectors.shape), random_state=seed).fit_transform(vectors)
+    perplexity = min(30, (len(vectors) - 1) / 3)
+    return TSNE(perplexity=perplexity, random_state=seed).fit_transform(reduced)

@@ -1,0 +1,144 @@
+"""A comparison's groups: Dice and ANPS."""
+
+from itertools import product
+
+import numpy as np
+import xarray as xr
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.patches import Patch
+
+from ncd.concepts.grid import family_of
+from ncd.errors import unknown
+from ncd.plot import canvas
+from ncd.plot.selection import Names, Order, cell_name, narrow, ordered, require_result
+
+_DICE = {"dice": "Dice", "concept_dice": "Concept Dice"}
+_MOST_SERIES = 4
+_MOST_POINTS = 160
+_MOST_NUMBERS = 14
+_BELOW = "\ndot: below the healthy 95% band"
+
+
+def dice(
+    comparison: xr.Dataset,
+    *,
+    layer: Names = None,
+    family: Names = None,
+    measure: str = "dice",
+    order: Order = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Each group's Dice with the reference, beside chance and, if there is one, the healthy band.
+
+    More than four layers and families, or more than 160 points in several of them, become a heat
+    map with a dot where a group is below the band.
+
+    Args:
+        comparison: The result of `ncd.compare`.
+        layer: A layer or several. By default, all.
+        family: A family or several. By default, all.
+        measure: `"dice"` or `"concept_dice"`.
+        order: The groups to show, in order; or a rating per group to sort them by.
+        ax: Where to draw.
+    """
+    if measure not in _DICE:
+        raise unknown("measure", measure, _DICE)
+    require_result(comparison, "ncd.compare", "group", measure, f"{measure}_chance")
+    data, label = ordered(narrow(comparison, layer=layer, family=family), order)
+    names = [
+        cell_name(comparison, *c) for c in product(data["layer"].values, data["family"].values)
+    ]
+    values, chance, low, high = (
+        _rows(data, measure + end, "layer", "family")
+        for end in ("", "_chance", "_healthy_low", "_healthy_high")
+    )
+    if np.isnan(values).all():
+        return canvas.nothing(canvas.axes(ax, 7, 2), "No detectors to compare")
+    title = f"{_DICE[measure]} with the reference's detectors"
+    if len(names) > _MOST_SERIES or (len(names) > 1 and values.size > _MOST_POINTS):
+        ax = _group_map(ax, values, low, names, _DICE[measure])
+        canvas.name_ticks(ax, "x", data["group"].values)
+        return canvas.describe(ax, title + _BELOW * int(np.isfinite(low).any()), label)
+
+    ax = canvas.axes(ax, float(np.clip(4 + 0.14 * values.size, 7.5, 11)))
+    step = 0.7 / len(names)
+    entries: list[tuple[str, Artist]] = []
+    for row, name in enumerate(names):
+        colour, marker = canvas.style(row)
+        x = np.arange(values.shape[1]) + step * (row - (len(names) - 1) / 2)
+        if np.isfinite(low[row]).any():
+            # The edge keeps a band of no height in sight.
+            look = {"color": colour, "edgecolor": colour, "alpha": 0.22, "gid": "band"}
+            ax.bar(x, high[row] - low[row], step * 0.85, low[row], **look)
+        ax.plot(x, chance[row], "x", color=colour, markersize=4, alpha=0.7, gid="chance")
+        (points,) = ax.plot(x, values[row], marker, color=colour, markersize=5, gid=measure)
+        entries.append((name, points))
+    if np.isfinite(low).any():
+        entries.append(("healthy 95% band", Patch(color=canvas.GREY, alpha=0.35)))
+    canvas.legend(ax, [*entries, ("chance", canvas.key(canvas.GREY, "x", markersize=4))])
+    ax.set(xlim=(-0.6, values.shape[1] - 0.4), ylim=(-0.03, 1.03))
+    canvas.name_ticks(ax, "x", data["group"].values)
+    return canvas.describe(ax, title, label, _DICE[measure])
+
+
+def anps(
+    comparison: xr.Dataset,
+    *,
+    family: Names = None,
+    sign: int | None = None,
+    order: Order = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Signed concepts × groups, as a heat map of local ANPS. Darker is more lost.
+
+    A dot marks a value below the healthy band, if there is one. Grey cells have no value, and
+    signed concepts without any are left out.
+
+    Args:
+        comparison: The result of `ncd.compare`.
+        family: A family or several. By default, all.
+        sign: 1 for detectors of presence only, -1 for those of absence.
+        order: The groups to show, in order; or a rating per group to sort them by.
+        ax: Where to draw.
+    """
+    require_result(comparison, "ncd.compare", "group", "anps")
+    data, label = ordered(narrow(comparison, family=family, sign=sign), order)
+    data = data.isel(
+        concept=[family_of(name) in data["family"].values for name in data["concept"].values]
+    )
+    names = [canvas.signed(*row) for row in product(data["concept"].values, data["sign"].values)]
+    values, low = (_rows(data, name, "concept", "sign") for name in ("anps", "anps_healthy_low"))
+    kept = np.flatnonzero(np.isfinite(values).any(axis=1))
+    if not len(kept):
+        return canvas.nothing(canvas.axes(ax, 7, 2), "No detectors to compare")
+    ax = _group_map(ax, values[kept], low[kept], [names[row] for row in kept], "ANPS")
+    canvas.name_ticks(ax, "x", data["group"].values)
+    title = "ANPS: the share of its detectors' response that a concept keeps"
+    return canvas.describe(ax, title + _BELOW * int(np.isfinite(low).any()), label)
+
+
+def _rows(data: xr.Dataset, name: str, *dims: str) -> np.ndarray:
+    """A variable as `cell × group`; all NaN if the comparison lacks it."""
+    shape = (data.sizes[dims[0]] * data.sizes[dims[1]], data.sizes["group"])
+    if name not in data:
+        return np.full(shape, np.nan)
+    return data[name].transpose(*dims, "group").values.reshape(shape)
+
+
+def _group_map(
+    ax: Axes | None, values: np.ndarray, low: np.ndarray, names: list[str], label: str
+) -> Axes:
+    rows, groups = values.shape
+    width, height = np.clip([4 + 0.5 * groups, 1.8 + 0.26 * rows], [7, 3], [11, 10])
+    ax = canvas.axes(ax, width, height)
+    canvas.heat_map(ax, values, label)
+    numbered = groups <= _MOST_NUMBERS and rows <= 32 and ax.bbox.width / ax.figure.dpi > groups / 2
+    canvas.dot_cells(ax, values < low, shift=0.36 * numbered)
+    if numbered:
+        for row, column in np.argwhere(np.isfinite(values)):
+            value = values[row, column]
+            look = {"color": "white" if value < 0.55 else "black", "fontsize": "x-small"}
+            ax.text(column, row, f"{value:.2f}", ha="center", va="center", **look)
+    canvas.name_ticks(ax, "y", names)
+    return ax

@@ -1,0 +1,62 @@
+"""A per-group measure against a rating."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from matplotlib.axes import Axes
+
+from ncd.analysis.ratings import correlate
+from ncd.plot import canvas
+from ncd.plot.selection import by_group
+
+
+def ratings(
+    measure: xr.DataArray | pd.Series | Mapping[Any, float],
+    ratings: pd.Series | Mapping[Any, float],
+    *,
+    identity: bool = False,
+    annotate: bool = False,
+    ax: Axes | None = None,
+) -> Axes:
+    """A point per group, with the least-squares line, Pearson's r and its 95% interval.
+
+    Args:
+        measure: One number per group, such as `comparison["dice"].sel(layer=..., family=...)`.
+        ratings: One number per group. Groups are matched by name.
+        identity: Draw the line y = x in place of the fit, for a measure that predicts the rating.
+        annotate: Write each group's name beside its point.
+        ax: Where to draw.
+    """
+    values, rated = by_group(measure, "`measure`"), by_group(ratings, "`ratings`")
+    result = correlate(values.rename("measure"), rated.rename("rating")).iloc[0]
+    pairs = pd.DataFrame({"x": rated.reindex(values.index), "y": values})
+    pairs = pairs[np.isfinite(pairs).all(axis=1)]
+    x, y = pairs["x"].to_numpy(), pairs["y"].to_numpy()
+    ax = canvas.axes(ax, 5.2, 4.4)
+    if pairs.empty:
+        return canvas.nothing(ax, "No group has both values")
+    ax.scatter(x, y, 26, canvas.PRESENT, edgecolors="white", linewidths=0.5, zorder=3, gid="groups")
+    if annotate:
+        for name, *point in pairs.itertuples():
+            look = {"textcoords": "offset points", "fontsize": "x-small", **canvas.plain()}
+            ax.annotate(canvas.short(name), tuple(point), (4, 3), **look)
+    if identity:
+        ends = np.array([min(x.min(), y.min()), max(x.max(), y.max())])
+        ax.plot(ends, ends, "--", color=canvas.GREY, linewidth=1, gid="identity")
+    elif np.isfinite(result["pearson"]):
+        ends = np.array([x.min(), x.max()])
+        ax.plot(ends, np.polynomial.Polynomial.fit(x, y, 1)(ends), color=canvas.GREY, gid="fit")
+    title = "r is undefined"
+    if np.isfinite(result["pearson"]):
+        title = "r = {pearson:.2f} (95% CI {pearson_low:.2f} to {pearson_high:.2f})".format(
+            **result
+        )
+    return canvas.describe(
+        ax,
+        f"{title}, n = {result['n']}".replace("-", "−"),
+        canvas.short(rated.name or "rating"),
+        canvas.short(values.name or "measure"),
+    )

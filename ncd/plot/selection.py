@@ -1,0 +1,105 @@
+"""Checks what a plot was given, and picks the part that was asked for."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ncd.analysis.dissection import Dissection
+from ncd.errors import NcdError, listing, unknown
+from ncd.names import class_name
+from ncd.plot.canvas import short
+
+Names = str | Sequence[str] | None
+Order = Sequence[Any] | Mapping[Any, float] | pd.Series | None
+
+
+def pick(kind: str, wanted: Any, known: Iterable[Any]) -> list[Any]:
+    """One name, several, or with None all that are known."""
+    names = {class_name(name): name for name in known}
+    if wanted is None:
+        return list(names.values())
+    asked = [wanted] if np.isscalar(wanted) else list(wanted)
+    if not asked:
+        raise NcdError(f"The list of {kind} names is empty. Choose from: {listing(names, 12)}.")
+    for name in asked:
+        if class_name(name) not in names:
+            raise unknown(kind, name, names)
+    return list(dict.fromkeys(names[class_name(name)] for name in asked))
+
+
+def narrow(data: xr.Dataset, **wanted: Any) -> xr.Dataset:
+    """Select by name on some dimensions, and keep those dimensions."""
+    return data.sel({dim: pick(dim, names, data[dim].values) for dim, names in wanted.items()})
+
+
+def require_result(result: object, maker: str, *names: str) -> None:
+    """Refuse anything but a table or Dataset with these columns or variables."""
+    if not isinstance(result, pd.DataFrame | xr.Dataset) or any(n not in result for n in names):
+        raise NcdError(
+            f"Expected the result of {maker}, with {listing(names)}, "
+            f"not this {type(result).__name__}."
+        )
+
+
+def cell_name(data: xr.Dataset, layer: object, family: object) -> str:
+    """Name a layer and family, without a family that goes without saying."""
+    return short(layer) + (f" · {short(family)}" if data.sizes["family"] > 1 else "")
+
+
+def by_group(values: Any, what: str) -> pd.Series:
+    """One number per group, indexed by the groups' names as `ncd.correlate` matches them."""
+    if isinstance(values, xr.DataArray):
+        if others := [d for d in values.dims if d != "group" and values.sizes[d] > 1]:
+            raise NcdError(f"{what} must be one number per group: select one {listing(others)}.")
+        values = values.squeeze([dim for dim in values.dims if dim != "group"]).to_series()
+    if isinstance(values, pd.DataFrame) and values.shape[1] == 1:
+        values = values.iloc[:, 0]
+    if not isinstance(values, pd.Series | Mapping):
+        raise NcdError(
+            f"{what} must be one number per group, in a Series or a dict, "
+            f"not a {type(values).__name__}."
+        )
+    series = pd.Series(values).rename(index=class_name)
+    if series.index.has_duplicates:
+        twice = series.index[series.index.duplicated()].unique()
+        raise NcdError(f"{what} has several rows for {listing(twice)}. Average them first.")
+    try:
+        return series.astype(float)
+    except (TypeError, ValueError) as error:
+        raise NcdError(f"{what} must be numbers: {error}.") from error
+
+
+def ordered(comparison: xr.Dataset, order: Order) -> tuple[xr.Dataset, str]:
+    """The groups as listed or by rising rating, unrated ones last; and a label for their axis."""
+    label = short(comparison.attrs.get("by") or "group")
+    if not isinstance(order, Mapping | pd.Series | pd.DataFrame | xr.DataArray):
+        return narrow(comparison, group=order), label
+    rating = by_group(order, "`order`")
+    names = [class_name(group) for group in comparison["group"].values]
+    values = rating.reindex(names).to_numpy()
+    if np.isnan(values).all():
+        raise NcdError(f"No group ({listing(names, 4)}) has a rating in `order`.")
+    label += f", by rising {short(rating.name or 'rating')}"
+    if unrated := np.isnan(values).sum():
+        label += f" (the last {unrated} unrated)"
+    return comparison.isel(group=np.argsort(values, kind="stable")), label
+
+
+def detectors_in(found: Dissection, layer: Names, family: Names) -> pd.DataFrame:
+    """These layers' and families' detectors, with each one's place on the `neuron` dimension."""
+    chosen, table = narrow(found.evidence, layer=layer, family=family), found.detectors
+    table = table[
+        table["layer"].isin(chosen["layer"].values) & table["family"].isin(chosen["family"].values)
+    ]
+    starts = table["layer"].map({name: run.start for name, run in found.layers.items()})
+    return table.assign(neuron=starts.astype(int) + table["unit"])
+
+
+def sides(found: Dissection) -> pd.DataFrame:
+    """The concept table on the classes that have medians, by their place in the profile."""
+    profile = found.profile
+    usable = np.flatnonzero(profile["counts"].values >= found.settings["min_count"])
+    return found.concepts.to_frame().reindex(profile["label"].values[usable]).set_axis(usable)
