@@ -1,0 +1,5 @@
+"""`python -m examples.speech_phones COMMAND`."""
+
+from .cli import main
+
+main()

@@ -1,0 +1,114 @@
+"""Simulated disorders and microphones: signal processing on real speech, not patients' speech."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import ndimage, signal
+
+from .alignments import Segments
+from .corpus import RATE
+
+STFT = signal.ShortTimeFFT(signal.windows.hann(256, sym=False), hop=64, fs=RATE)
+HERTZ = STFT.f[:, None]
+# Frication by place of articulation: level against the loud speech in dB, and a spectrum in dB.
+LABIAL = (-26, {0: -20, 1000: -3, 8000: 0})
+ALVEOLAR = (-16, {0: -35, 2500: -25, 4500: 0, 8000: 0})
+VELAR = (-16, {0: -35, 1200: -20, 2300: 0, 4000: 0, 8000: -15})
+PLACES = {"p": LABIAL, "b": LABIAL, "t": ALVEOLAR, "d": ALVEOLAR, "k": VELAR, "g": VELAR}
+
+Change = Callable[[np.ndarray, str, float, float, np.random.Generator], np.ndarray]
+
+
+def _gain(decibels: dict[int, int], strength: float = 1) -> np.ndarray:
+    return 10 ** (strength * np.interp(HERTZ, list(decibels), list(decibels.values())) / 20)
+
+
+def _noise(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    """Spectra of white noise, with unit power in each bin."""
+    spectra = STFT.stft(rng.standard_normal((shape[1] + 8) * STFT.hop))[:, 4 : 4 + shape[1]]
+    return spectra / np.linalg.norm(STFT.win)
+
+
+def _devoice(
+    spectra: np.ndarray, phone: str, strength: float, loud: float, rng: np.random.Generator
+) -> np.ndarray:
+    """Noise takes the place of the harmonics, and the voice bar fades."""
+    envelope = np.sqrt(ndimage.uniform_filter1d(np.abs(spectra) ** 2, 5, axis=0).clip(0))
+    mixed = np.sqrt(1 - strength) * spectra + np.sqrt(strength) * envelope * _noise(
+        spectra.shape, rng
+    )
+    return mixed * _gain({400: -30, 1200: 0}, strength)
+
+
+def _denasalise(
+    spectra: np.ndarray, phone: str, strength: float, loud: float, rng: np.random.Generator
+) -> np.ndarray:
+    """With the nose shut, all that leaves a closed mouth is a faint voice bar."""
+    return spectra * _gain({150: -6, 350: -16, 800: -30}, strength)
+
+
+def _spirantise(
+    spectra: np.ndarray, phone: str, strength: float, loud: float, rng: np.random.Generator
+) -> np.ndarray:
+    """The closure leaks: frication fills it and hides the burst."""
+    level, spectrum = PLACES[phone]
+    shape = _gain(spectrum) / np.linalg.norm(_gain(spectrum))
+    decibels = level - 24 * (1 - strength) - (6 if phone in "bdg" else 0)
+    return spectra + loud * 10 ** (decibels / 20) * shape * _noise(spectra.shape, rng)
+
+
+@dataclass(frozen=True)
+class Disorder:
+    """A change to some phones, and the signed trait that it should weaken."""
+
+    phones: tuple[str, ...]
+    trait: str
+    sign: int
+    change: Change
+
+    def apply(
+        self,
+        samples: np.ndarray,
+        segments: Segments,
+        classes: list[str],
+        strength: float,
+        rng: np.random.Generator,
+    ) -> np.ndarray:
+        """The audio with these phones changed, by a strength from 0 to 1."""
+        padded = np.pad(samples, (0, STFT.m_num))
+        spectra = STFT.stft(padded)
+        labels = segments.at(STFT.t(len(padded)))
+        loud = float(np.percentile(np.linalg.norm(spectra, axis=0), 90))
+        for index, phone in enumerate(classes):
+            frames = labels == index
+            if phone in self.phones and strength and frames.any():
+                spectra[:, frames] = self.change(spectra[:, frames], phone, strength, loud, rng)
+        return STFT.istft(spectra, k1=len(padded))[: len(samples)].astype(np.float32)
+
+
+DISORDERS = {
+    "devoicing": Disorder(("b", "d", "g", "v", "z", "ʒ"), "consonant:voiced", +1, _devoice),
+    "lost nasality": Disorder(("m", "n", "ɲ"), "consonant:nasal", +1, _denasalise),
+    "weakened stops": Disorder(tuple(PLACES), "consonant:continuant", -1, _spirantise),
+}
+
+
+def _filtered(samples: np.ndarray, low: int, high: int, order: int) -> np.ndarray:
+    sections = signal.butter(order, (low, high), "bandpass", fs=RATE, output="sos")
+    return signal.sosfilt(sections, samples).astype(np.float32)
+
+
+def _small_microphone(samples: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Little bass or treble, and hiss 30 dB below the speech."""
+    heard = _filtered(samples, 200, 6000, order=2)
+    return heard + heard.std() * 10 ** (-30 / 20) * rng.standard_normal(len(heard), np.float32)
+
+
+MICROPHONES: dict[str, Callable[[np.ndarray, np.random.Generator], np.ndarray]] = {
+    "duller microphone": lambda samples, _: _filtered(samples, 60, 1500, order=1),
+    "small microphone with hiss": _small_microphone,
+    "telephone band": lambda samples, _: _filtered(samples, 300, 3400, order=6),
+}

@@ -1,0 +1,124 @@
+"""The figures that are particular to speech. `ncd.plot` draws the rest."""
+
+from __future__ import annotations
+
+import base64
+import io
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#666666"
+COLOURS = (BLUE, ORANGE, GREEN)
+
+
+def save(figure: Figure, path: Path) -> None:
+    """Write a figure as PNG."""
+    figure.savefig(path, dpi=110, bbox_inches="tight")
+
+
+def data_url(figure: Figure) -> str:
+    """A figure as the `src` of an image, so that a page is one file."""
+    figure.savefig(buffer := io.BytesIO(), format="png", dpi=130, bbox_inches="tight")
+    return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+def confusion(counts: pd.DataFrame) -> Figure:
+    """Where the frames of each phone go."""
+    figure = Figure(figsize=(8.5, 7.5), layout="constrained")
+    axes = figure.subplots()
+    shares = 100 * counts.div(counts.sum(axis=1), axis=0)
+    image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=100)
+    names = list(map(_plain, counts.index))
+    axes.set_xticks(range(len(names)), names, rotation=90 if len(names) > 35 else 0)
+    axes.set_yticks(range(len(names)), names)
+    axes.set(xlabel="Predicted", ylabel="Aligned", title="Test speakers")
+    figure.colorbar(image, label="% of the aligned phone's frames", shrink=0.6)
+    return figure
+
+
+def predicted_against_rated(rated: pd.Series, panels: Mapping[str, pd.Series]) -> Figure:
+    """Figs. 4 and 5 of the 2024 paper: a point per speaker, the fitted line and the diagonal."""
+    figure = Figure(figsize=(3.7 * len(panels), 4.1), layout="constrained")
+    for axes, (title, predicted) in zip(_row(figure, len(panels)), panels.items(), strict=True):
+        axes.plot([0, 10], [0, 10], color=GREY, linestyle=":", label="predicted = rated")
+        axes.scatter(rated, predicted[rated.index], s=14, color=BLUE, alpha=0.7)
+        slope, intercept = np.polyfit(rated, predicted[rated.index], 1)
+        ends = np.array([rated.min(), rated.max()])
+        axes.plot(ends, slope * ends + intercept, color=ORANGE, label=f"fit, slope {slope:.2f}")
+        error = (predicted - rated).abs().mean()
+        axes.set_title(f"{title}\nr = {rated.corr(predicted):.2f}, MAE = {error:.2f}", fontsize=10)
+        axes.set(xlim=(0, 10), ylim=(0, 10), xlabel=f"Rated: {_plain(rated.name)}", aspect=1)
+        axes.legend(frameon=False, loc="lower right", fontsize=9)
+    figure.axes[0].set_ylabel("Predicted")
+    return figure
+
+
+def scores_over_time(
+    seconds: Mapping[str, np.ndarray], levels: Mapping[str, float], level_name: str
+) -> Figure:
+    """The insets of Fig. 5: each speaker's score per second, about a level."""
+    figure = Figure(figsize=(9, 1.9 * len(seconds) + 0.3), layout="constrained")
+    column = figure.subplots(len(seconds), squeeze=False)[:, 0]
+    for axes, (name, scores) in zip(column, seconds.items(), strict=True):
+        times = np.arange(len(scores)) + 0.5
+        axes.vlines(times, levels[name], scores, color="#bbbbbb", linewidth=0.8)
+        axes.scatter(times, scores, s=12, color=BLUE, zorder=3, clip_on=False)
+        axes.axhline(levels[name], color=ORANGE)
+        axes.set(ylim=(0, 10), xlim=(0, len(scores)), ylabel="Score")
+        title = f"{_plain(name)} (line: {level_name}, {levels[name]:.1f})"
+        axes.set_title(title, loc="left", fontsize=10)
+        axes.spines[["top", "right"]].set_visible(False)
+    column[-1].set_xlabel("Seconds of speech, recordings end to end")
+    return figure
+
+
+def attributions(points: pd.DataFrame) -> Figure:
+    """Shapley values (speaker × trait) of one or two speakers, as bars."""
+    points = points[points.mean().sort_values(ascending=False).index]
+    figure = Figure(figsize=(7, 0.28 * points.shape[1] + 1.1), layout="constrained")
+    axes = figure.subplots()
+    height = 0.8 / len(points)
+    for number, (name, row) in enumerate(points.iterrows()):
+        places = np.arange(len(row)) + 0.4 - height * (number + 0.5)
+        axes.barh(places, row, height, color=COLOURS[number], label=" " + _plain(name))
+    axes.set_yticks(range(points.shape[1]), list(map(_plain, points)))
+    axes.axvline(0, color=GREY, linewidth=0.8)
+    axes.set_xlabel("Points of the score")
+    axes.spines[["top", "right"]].set_visible(False)
+    if len(points) > 1:
+        figure.legend(frameon=False, loc="outside upper center", ncols=2)
+    return figure
+
+
+def dice_by_strength(cases: pd.DataFrame) -> Figure:
+    """Consonant Dice under each simulated disorder, beside a mere change of microphone."""
+    disorders = cases[cases["strength"].notna()].groupby("condition", sort=False)
+    figure = Figure(figsize=(3 * len(disorders) + 3, 3.6), layout="constrained")
+    *panels, last = _row(figure, len(disorders) + 1)
+    for axes, (name, rows) in zip(panels, disorders, strict=True):
+        lines = rows.pivot(index="strength", columns="voice", values="dice")
+        axes.plot(lines, color=BLUE, alpha=0.5, marker=".")
+        axes.set(title=f"Simulated {name}", xlabel="Strength", ylim=(0, 1))
+    clean = cases[cases["strength"] == 0].drop_duplicates("voice").assign(condition="as recorded")
+    heard = pd.concat([clean, cases[cases["strength"].isna()]])
+    lines = heard.pivot(index="condition", columns="voice", values="dice")
+    lines = lines.loc[heard["condition"].unique()]
+    last.plot(lines.to_numpy(), color=GREY, alpha=0.5, marker=".")
+    last.set_xticks(range(len(lines)), [name.replace(" ", "\n") for name in lines.index], size=8)
+    last.set_title("No disorder")
+    panels[0].set_ylabel("Dice, consonants in FC3")
+    return figure
+
+
+def _row(figure: Figure, count: int) -> list[Axes]:
+    return list(figure.subplots(1, count, sharey=True, squeeze=False)[0])
+
+
+def _plain(text: object) -> str:
+    """Users' text as matplotlib must get it: a pair of dollars would start a formula."""
+    return str(text).replace("$", r"\$")

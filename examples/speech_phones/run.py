@@ -1,0 +1,95 @@
+"""A run: the folder that holds a trained network and all that is derived from it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+import ncd
+
+from .corpus import Recording, read_corpus
+from .language import Language
+from .network import PhoneNetwork, best_device
+
+
+@dataclass(frozen=True)
+class Run:
+    """Reads a run's parts, and says which command makes a missing one."""
+
+    folder: Path
+
+    def need(self, name: str, command: str) -> Path:
+        """The path of a part that `command` writes."""
+        if not (path := self.folder / name).exists():
+            raise ncd.NcdError(f"{path} does not exist. Run `{command}` with --run {self.folder}.")
+        return path
+
+    @cached_property
+    def plan(self) -> dict[str, Any]:
+        """The corpus, settings, speakers' roles and reference segments of the training."""
+        return json.loads(self.need("run.json", "train").read_text("utf-8"))
+
+    @cached_property
+    def language(self) -> Language:
+        """The run's own copy of its language."""
+        return Language.load(self.need("language", "train").absolute())
+
+    @cached_property
+    def network(self) -> PhoneNetwork:
+        """The trained network, in evaluation mode."""
+        network = PhoneNetwork(len(self.language.classes), self.plan["settings"]["width"])
+        weights = torch.load(self.need("network.pt", "train"), "cpu", weights_only=True)
+        network.load_state_dict(weights)
+        return network.to(best_device()).eval()
+
+    @cached_property
+    def dissection(self) -> ncd.Dissection:
+        """The detectors that `dissect` found."""
+        return ncd.load(self.need("dissect/dissection.ncd", "dissect"))
+
+    @property
+    def healthy(self) -> pd.DataFrame:
+        """Per signed trait, the `typical` and `lowest` ANPS of healthy held-out speakers."""
+        return pd.read_csv(self.need("dissect/healthy.csv", "dissect"), index_col="trait")
+
+    def forget_dissection(self) -> None:
+        """Make `dissection` read the file again."""
+        vars(self).pop("dissection", None)
+
+    def speakers(self, role: str) -> list[str]:
+        """The speakers who train, validate or test."""
+        return [name for name, given in self.plan["roles"].items() if given == role]
+
+    def recordings(self, *roles: str) -> list[Recording]:
+        """The aligned recordings of some roles, from the corpus as it was at training."""
+        return [each for each in self._corpus if self.plan["roles"][each.speaker] in roles]
+
+    @cached_property
+    def _corpus(self) -> list[Recording]:
+        corpus = read_corpus(Path(self.plan["corpus"]), self.language)
+        names = set(self.plan["recordings"])
+        recordings = [each for each in corpus if each.name in names]
+        if fingerprint(recordings) != self.plan["fingerprint"]:
+            raise ncd.NcdError(
+                f"The recordings or alignments in {self.plan['corpus']} have changed since "
+                f"{self.folder} was trained. Restore them, or train a new run."
+            )
+        return recordings
+
+
+def fingerprint(recordings: Sequence[Recording]) -> str:
+    """A digest of the recordings' names, lengths and alignments."""
+    digest = hashlib.sha256()
+    for each in recordings:
+        digest.update(f"{each.name} {each.seconds:.2f}".encode())
+        if each.segments is not None:
+            digest.update(each.segments.ends.tobytes() + each.segments.classes.tobytes())
+    return digest.hexdigest()
