@@ -138,8 +138,8 @@ def _unwrapped(module: nn.Module) -> nn.Module:
     while True:
         if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
             module = module.module
-        elif inner := [module._modules[key] for key in module._modules if key == "_orig_mod"]:
-            module = inner[0]  # type: ignore[assignment]
+        elif (compiled := dict(module.named_children()).get("_orig_mod")) is not None:
+            module = compiled
         else:
             return module
 

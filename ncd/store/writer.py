@@ -27,6 +27,7 @@ from ncd.store.sources import MAX_NEURONS, MAX_SAMPLES, tile_width
 _BUFFERS = 3
 _BAND_BYTES = 8_000_000
 _BAND_ROWS = 2048
+_LAYER_BYTES = 2_000_000
 _CHECKPOINT_SECONDS = 5
 _RESUME = "Mend that, then pass resume=True: finished work is kept."
 
@@ -39,7 +40,7 @@ def plan_store(widths: Mapping[str, int], groups: list[str], provenance: Manifes
     # Beside the buffers, a checkpoint holds two copies of one, and the batch needs room.
     copies = _BUFFERS + 3
     budget.require(copies * 16 * row_bytes, f"Recording {neurons:,} neurons", "record fewer layers")
-    wanted = max(_BAND_BYTES, 2_000_000 * len(widths), _BAND_ROWS * row_bytes)
+    wanted = max(_BAND_BYTES, _LAYER_BYTES * len(widths), _BAND_ROWS * row_bytes)
     band_rows = min(wanted, budget.budget() // copies) // row_bytes
     arrays = _array_names([*OWN_COLUMNS, *groups, *widths])
     column_arrays, layer_arrays = arrays[: -len(widths)], arrays[-len(widths) :]

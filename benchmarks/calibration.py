@@ -1,0 +1,80 @@
+"""Are the p-values and the false-discovery rate what they claim? `python -m benchmarks.calibration`
+
+Each run simulates a layer whose neurons have class effects that ignore the concepts, so that the
+paper's fixed threshold finds detectors in it. Null runs plant nothing; the others plant 30.
+"""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import typer
+
+import ncd
+
+_LAYER = {"samples": 1000, "units": 128, "classes": 20, "concepts": 4, "class_effect": 2.0}
+SCENARIOS: dict[str, dict[str, Any]] = {
+    "class effects": _LAYER,
+    "rare classes": _LAYER | {"rare_classes": 8},
+    "correlated neurons": _LAYER | {"correlation": 0.6},
+    "all three": _LAYER | {"rare_classes": 8, "correlation": 0.6},
+}
+LEVEL = 0.05
+_THRESHOLDS = {"median_contrast": 0.15, "auroc": 0.4, "pearson": 0.35}
+
+
+def null_runs(
+    scenario: dict[str, Any], runs: int, permutations: int = 999, method: str = "median_contrast"
+) -> dict[str, float]:
+    """How often a layer without detectors is called significant."""
+    rows = []
+    for seed in range(runs):
+        simulation = ncd.testing.simulate(**scenario, planted=0, seed=seed)
+        options = {"method": method, "permutations": permutations, "seed": seed}
+        fixed = ncd.dissect(
+            simulation.acts, simulation.concepts, threshold=_THRESHOLDS[method], **options
+        )
+        calibrated = ncd.dissect(simulation.acts, simulation.concepts, fdr=LEVEL, **options)
+        rows.append(
+            {
+                "detectors": len(fixed.detectors),
+                "p <= 0.05": fixed.evidence["p_value"].item() <= LEVEL,
+                "concept p <= 0.05": (fixed.evidence["concept_p_value"].values <= LEVEL).mean(),
+                "any found at FDR 0.05": len(calibrated.detectors) > 0,
+            }
+        )
+    return {str(name): float(mean) for name, mean in pd.DataFrame(rows).mean().items()}
+
+
+def planted_runs(
+    scenario: dict[str, Any], runs: int, permutations: int = 999, method: str = "median_contrast"
+) -> dict[str, float]:
+    """The mean share of false detectors, and of planted ones found, with `fdr=0.05`."""
+    false, recalled = [], []
+    for seed in range(runs):
+        simulation = ncd.testing.simulate(**scenario, planted=30, strength=8, seed=seed)
+        found = ncd.dissect(
+            simulation.acts,
+            simulation.concepts,
+            fdr=LEVEL,
+            method=method,
+            permutations=permutations,
+            seed=seed,
+        )
+        right = len(found.detectors.merge(simulation.planted))
+        false.append(1 - right / len(found.detectors) if len(found.detectors) else 0)
+        recalled.append(right / len(simulation.planted))
+    return {"false-discovery rate": float(np.mean(false)), "recall": float(np.mean(recalled))}
+
+
+def main(runs: int = 500, method: str = "median_contrast") -> None:
+    """Print, per scenario, the results of `runs` null runs and of as many with planted detectors."""
+    table = {
+        name: null_runs(scenario, runs, method=method) | planted_runs(scenario, runs, method=method)
+        for name, scenario in SCENARIOS.items()
+    }
+    print(pd.DataFrame(table).round(3).to_string())
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,32 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+import ncd
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def small_bands(monkeypatch):
+    """Make stores of 16-row shards, so that a little data crosses many of them."""
+    monkeypatch.setattr("ncd.store.writer._BAND_BYTES", 0)
+    monkeypatch.setattr("ncd.store.writer._LAYER_BYTES", 0)
+    monkeypatch.setattr("ncd.store.writer._BAND_ROWS", 16)
+
+
+@pytest.fixture(scope="session")
+def simulated():
+    return ncd.testing.simulate(layers=2, class_effect=1.0, strength=3.0)
+
+
+@pytest.fixture(scope="session")
+def found(simulated):
+    return ncd.dissect(simulated.acts, simulated.concepts)
