@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
 
 from ncd.names import printable
 
@@ -19,7 +20,7 @@ from ncd.names import printable
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
 MARKERS = ("o", "s", "^", "D", "v", "P")
 PRESENT, ABSENT = COLOURS[:2]
-INK, GREY, FAINT = "#222222", "#8a8f98", "#e3e5e8"
+INK, GREY, NOTHING, FAINT = "#222222", "#8a8f98", "#c6c9ce", "#e3e5e8"
 
 _LONGEST_NAME = 36
 _LINE_INCHES, _LETTER_INCHES = 0.16, 0.08
@@ -86,7 +87,7 @@ def name_ticks(ax: Axes, axis: str, names: Iterable[object], places: Any = None)
     labels = [short(name) for name in names]
     places = np.arange(len(labels)) if places is None else np.asarray(places)
     box, limits = ax.get_position(), ax.get_xlim() if axis == "x" else ax.get_ylim()
-    width, height = ax.figure.bbox.size / ax.figure.dpi * box.size
+    width, height = np.multiply(ax.figure.bbox.size, box.size) / ax.figure.dpi
     inches = places * (width if axis == "x" else height) / abs(limits[1] - limits[0])
     kept: list[int] = []
     for index, inch in enumerate(inches):
@@ -99,7 +100,12 @@ def name_ticks(ax: Axes, axis: str, names: Iterable[object], places: Any = None)
     getattr(ax, f"{axis}axis").set_ticks(places[kept], [labels[i] for i in kept], **style)
 
 
-def key(colour: str = INK, marker: str = "", line: str = "", **style: Any) -> Line2D:
+def whole_numbers() -> MaxNLocator:
+    """Round ticks for an axis of counts."""
+    return MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10])
+
+
+def key(colour: str = INK, marker: str = "", line: Any = "", **style: Any) -> Line2D:
     """A symbol for a legend."""
     return Line2D([], [], color=colour, marker=marker, linestyle=line, **style)
 
@@ -124,11 +130,13 @@ def heat_map(
     ax: Axes, values: np.ndarray, label: str, *, colours: str = "viridis", top: float = 1
 ) -> AxesImage:
     """Draw a matrix from 0 to `top`, with NaN in grey, and its colour bar."""
-    palette = mpl.colormaps[colours].with_extremes(bad=FAINT)
-    # Nearest-neighbour sampling would drop rows or columns once they are thinner than a pixel.
-    sampling = "nearest" if max(values.shape) <= 300 else "antialiased"
+    palette = mpl.colormaps[colours].with_extremes(bad=NOTHING)
+    # Nearest-neighbour sampling would drop columns once they are thinner than a pixel.
+    sampling = "nearest" if values.shape[1] <= 500 else "antialiased"
     image = ax.imshow(values, palette, vmin=0, vmax=top, aspect="auto", interpolation=sampling)
     bar = ax.figure.colorbar(image, ax=ax, fraction=0.04, pad=0.02, aspect=25)
+    if values.dtype.kind == "i":
+        bar.locator = whole_numbers()
     bar.set_label(label, fontsize="small")
     bar.ax.tick_params(labelsize="small")
     bar.ax.spines[:].set_visible(False)

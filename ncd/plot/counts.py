@@ -4,14 +4,13 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
-from matplotlib.ticker import MaxNLocator
 
 from ncd.analysis.dissection import Dissection, require_dissection
 from ncd.errors import unknown
 from ncd.plot import canvas
 from ncd.plot.selection import Names, detectors_in, narrow
 
-_MOST_ROWS = 40
+_MOST_ROWS = 30
 _MOST_COLUMNS = 6
 
 
@@ -26,7 +25,7 @@ def detectors(
     """Detectors per layer and concept, beside the 95% band of random concepts.
 
     One layer gives the sorted counts of the 2022 paper's Fig. 2. Up to six are columns of bars on
-    one scale. More are a heat map, with a dot where a count is above its band. Of more than 40
+    one scale. More are a heat map, with a dot where a count is above its band. Of more than 30
     concepts, those with the most detectors are shown.
 
     Args:
@@ -66,7 +65,7 @@ def detectors(
     title = f"Detectors per {by}" + canvas.part(len(names), len(rows), "shown")
     height = max(2.2, 1.3 + 0.3 * len(names))
     if len(layers) > _MOST_COLUMNS:
-        ax = canvas.axes(ax, 9, height + 0.8)
+        ax = canvas.axes(ax, 9, 2.2 + 0.21 * len(names))
         total = counts.sum(axis=0)
         canvas.heat_map(ax, total, "detectors", colours="Blues", top=max(total.max(), 1))
         canvas.dot_cells(ax, total > chance[2])
@@ -112,7 +111,7 @@ def _bars(ax: Axes, counts: np.ndarray, chance: np.ndarray, layers: list[str]) -
     ax.set(xlim=(0, column * len(layers)), ylim=(len(total) - 0.4, -0.6))
     ax.tick_params(axis="y", length=0)
     if len(layers) == 1:
-        ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+        ax.xaxis.set_major_locator(canvas.whole_numbers())
         return
     ax.vlines(lefts[0, 1:], -0.6, len(total) - 0.4, canvas.GREY, linewidth=0.8)
     canvas.name_ticks(ax, "x", layers, lefts[0] + column / 2)

@@ -8,7 +8,6 @@ import xarray as xr
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
-from matplotlib.ticker import MaxNLocator
 
 from ncd.analysis.dissection import Dissection, require_dissection
 from ncd.concepts.grid import family_of
@@ -121,7 +120,7 @@ def track(
     if not numbered:
         canvas.name_ticks(ax, "x", data["run"].values)
     elif x.dtype.kind != "f":
-        ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+        ax.xaxis.set_major_locator(canvas.whole_numbers())
     return canvas.describe(ax, "Detectors over runs" + left_out, "run", "detectors")
 
 
@@ -137,4 +136,4 @@ def _some_cells(data: xr.Dataset) -> tuple[list[tuple[str, str]], str]:
 
 def _count_axis(ax: Axes) -> None:
     ax.set_ylim(0, max(ax.get_ylim()[1], 1))
-    ax.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    ax.yaxis.set_major_locator(canvas.whole_numbers())

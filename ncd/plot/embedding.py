@@ -59,12 +59,12 @@ def tsne(
         colour, marker = canvas.style(index)
         for sign, face in ((1, colour), (-1, "none")):
             x, y = points[(own["concept"] == concept) & (own["sign"] == sign)].T
-            look = {"facecolors": face, "edgecolors": colour, "gid": canvas.signed(concept, sign)}
-            ax.scatter(x, y, size, marker=marker, linewidths=0.9, zorder=2, **look)
+            dots = ax.scatter(x, y, size, marker=marker, gid=canvas.signed(concept, sign))
+            dots.set(facecolor=face, edgecolor=colour, linewidth=0.9, zorder=2)
         entries.append((canvas.short(concept), canvas.key(colour, marker)))
     for name, colour, rest in (
         ("other concepts", canvas.GREY, own["concept"].notna() & ~own["concept"].isin(named)),
-        ("no concept", "#cfd2d6", own["concept"].isna()),
+        ("no concept", canvas.NOTHING, own["concept"].isna()),
     ):
         if rest.any():
             x, y = points[rest].T

@@ -1,6 +1,7 @@
 """A comparison's groups: Dice and ANPS."""
 
 from itertools import product
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -16,7 +17,7 @@ from ncd.plot.selection import Names, Order, cell_name, narrow, ordered, require
 _DICE = {"dice": "Dice", "concept_dice": "Concept Dice"}
 _MOST_SERIES = 4
 _MOST_POINTS = 160
-_MOST_NUMBERS = 14
+_MOST_NUMBERS = 12
 _BELOW = "\ndot: below the healthy 95% band"
 
 
@@ -69,7 +70,12 @@ def dice(
         x = np.arange(values.shape[1]) + step * (row - (len(names) - 1) / 2)
         if np.isfinite(low[row]).any():
             # The edge keeps a band of no height in sight.
-            look = {"color": colour, "edgecolor": colour, "alpha": 0.22, "gid": "band"}
+            look: dict[str, Any] = {
+                "color": colour,
+                "edgecolor": colour,
+                "alpha": 0.22,
+                "gid": "band",
+            }
             ax.bar(x, high[row] - low[row], step * 0.85, low[row], **look)
         ax.plot(x, chance[row], "x", color=colour, markersize=4, alpha=0.7, gid="chance")
         (points,) = ax.plot(x, values[row], marker, color=colour, markersize=5, gid=measure)
@@ -130,15 +136,15 @@ def _group_map(
     ax: Axes | None, values: np.ndarray, low: np.ndarray, names: list[str], label: str
 ) -> Axes:
     rows, groups = values.shape
-    width, height = np.clip([4 + 0.5 * groups, 1.8 + 0.26 * rows], [7, 3], [11, 10])
+    width, height = np.clip([4 + 0.55 * groups, 1.8 + 0.26 * rows], [7, 3], [11, 10])
     ax = canvas.axes(ax, width, height)
-    canvas.heat_map(ax, values, label)
+    canvas.heat_map(ax, values, label, colours="YlGnBu_r")
     numbered = groups <= _MOST_NUMBERS and rows <= 32 and ax.bbox.width / ax.figure.dpi > groups / 2
     canvas.dot_cells(ax, values < low, shift=0.36 * numbered)
     if numbered:
         for row, column in np.argwhere(np.isfinite(values)):
             value = values[row, column]
-            look = {"color": "white" if value < 0.55 else "black", "fontsize": "x-small"}
-            ax.text(column, row, f"{value:.2f}", ha="center", va="center", **look)
+            ink = "white" if value < 0.45 else "black"
+            ax.text(column, row, f"{value:.2f}", ha="center", va="center", color=ink, size="small")
     canvas.name_ticks(ax, "y", names)
     return ax

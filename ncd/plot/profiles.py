@@ -65,7 +65,11 @@ def neuron(
     canvas.legend(ax, entries)
     ax.set(xlim=(-0.6, len(x) - 0.4), ylim=(min(0, middles.min()), max(1, middles.max())))
     canvas.name_ticks(ax, "x", profile["label"].values)
-    score = "not scored" if np.isnan(scores[concept]) else f"score {scores[concept]:+.2f}"
+    score = (
+        "not scored"
+        if np.isnan(scores[concept])
+        else f"score {scores[concept]:+.2f}".replace("-", "−")
+    )
     title = f"Layer {canvas.short(layer)}, unit {unit}: {canvas.short(concept)}, {score}"
     title += " (dead)" * bool(profile["dead"])
     return canvas.describe(ax, title, "class", "normalised activation")
@@ -95,8 +99,9 @@ def medians(
 ) -> Axes:
     """Detectors × classes, as a heat map of medians.
 
-    Rows are grouped by concept and sign, strongest first. Classes with the same concepts stand
-    together. Of more than 2,000 detectors, evenly spaced rows are shown.
+    Rows are grouped by concept and sign, strongest first, and are taller in small groups. Classes
+    with the same concepts stand together. Of more than 2,000 detectors, evenly spaced rows are
+    shown.
 
     Args:
         found: The dissection.
@@ -114,18 +119,23 @@ def medians(
     rows = table.iloc[canvas.spread(len(table), _MOST_ROWS)]
     cells = sides(found)[list(rows["concept"].unique())].dropna(how="all")
     classes = cells.sort_values(list(cells.columns), ascending=False, kind="stable").index
-    values = found.profile["medians"].values[np.ix_(rows["neuron"], classes)]
 
     blocks = rows.groupby(["concept", "sign"], sort=False).size()
-    ends = blocks.to_numpy().cumsum() - 0.5
+    sizes = blocks.to_numpy()
+    # A small block's rows are drawn taller, so that there is room for its name.
+    stretch = np.ceil(0.7 * sizes.mean() / sizes).astype(int)
+    neurons = rows["neuron"].to_numpy().repeat(stretch.repeat(sizes))
+    values = found.profile["medians"].values[np.ix_(neurons, classes.to_numpy())]
+    ends = (sizes * stretch).cumsum() - 0.5
     width = float(np.clip(4 + 0.18 * len(classes), 7, 11))
-    ax = canvas.axes(ax, width, float(np.clip(2 + 0.3 * len(blocks), 4, 9)))
+    ax = canvas.axes(ax, width, float(np.clip(1.5 + 0.33 * len(blocks), 4, 9)))
     canvas.heat_map(ax, values, "median of the normalised activation")
     if len(blocks) <= _MOST_OUTLINES:
         ax.hlines(ends[:-1], -0.5, len(classes) - 0.5, "white", linewidth=1)
     canvas.name_ticks(ax, "x", found.profile["label"].values[classes])
-    names = [canvas.signed(*block) for block in blocks.index]
-    canvas.name_ticks(ax, "y", names, ends - blocks.to_numpy() / 2)
+    totals = table.groupby(["concept", "sign"]).size()
+    names = [f"{canvas.signed(*block)} ({totals[block]:,})" for block in blocks.index]
+    canvas.name_ticks(ax, "y", names, ends - sizes * stretch / 2)
     layers = rows["layer"].unique()
     where = f"layer {canvas.short(layers[0])}" if len(layers) == 1 else f"{len(layers)} layers"
     title = f"Detectors in {where}, one per row" + canvas.part(len(rows), len(table), "shown")

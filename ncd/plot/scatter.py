@@ -33,7 +33,7 @@ def ratings(
     values, rated = by_group(measure, "`measure`"), by_group(ratings, "`ratings`")
     result = correlate(values.rename("measure"), rated.rename("rating")).iloc[0]
     pairs = pd.DataFrame({"x": rated.reindex(values.index), "y": values})
-    pairs = pairs[np.isfinite(pairs).all(axis=1)]
+    pairs = pairs.loc[np.isfinite(pairs.to_numpy()).all(axis=1)]
     x, y = pairs["x"].to_numpy(), pairs["y"].to_numpy()
     ax = canvas.axes(ax, 5.2, 4.4)
     if pairs.empty:

@@ -1,0 +1,66 @@
+"""The optional results that a report shows beside its dissection."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ncd.analysis.dissection import Dissection
+from ncd.errors import NcdError
+from ncd.plot.selection import require_result
+
+DETECTOR = ["layer", "unit", "concept", "sign"]
+_COUNT = ["layer", "family", "detectors"]
+
+
+@dataclass(frozen=True)
+class Extras:
+    """The arguments of `write_report` of the same names."""
+
+    comparison: xr.Dataset | None
+    ablation: pd.DataFrame | None
+    stability: pd.DataFrame | None
+    confirmation: pd.DataFrame | None
+    controls: list[pd.DataFrame]
+    correlations: pd.DataFrame | None
+
+    def require_of(self, found: Dissection) -> None:
+        """Refuse what is not the result it should be, or visibly comes from another dissection."""
+        fits: dict[str, bool] = {}
+        if (comparison := self.comparison) is not None:
+            dims = ("layer", "family", "concept")
+            require_result(comparison, "ncd.compare", "dice", "anps", "anps_global", "group", *dims)
+            if dropped := [dim for dim in ("group", "sign", *dims) if dim not in comparison.dims]:
+                raise NcdError(f"`comparison` lacks the dimension {dropped[0]!r}. Select by lists.")
+            fits["comparison"] = all(
+                set(comparison[dim].values) <= set(found.evidence[dim].values) for dim in dims
+            )
+        if self.ablation is not None:
+            require_result(self.ablation, "ncd.ablate", "concept", "sign", "damage_on", "p_value")
+            keys = ["concept", "sign"]
+            fits["ablation"] = _rows(self.ablation, keys) <= _rows(found.detectors, keys)
+        for name, table, maker, column in (
+            ("stability", self.stability, "ncd.stability", "stability"),
+            ("confirmation", self.confirmation, "ncd.confirm", "confirmed"),
+        ):
+            if table is not None:
+                require_result(table, maker, *DETECTOR, "score", column)
+                own = found.detectors.merge(table, on=DETECTOR)
+                whole = len(own) == len(table) == len(found.detectors)
+                fits[name] = whole and np.allclose(own["score_x"], own["score_y"])
+        for table in self.controls:
+            require_result(table, "a control", *_COUNT, "control", "control_low", "control_high")
+            agrees = _rows(table, _COUNT) <= _rows(found.summary(), _COUNT)
+            fits["controls"] = fits.get("controls", True) and agrees
+        if self.correlations is not None:
+            require_result(self.correlations, "ncd.correlate", "measure", "rating", "pearson_p")
+        if strangers := [name for name, agrees in fits.items() if not agrees]:
+            raise NcdError(
+                f"`{strangers[0]}` does not match this dissection's detectors. "
+                "Compute it from this dissection, and pass it whole."
+            )
+
+
+def _rows(table: pd.DataFrame, keys: list[str]) -> set[tuple[object, ...]]:
+    return set(table[keys].itertuples(index=False, name=None))

@@ -1,0 +1,181 @@
+"""The methods paragraph, the citations and the settings, from what was really run."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ncd._version import __version__
+from ncd.analysis.display import LEVEL
+from ncd.analysis.dissection import Dissection
+from ncd.reduce.reducers import QuantileScale
+from ncd.report.extras import Extras
+from ncd.report.words import count, series
+
+_SCALES = {
+    "max": "to the range from its lowest to its highest activation, zero included",
+    "quantile": (
+        f"to the range between its {1 - QuantileScale.quantile:g} and {QuantileScale.quantile:g} "
+        "quantiles, zero included (or its whole range, where both were zero)"
+    ),
+}
+_SCORES = {
+    "median_contrast": (
+        "the mean of its class medians over the classes that have the concept, minus that over "
+        "the classes that lack it"
+    ),
+    "auroc": (
+        "2·AUROC − 1 between the samples that have the concept and those that lack it, with "
+        "classes weighted equally"
+    ),
+    "pearson": "its Pearson correlation with the concept, with classes weighted equally",
+}
+_METHOD = (
+    "Abderrazek, S., Fredouille, C., Ghio, A., Lalain, M., Meunier, C. and Woisard, V. (2022). "
+    "Towards interpreting deep learning models to understand loss of speech intelligibility in "
+    "speech disorders. Step 2: Contribution of the emergence of phonetic traits. ICASSP 2022, "
+    "7387–7391. doi:10.1109/ICASSP43922.2022.9746198"
+)
+_ANPS = (
+    "Abderrazek, S., Fredouille, C., Ghio, A., Lalain, M., Meunier, C., Balaguer, M. and Woisard, "
+    "V. (2024). Interpretable assessment of speech intelligibility using deep learning: A case "
+    "study on speech disorders due to head and neck cancers."
+)
+
+
+def paragraph(found: Dissection, extras: Extras) -> str:
+    """A paragraph for a paper."""
+    return " ".join([*_detection(found), *_chance(found), *_checks(extras), *_groups(extras)])
+
+
+def citations(found: Dissection, extras: Extras) -> list[str]:
+    """The works that the paragraph cites."""
+    software = f"ncd, version {found.settings['ncd']} [computer software]."
+    return [_METHOD, *[_ANPS] * (extras.comparison is not None), software]
+
+
+def settings(found: Dissection) -> dict[str, str]:
+    """The settings in force, and the versions."""
+    made, unused = found.provenance, "threshold" if found.settings["fdr"] else "fdr"
+    rows = {name: value for name, value in found.settings.items() if name not in (unused, "ncd")}
+    rows |= {
+        "model": made.get("model"),
+        "weights' checksum": made.get("weights"),
+        "views": series(dict.fromkeys(made.get("views", {}).values())),
+        "torch, recording": made.get("torch"),
+        "ncd, recording": made.get("ncd"),
+        "ncd, dissection": found.settings["ncd"],
+        "ncd, report": __version__,
+    }
+    return {name: str(value) for name, value in rows.items() if value not in (None, "")}
+
+
+def _detection(found: Dissection) -> Iterator[str]:
+    used, counts = found.settings, found.profile["counts"].values
+    scored = found.scores["family"].values[~np.isnan(found.scores.values).all(axis=0)]
+    families = len(set(scored))
+    yield (
+        f"We searched {count(found.profile.sizes['neuron'], 'neuron')} in "
+        f"{count(len(found.layers), 'layer')} ({series(found.layers, 8)}) for detectors of "
+        f"{count(len(scored), 'concept')}{f' in {families} families' * (families > 1)}, with "
+        f"ncd {used['ncd']}, which builds on the method of Abderrazek et al. (2022). The data "
+        f"were {count(counts.sum(), 'sample')} of {count((counts > 0).sum(), 'class', 'classes')}."
+    )
+    if rare := ((counts > 0) & (counts < used["min_count"])).sum():
+        yield (
+            f"The scores leave out {count(rare, 'class', 'classes')} with fewer than "
+            f"{used['min_count']} samples."
+        )
+    if unlisted := len(set(found.profile["label"].values[counts > 0]) - {*found.concepts.classes}):
+        yield f"The concept table does not cover {count(unlisted, 'class', 'classes')}."
+    scale = _SCALES.get(used["scale"], f"with the scale {used['scale']}")
+    score = _SCORES.get(used["method"], f"computed by {used['method']}")
+    yield f"Each neuron was normalised {scale}. Its score for a concept was {score}."
+    rule = f"{used['threshold']:g}"
+    if used["fdr"]:
+        rule = (
+            "a threshold chosen per layer and family: the lowest at which the count expected "
+            f"from random concepts was at most {100 * used['fdr']:g}% of the count found"
+        )
+    yield (
+        f"A neuron counted as a detector of its top concept{' in each family' * (families > 1)} "
+        f"if the absolute score exceeded {rule}."
+    )
+
+
+def _chance(found: Dissection) -> Iterator[str]:
+    tested = found.evidence["p_value"].notnull()
+    if not tested.any():
+        yield "The counts were not tested against chance."
+        return
+    evidence = found.evidence.isel(family=tested.any("layer").values)
+    ways: dict[str, list[str]] = {}
+    for family, tables, exact in evidence[["tables", "exact"]].to_dataframe().itertuples():
+        way = f"{count(tables - 1, 'random permutation')}, seed {found.settings['seed']}"
+        ways.setdefault(f"all {tables:,} distinct arrangements" if exact else way, []).append(
+            family
+        )
+    how = "; ".join(f"{series(own)}: " * (len(ways) > 1) + way for way, own in ways.items())
+    within = " within each family" * (found.evidence.sizes["family"] > 1)
+    yield (
+        "Detector counts were tested, one-sided, against random concepts made by permuting the "
+        f"rows of the concept table{within} ({how})."
+    )
+    if found.settings["fdr"]:
+        yield "For the p-values, each permuted table had its own threshold, by the same rule."
+    if (tests := int(tested.sum())) > 1:
+        yield f"The {tests:,} p-values were corrected by Holm's method, at a level of {LEVEL}."
+
+
+def _checks(extras: Extras) -> Iterator[str]:
+    if (stability := extras.stability) is not None:
+        yield (
+            "Stability was the share of bootstrap resamples in which a detector was chosen again"
+            f"{_given(stability, 'by', 'resamples', 'seed')}."
+        )
+    if extras.confirmation is not None:
+        yield (
+            "A detector was confirmed if it passed the same threshold, with the same sign, on "
+            "held-out samples."
+        )
+    for table in extras.controls:
+        name = table.attrs.get("control", "unnamed")
+        yield f"Counts were set beside a control: {name}{_given(table, 'repeats', 'seed')}."
+    if (ablation := extras.ablation) is not None:
+        modes = " or ".join(ablation["mode"].replace("mean", "their mean").unique())
+        yield (
+            f"Detectors of a concept were set to {modes}, and the fall in class-balanced accuracy "
+            "was compared with that for random sets of as many live neurons per layer"
+            f"{_given(ablation, 'draws', 'seed')}."
+        )
+
+
+def _groups(extras: Extras) -> Iterator[str]:
+    if (comparison := extras.comparison) is not None:
+        by = f" (by {comparison.attrs['by']})" if comparison.attrs.get("by") else ""
+        yield (
+            f"We compared {count(comparison.sizes['group'], 'group')} of other inputs{by} with "
+            "this reference, on the reference's scale and on the classes that both had, by the "
+            "Dice overlap of their detectors and by ANPS (Abderrazek et al., 2024), computed as "
+            "the ratio of the detectors' summed class medians to the reference's, capped at 1."
+        )
+        if "dice_healthy_low" in comparison:
+            yield (
+                "The 95% healthy bands came from resampling the reference to each group's class "
+                f"counts{_given(comparison, 'draws', 'seed')}."
+            )
+    if extras.correlations is not None:
+        ratings = series(pd.unique(extras.correlations["rating"]))
+        yield (
+            f"Group measures were correlated with {ratings} (Pearson and Spearman; intervals from "
+            "Fisher's z), and Pearson's p-values were corrected by Holm's method."
+        )
+
+
+def _given(result: Any, *names: str) -> str:
+    """The settings that a result still carries, in brackets."""
+    forms = {"by": "drawn by {}", "seed": "seed {}"}
+    known = [name for name in names if name in result.attrs]
+    said = ", ".join(forms.get(name, "{} " + name).format(result.attrs[name]) for name in known)
+    return f" ({said})" if said else ""

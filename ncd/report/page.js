@@ -1,0 +1,201 @@
+// The table of detectors. Names reach the page only as text nodes, never as markup.
+"use strict";
+
+const PAGE_ROWS = 15;
+const byId = (id) => document.getElementById(id);
+const data = JSON.parse(byId("data").textContent);
+const cells = data.columns;
+const everyRow = cells.unit.map((_, row) => row);
+
+const layerOf = (row) => data.layers[cells.layer[row]];
+const conceptOf = (row) => data.concepts[cells.concept[row]];
+const sideOf = (row) => (cells.sign[row] > 0 ? "presence" : "absence");
+const neuronKey = (row) => cells.unit[row] * data.layers.length + cells.layer[row];
+const decimal = (value) => (value === null ? "–" : value.toFixed(2).replace("-", "−"));
+const whole = (value) => value.toLocaleString("en");
+const folded = (text) => text.normalize("NFC").toLowerCase();
+
+// Profiles and top samples are stored once per neuron, in the order of its first row.
+const neuronPlaces = new Map();
+for (const key of everyRow.map(neuronKey)) {
+  if (!neuronPlaces.has(key)) neuronPlaces.set(key, neuronPlaces.size);
+}
+
+const columns = [
+  { name: "layer", title: "Layer", text: layerOf },
+  { name: "unit", title: "Unit", style: () => "number", text: (row) => cells.unit[row] },
+  { name: "concept", title: "Concept", text: conceptOf },
+  { name: "sign", title: "Detects", style: (row) => (cells.sign[row] > 0 ? "present" : "absent"), text: sideOf },
+  { name: "score", title: "Score", signed: true },
+  { name: "stability", title: "Stability" },
+  { name: "held_out_score", title: "Held out", signed: true },
+  { name: "confirmed", title: "Confirmed", text: (row) => (cells.confirmed[row] ? "yes" : "no") },
+]
+  .filter((column) => column.name in cells)
+  .map((column) =>
+    column.text
+      ? { style: () => "", ...column }
+      : { falling: true, style: () => "number", text: (row) => decimal(cells[column.name][row]), ...column },
+  );
+
+const state = { column: columns.find((each) => each.name === "score"), falling: true, rows: [], page: 0, chosen: undefined };
+
+function element(tag, className, ...children) {
+  const node = document.createElement(tag);
+  if (className) node.className = className;
+  node.append(...children);
+  return node;
+}
+
+function sortKey(row) {
+  const value = cells[state.column.name][row];
+  if (value === null) return Infinity;
+  return value * (state.column.signed ? cells.sign[row] : 1) * (state.falling ? -1 : 1);
+}
+
+function refresh() {
+  const words = folded(byId("search").value).split(/\s+/).filter(Boolean);
+  const [layers, concepts] = [data.layers.map(folded), data.concepts.map(folded)];
+  const filters = ["layer", "concept", "sign"]
+    .filter((name) => byId(name).value !== "")
+    .map((name) => [cells[name], Number(byId(name).value)]);
+  const matches = (row, word) =>
+    layers[cells.layer[row]].includes(word) ||
+    concepts[cells.concept[row]].includes(word) ||
+    String(cells.unit[row]) === word ||
+    sideOf(row) === word;
+  const keys = everyRow.map(sortKey);
+  state.rows = everyRow
+    .filter((row) => filters.every(([values, wanted]) => values[row] === wanted))
+    .filter((row) => words.every((word) => matches(row, word)))
+    .sort((a, b) => keys[a] - keys[b] || Math.abs(cells.score[b]) - Math.abs(cells.score[a]));
+  for (const column of columns) {
+    column.heading.ariaSort = column !== state.column ? null : state.falling ? "descending" : "ascending";
+  }
+  turnTo(0);
+  choose(state.rows.includes(state.chosen) ? state.chosen : state.rows[0]);
+}
+
+function turnTo(page) {
+  state.page = page;
+  const first = page * PAGE_ROWS;
+  const rows = state.rows.slice(first, first + PAGE_ROWS);
+  byId("list").tBodies[0].replaceChildren(...rows.map(tableRow));
+  byId("count").textContent = rows.length
+    ? `${whole(first + 1)}–${whole(first + rows.length)} of ${whole(state.rows.length)}`
+    : "No detector matches";
+  byId("previous").disabled = page === 0;
+  byId("next").disabled = first + PAGE_ROWS >= state.rows.length;
+  byId("export").disabled = !rows.length;
+}
+
+function tableRow(row) {
+  const line = element("tr", "", ...columns.map((column) => element("td", column.style(row), column.text(row))));
+  line.dataset.row = row;
+  line.tabIndex = 0;
+  line.ariaCurrent = String(row === state.chosen);
+  line.onclick = () => {
+    choose(row);
+    const isBelow = byId("detail").offsetTop > byId("count").offsetTop;
+    if (isBelow) byId("detail").scrollIntoView({ block: "nearest" });
+  };
+  line.onkeydown = (event) => {
+    const target = { Enter: line, " ": line, ArrowDown: line.nextSibling, ArrowUp: line.previousSibling }[event.key];
+    if (!target) return;
+    event.preventDefault();
+    target.focus();
+    choose(Number(target.dataset.row));
+  };
+  return line;
+}
+
+function choose(row) {
+  state.chosen = row;
+  for (const line of byId("list").tBodies[0].rows) line.ariaCurrent = String(Number(line.dataset.row) === row);
+  byId("detail").hidden = row === undefined;
+  if (row === undefined) return;
+  const place = neuronPlaces.get(neuronKey(row));
+  byId("detail").replaceChildren(
+    element("h3", "", `Layer ${layerOf(row)}, unit ${cells.unit[row]}`),
+    element("p", "quiet", `Detects the ${sideOf(row)} of ${conceptOf(row)}, with a score of ${decimal(cells.score[row])}.`),
+    ...profile(data.medians[place], data.sides[cells.concept[row]]),
+    ...(data.top ? topSamples(data.top.neurons[place]) : []),
+  );
+}
+
+function profile(medians, sides) {
+  if (!medians) return [element("h4", "", "This neuron's class profile was left out for size.")];
+  const wide = data.classes.some((name) => name.length > 4);
+  const order = medians.map((_, index) => index).sort((a, b) => medians[b] - medians[a]);
+  const kinds = [
+    ["+", "present", "Median response to classes with the concept"],
+    ["-", "absent", "To classes without it"],
+    [".", "neither", "To classes where it does not apply"],
+  ];
+  return kinds.flatMap(([mark, style, title]) => {
+    const bars = order.filter((index) => sides[index] === mark).map((index) => bar(data.classes[index], medians[index]));
+    const list = element("div", wide ? "bars wide" : "bars", ...bars);
+    return bars.length ? element("div", `side ${style}`, element("h4", "", `${title} (${whole(bars.length)})`), list) : [];
+  });
+}
+
+function bar(name, percent) {
+  const [label, fill] = [element("span", "name", name), element("div", "")];
+  label.title = name;
+  fill.style.width = `${Math.max(0, Math.min(percent, 100))}%`;
+  return element("div", "bar", label, element("div", "track", fill), element("span", "number", decimal(percent / 100)));
+}
+
+function topSamples(top) {
+  if (!top) return [element("h4", "", "This neuron's top samples were left out for size.")];
+  const list = element("div", "samples");
+  for (const [place, activation] of top) {
+    const [label, item, position, content = {}] = data.top.samples[place];
+    const where = `item ${item}` + (position < 0 ? "" : `, position ${position}`);
+    const figure = element("figure", "", element("figcaption", "", element("b", "", data.top.labels[label]), ` · ${where}`));
+    figure.title = `Activation ${activation}`;
+    if (content.image) figure.prepend(Object.assign(new Image(), { src: content.image, alt: where }));
+    if (content.text) {
+      figure.prepend(element("blockquote", "", content.text));
+      list.classList.add("texts");
+    }
+    list.append(figure);
+  }
+  return [element("h4", "", "Samples that drive it most, with their class"), list];
+}
+
+// As in ncd.tables.write_csv, an apostrophe keeps a spreadsheet from running a name as a formula.
+function csvCell(value) {
+  if (typeof value !== "string") return value ?? "";
+  return `"${(/^'*\s*[=+\-@]/.test(value) ? "'" + value : value).replaceAll('"', '""')}"`;
+}
+
+function saveCsv() {
+  const numbers = columns.map((column) => column.name).slice(3);
+  const lines = state.rows.map((row) =>
+    [layerOf(row), cells.unit[row], data.families[cells.concept[row]], conceptOf(row), ...numbers.map((name) => cells[name][row])]
+      .map(csvCell)
+      .join(","),
+  );
+  const header = ["layer", "unit", "family", "concept", ...numbers].join(",");
+  const file = new Blob(["\ufeff", header, "\n", lines.join("\n"), "\n"], { type: "text/csv" });
+  Object.assign(element("a", ""), { href: URL.createObjectURL(file), download: "detectors.csv" }).click();
+}
+
+for (const column of columns) {
+  const button = element("button", "", column.title);
+  button.onclick = () => {
+    state.falling = state.column === column ? !state.falling : Boolean(column.falling);
+    state.column = column;
+    refresh();
+  };
+  column.heading = element("th", column.style(0) === "number" ? "number" : "", button);
+  byId("list").tHead.rows[0].append(column.heading);
+}
+data.layers.forEach((name, index) => byId("layer").add(new Option(name, index)));
+data.concepts.forEach((name, index) => byId("concept").add(new Option(name, index)));
+for (const id of ["search", "layer", "concept", "sign"]) byId(id).oninput = refresh;
+byId("previous").onclick = () => turnTo(state.page - 1);
+byId("next").onclick = () => turnTo(state.page + 1);
+byId("export").onclick = saveCsv;
+refresh();

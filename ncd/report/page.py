@@ -1,0 +1,121 @@
+"""`write_report`: gathers the parts and fills the template."""
+
+import base64
+import hashlib
+import os
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+
+import jinja2
+import pandas as pd
+import xarray as xr
+
+from ncd.analysis.dissection import Dissection, require_dissection
+from ncd.errors import NcdError
+from ncd.plot.selection import Order, ordered
+from ncd.report import methods, sections
+from ncd.report.explorer import explorer
+from ncd.report.extras import Extras
+from ncd.report.figures import figures
+from ncd.report.samples import Show
+from ncd.report.verdict import verdict
+from ncd.store.activations import Activations
+from ncd.tables import write_file
+
+
+def write_report(
+    dissection: Dissection,
+    path: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    title: str | None = None,
+    acts: Activations | None = None,
+    show: Show | None = None,
+    comparison: xr.Dataset | None = None,
+    order: Order = None,
+    ablation: pd.DataFrame | None = None,
+    stability: pd.DataFrame | None = None,
+    confirmation: pd.DataFrame | None = None,
+    controls: pd.DataFrame | Sequence[pd.DataFrame] = (),
+    correlations: pd.DataFrame | None = None,
+) -> None:
+    """Write one HTML file that works offline. What is left out for size is named in the page.
+
+    Args:
+        dissection: What to report.
+        path: The file to write.
+        overwrite: Whether to replace an existing file.
+        title: The page's heading.
+        acts: Activations of the same model, from which each detector's top samples are listed.
+        show: `show(item, position)` gives a top sample as text, as an image (array, tensor or
+            PIL) or None. Both numbers are those of `acts.samples`. What it gives goes into the
+            file, for everyone who receives it.
+        comparison: The result of `ncd.compare`.
+        order: Its groups in the order to show, or a rating per group to sort them by.
+        ablation: The result of `ncd.ablate`.
+        stability: The result of `ncd.stability`.
+        confirmation: The result of `ncd.confirm`.
+        controls: Results of `ncd.shuffled_control` and `ncd.untrained_control`.
+        correlations: The result of `ncd.correlate`.
+    """
+    require_dissection(dissection)
+    _require_free(path, overwrite)
+    if show is not None and (acts is None or not callable(show)):
+        raise NcdError("`show` is a function of (item, position), and needs `acts` beside it.")
+    if order is not None and comparison is None:
+        raise NcdError("`order` sorts the groups of a `comparison`. Pass that too.")
+    if acts is not None:
+        dissection.check_same_model(acts, list(dissection.layers))
+    listed = [controls] if isinstance(controls, pd.DataFrame) else list(controls or ())
+    extras = Extras(comparison, ablation, stability, confirmation, listed, correlations)
+    extras.require_of(dissection)
+    groups = None if comparison is None else ordered(comparison, order)[0]
+
+    data, cuts = explorer(dissection, extras, acts, show)
+    judged = verdict(dissection, extras)
+    style, script = _asset("page.css"), _asset("page.js")
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    page = environment.from_string(_asset("page.html")).render(
+        title=title or "Concept detectors",
+        style=style,
+        script=script,
+        style_hash=_hash(style),
+        script_hash=_hash(script),
+        verdict=judged,
+        data=data,
+        cuts=cuts,
+        figures=figures(dissection, extras, order),
+        tests=sections.tests(judged.tests),
+        controls=[sections.control(table) for table in listed],
+        groups=None if groups is None else sections.groups(groups),
+        ablation=None if ablation is None else sections.ablation(ablation),
+        correlations=None if correlations is None else sections.correlations(correlations),
+        concepts=sections.concepts(dissection),
+        notes=dissection.notes,
+        settings=methods.settings(dissection),
+        methods=methods.paragraph(dissection, extras),
+        citations=methods.citations(dissection, extras),
+    )
+    write_file(path, page.encode(errors="replace"), overwrite=overwrite)
+
+
+def _require_free(path: str | os.PathLike[str], overwrite: bool) -> None:
+    """Refuse now what `write_file` would refuse only after the work."""
+    target = Path(path).expanduser()
+    if os.path.isdir(target) or not os.path.isdir(target.parent):
+        raise NcdError(f"{path} cannot be written: name a file in a folder that exists.")
+    if os.path.exists(target) and not overwrite:
+        raise NcdError(f"{path} exists. Choose another path, or pass overwrite=True.")
+
+
+def _asset(name: str) -> str:
+    return resources.files("ncd.report").joinpath(name).read_text(encoding="utf-8")
+
+
+def _hash(source: str) -> str:
+    """How a Content-Security-Policy names the one inline script or style that it allows."""
+    return "sha256-" + base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()

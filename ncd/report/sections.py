@@ -1,0 +1,148 @@
+"""The report's fixed tables, as text."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ncd.analysis.dissection import Dissection
+from ncd.plot.canvas import signed
+from ncd.plot.selection import sides
+from ncd.report.verdict import holm
+from ncd.report.words import figure, p_value, series
+
+MOST_ROWS = 500
+
+
+class Table(NamedTuple):
+    """Cells by column. The first `names` columns are words, and the rest are numbers."""
+
+    columns: dict[str, list[str]]
+    names: int
+    total: int
+    caption: str = ""
+
+    @property
+    def rows(self) -> list[tuple[str, ...]]:
+        """The cells by row."""
+        return list(zip(*self.columns.values(), strict=True))
+
+
+def tests(table: pd.DataFrame) -> Table:
+    """Each layer and family beside chance."""
+    rows = table.head(MOST_ROWS)
+    columns = {
+        "Layer": list(rows["layer"]),
+        "Family": list(rows["family"]),
+        "Result": list(rows["result"]),
+        "Detectors": _figures(rows["detectors"], ",.0f"),
+        "Chance": _figures(rows["chance"], ",.1f"),
+        "95% band": _bands(rows, "chance", ",.0f"),
+        "p": _each(p_value, rows["p_value"]),
+        "Corrected p": _each(p_value, rows["p_holm"]),
+        "Threshold": ["none" if np.isinf(t) else f"{t:.3g}" for t in rows["threshold"]],
+    }
+    return Table(columns, 3, len(table))
+
+
+def control(table: pd.DataFrame) -> Table:
+    """A control's counts. One with too few repeats for a p-value has a range, not a band."""
+    rows, tested = table.head(MOST_ROWS), "p_value" in table
+    columns = {
+        "Layer": list(rows["layer"]),
+        "Family": list(rows["family"]),
+        "Detectors": _figures(rows["detectors"], ",.0f"),
+        "Control": _figures(rows["control"], ",.1f"),
+        "95% band" if tested else "Range": _bands(rows, "control", ",.0f"),
+    }
+    if tested:
+        columns["p, uncorrected"] = _each(p_value, rows["p_value"])
+    return Table(columns, 2, len(table), f"Control: {table.attrs.get('control', 'unnamed')}")
+
+
+def groups(comparison: xr.Dataset) -> Table:
+    """A row per group."""
+    rows = comparison.isel(group=slice(MOST_ROWS))
+    anps = rows["anps"].stack(side=("concept", "sign")).transpose("group", ...)
+    names = [signed(*side) for side in anps["side"].values]
+    columns = {
+        "Group": _each(str, rows["group"].values),
+        "Lowest ANPS": [
+            f"{names[row.argmin()]} ({row.min():.2f})" if row.min() < 1 else "–"
+            for row in anps.fillna(1).values
+        ],
+        "Samples": _figures(rows["samples"].values, ",.0f"),
+        "Mean Dice": _figures(rows["dice"].mean(["layer", "family"]).values),
+        "Mean concept Dice": _figures(rows["concept_dice"].mean(["layer", "family"]).values),
+    }
+    for family in rows["family"].values:
+        name = "Global ANPS" + f", {family}" * (rows.sizes["family"] > 1)
+        columns[name] = _figures(rows["anps_global"].sel(family=family).values)
+    return Table(columns, 2, comparison.sizes["group"])
+
+
+def ablation(table: pd.DataFrame) -> Table:
+    """Damage in percentage points, the largest first."""
+    rows = table.sort_values("damage_on", ascending=False, kind="stable").head(MOST_ROWS)
+    points = 100 * rows.filter(regex="^(damage|random)_")
+    columns = {
+        "Concept": _each(signed, rows["concept"], rows["sign"]),
+        "Set to": list(rows["mode"]),
+        "Neurons": _figures(rows["detectors"], ",.0f"),
+        "Loss, own side": _figures(points["damage_on"], ".1f"),
+        "Loss, other side": _figures(points["damage_off"], ".1f"),
+        "Random neurons": _bands(points, "random_on", ".1f"),
+        "p": _each(p_value, rows["p_value"]),
+        "p, selective": _each(p_value, rows["p_selective"]),
+    }
+    return Table(columns, 2, len(table))
+
+
+def correlations(table: pd.DataFrame) -> Table:
+    """The strongest first, with p corrected for all of them."""
+    rows = table.assign(p_holm=holm(table["pearson_p"].to_numpy(float)))
+    rows = rows.sort_values("pearson", key=abs, ascending=False, kind="stable").head(MOST_ROWS)
+    columns = {
+        "Measure": _each(str, rows["measure"]),
+        "Of": _each(_cell, rows.to_dict("records")),
+        "Rating": _each(str, rows["rating"]),
+        "Groups": _figures(rows["n"], ",.0f"),
+        "Pearson": _figures(rows["pearson"]),
+        "Interval": _bands(rows, "pearson", ".2f"),
+        "Corrected p": _each(p_value, rows["p_holm"]),
+        "Spearman": _figures(rows["spearman"]),
+    }
+    return Table(columns, 3, len(table))
+
+
+def concepts(found: Dissection) -> Table:
+    """Each concept's two sides, on the classes that were scored."""
+    cells, labels = sides(found).iloc[:, :MOST_ROWS], found.profile["label"].values
+    columns = {"Concept": list(cells.columns)}
+    for name, side in (("Present in", 1), ("Absent in", 0)):
+        columns[name] = [series(labels[cells.index[cells[c] == side]], 30) or "–" for c in cells]
+    return Table(columns, 3, len(found.concepts.names))
+
+
+def _cell(row: dict[str, Any]) -> str:
+    known = {key: row[key] for key in ("layer", "family", "concept") if pd.notna(row.get(key))}
+    if "concept" in known and pd.notna(row.get("sign")):
+        known["concept"] = signed(row["concept"], row["sign"])
+    return " · ".join(map(str, known.values()))
+
+
+def _each(spell: Callable[..., str], *columns: Iterable[Any]) -> list[str]:
+    return list(map(spell, *columns))
+
+
+def _figures(values: Iterable[Any], form: str = ".2f") -> list[str]:
+    return [figure(float(value), form) for value in values]
+
+
+def _bands(rows: pd.DataFrame, name: str, form: str) -> list[str]:
+    lows, highs = (_figures(rows[name + end], form) for end in ("_low", "_high"))
+    return [
+        low if low == "–" else f"{low} to {high}" for low, high in zip(lows, highs, strict=True)
+    ]
