@@ -15,7 +15,7 @@ from . import figures, traits
 from .corpus import Recording, aligned, by_speaker, read_corpus
 from .dissect import dissect_segments
 from .features import utterances
-from .outputs import new_folder
+from .outputs import new_folder, safe_name
 from .ratings import Ratings, deal_folds, read_ratings
 from .run import Run
 from .split import matching, reference_segments
@@ -62,7 +62,7 @@ def compare(
         if "best rated" in comparisons:
             best = speaker_table(comparisons["best rated"])
             ncd.tables.write_csv(best, folder / "speakers_best_rated.csv")
-        # PLOTS
+        _draw(main, ratings, folder)
         if ratings is None:
             return table.reset_index()
         correlations = _correlations(comparisons, ratings, groups)
@@ -81,6 +81,17 @@ def speaker_table(comparison: xr.Dataset) -> pd.DataFrame:
         columns[f"anps {family}"] = comparison["anps_global"].sel(family=family)
     table = pd.DataFrame({name: values.to_pandas() for name, values in columns.items()})
     return table.rename_axis("speaker")
+
+
+def _draw(comparison: xr.Dataset, ratings: Ratings | None, folder: Path) -> None:
+    if ratings is None:
+        figures.save(figures.trait_heat_map(comparison), folder / "anps.png")
+        return
+    for column in ratings.scores:
+        rating = ratings.scores[column].dropna()
+        name = safe_name(str(column))
+        figures.save(figures.trait_heat_map(comparison, rating), folder / f"anps_{name}.png")
+        figures.save(figures.dice_against_rating(comparison, rating), folder / f"dice_{name}.png")
 
 
 def _speakers(recordings: list[Recording], patterns: Sequence[str]) -> dict[str, list[Recording]]:

@@ -76,7 +76,9 @@ def read_corpus(path: Path, language: Language | None) -> list[Recording]:
         try:
             for key in (recording.name, recording.audio.resolve()):
                 if key in seen:
-                    raise ncd.NcdError(f"{recording.audio}: same recording name as {seen[key]}")
+                    raise ncd.NcdError(
+                        f"{recording.audio}: listed twice, or in two formats ({seen[key]})"
+                    )
                 seen[key] = recording.audio
             recordings.append(_checked(recording, language))
         except ncd.NcdError as error:

@@ -6,20 +6,29 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from scipy import ndimage, signal
 
 from .alignments import Segments
 from .corpus import RATE
 
-STFT = signal.ShortTimeFFT(signal.windows.hann(256, sym=False), hop=64, fs=RATE)
-HERTZ = STFT.f[:, None]
+WINDOW = torch.hann_window(256)
+HOP = 64
+HERTZ = np.fft.rfftfreq(len(WINDOW), 1 / RATE)[:, None]
 # Frication by place of articulation: level against the loud speech in dB, and a spectrum in dB.
 LABIAL = (-26, {0: -20, 1000: -3, 8000: 0})
 ALVEOLAR = (-16, {0: -35, 2500: -25, 4500: 0, 8000: 0})
 VELAR = (-16, {0: -35, 1200: -20, 2300: 0, 4000: 0, 8000: -15})
 PLACES = {"p": LABIAL, "b": LABIAL, "t": ALVEOLAR, "d": ALVEOLAR, "k": VELAR, "g": VELAR}
+OBSTRUENTS = ("b", "d", "g", "v", "z", "ʒ")
+SONORANTS = ("m", "n", "ɲ", "l", "j", "w", "ɥ")
 
 Change = Callable[[np.ndarray, str, float, float, np.random.Generator], np.ndarray]
+
+
+def _spectra(samples: np.ndarray) -> np.ndarray:
+    wave = torch.tensor(samples, dtype=torch.float32)
+    return torch.stft(wave, len(WINDOW), HOP, window=WINDOW, return_complex=True).numpy()
 
 
 def _gain(decibels: dict[int, int], strength: float = 1) -> np.ndarray:
@@ -28,8 +37,8 @@ def _gain(decibels: dict[int, int], strength: float = 1) -> np.ndarray:
 
 def _noise(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
     """Spectra of white noise, with unit power in each bin."""
-    spectra = STFT.stft(rng.standard_normal((shape[1] + 8) * STFT.hop))[:, 4 : 4 + shape[1]]
-    return spectra / np.linalg.norm(STFT.win)
+    spectra = _spectra(rng.standard_normal((shape[1] + 8) * HOP))[:, 4 : 4 + shape[1]]
+    return spectra / WINDOW.norm().item()
 
 
 def _devoice(
@@ -47,7 +56,7 @@ def _denasalise(
     spectra: np.ndarray, phone: str, strength: float, loud: float, rng: np.random.Generator
 ) -> np.ndarray:
     """With the nose shut, all that leaves a closed mouth is a faint voice bar."""
-    return spectra * _gain({150: -6, 350: -16, 800: -30}, strength)
+    return spectra * _gain({150: -10, 350: -22, 800: -35}, strength)
 
 
 def _spirantise(
@@ -78,19 +87,20 @@ class Disorder:
         rng: np.random.Generator,
     ) -> np.ndarray:
         """The audio with these phones changed, by a strength from 0 to 1."""
-        padded = np.pad(samples, (0, STFT.m_num))
-        spectra = STFT.stft(padded)
-        labels = segments.at(STFT.t(len(padded)))
+        spectra = _spectra(np.pad(samples, (0, len(WINDOW))))
+        labels = segments.at(np.arange(spectra.shape[1]) * HOP / RATE)
         loud = float(np.percentile(np.linalg.norm(spectra, axis=0), 90))
         for index, phone in enumerate(classes):
             frames = labels == index
             if phone in self.phones and strength and frames.any():
                 spectra[:, frames] = self.change(spectra[:, frames], phone, strength, loud, rng)
-        return STFT.istft(spectra, k1=len(padded))[: len(samples)].astype(np.float32)
+        wave = torch.istft(torch.from_numpy(spectra), len(WINDOW), HOP, window=WINDOW)
+        return wave.numpy()[: len(samples)]
 
 
 DISORDERS = {
-    "devoicing": Disorder(("b", "d", "g", "v", "z", "ʒ"), "consonant:voiced", +1, _devoice),
+    "devoiced obstruents": Disorder(OBSTRUENTS, "consonant:voiced", +1, _devoice),
+    "devoiced consonants": Disorder(OBSTRUENTS + SONORANTS, "consonant:voiced", +1, _devoice),
     "lost nasality": Disorder(("m", "n", "ɲ"), "consonant:nasal", +1, _denasalise),
     "weakened stops": Disorder(tuple(PLACES), "consonant:continuant", -1, _spirantise),
 }

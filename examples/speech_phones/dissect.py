@@ -45,7 +45,9 @@ def dissect(run: Run, threshold: float = 0.25, overwrite: bool = False) -> ncd.D
         frames = found.profile["counts"].to_series().rename_axis("phone").to_frame("frames")
         ncd.tables.write_csv(frames, out / "reference.csv")
         ncd.tables.write_csv(_healthy_range(run, found), out / "healthy.csv")
-        # PLOTS
+        found.report(out / "report.html", title="Detectors of phonetic traits")
+        for family in found.summary()["family"].unique():
+            figures.save(figures.trait_maps(found, family), out / f"fig2_{safe_name(family)}.png")
     run.forget_dissection()
     return found
 

@@ -1,4 +1,4 @@
-"""The figures that are particular to speech. `ncd.plot` draws the rest."""
+"""The figures of both papers, from `ncd.plot` where it has them."""
 
 from __future__ import annotations
 
@@ -9,8 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
+import ncd
 
 BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#666666"
 COLOURS = (BLUE, ORANGE, GREEN)
@@ -38,6 +41,37 @@ def confusion(counts: pd.DataFrame) -> Figure:
     axes.set_yticks(range(len(names)), names)
     axes.set(xlabel="Predicted", ylabel="Aligned", title="Test speakers")
     figure.colorbar(image, label="% of the aligned phone's frames", shrink=0.6)
+    return figure
+
+
+def trait_maps(found: ncd.Dissection, family: str) -> Figure:
+    """Fig. 2 of the 2022 paper: t-SNE maps of FC2 and FC3, beside sorted counts of detectors."""
+    figure = Figure(figsize=(13, 8), layout="constrained")
+    grid = figure.subplots(2, 2, width_ratios=[1.3, 1])
+    for (left, right), layer in zip(grid, ("FC2", "FC3"), strict=True):
+        ncd.plot.tsne(found, layer, family=family, ax=left)
+        ncd.plot.detectors(found, layer=layer, family=family, ax=right)
+    return figure
+
+
+def trait_heat_map(comparison: xr.Dataset, rating: pd.Series | None = None) -> Figure:
+    """The heat map of Fig. 6 in the 2024 paper: ANPS, with speakers sorted by rating."""
+    width = min(13, 5.5 + 0.5 * comparison.sizes["group"])
+    figure = Figure(figsize=(width, 6.5), layout="constrained")
+    ncd.plot.anps(comparison, order=rating, ax=figure.subplots())
+    return figure
+
+
+def dice_against_rating(comparison: xr.Dataset, rating: pd.Series) -> Figure:
+    """The points behind Table 1 of the 2022 paper, for FC3."""
+    families = comparison["family"].values
+    figure = Figure(figsize=(5 * len(families), 4), layout="constrained")
+    for axes, family in zip(
+        figure.subplots(1, len(families), squeeze=False)[0], families, strict=True
+    ):
+        dice = comparison["dice"].sel(layer="FC3", family=family).to_series()[rating.index]
+        if dice.notna().any():
+            ncd.plot.ratings(dice.rename(f"Dice: {family} detectors in FC3"), rating, ax=axes)
     return figure
 
 
@@ -96,22 +130,29 @@ def attributions(points: pd.DataFrame) -> Figure:
 
 
 def dice_by_strength(cases: pd.DataFrame) -> Figure:
-    """Consonant Dice under each simulated disorder, beside a mere change of microphone."""
+    """Dice under each simulated disorder, beside a mere change of microphone: a line per voice."""
     disorders = cases[cases["strength"].notna()].groupby("condition", sort=False)
-    figure = Figure(figsize=(3 * len(disorders) + 3, 3.6), layout="constrained")
-    *panels, last = _row(figure, len(disorders) + 1)
-    for axes, (name, rows) in zip(panels, disorders, strict=True):
-        lines = rows.pivot(index="strength", columns="voice", values="dice")
-        axes.plot(lines, color=BLUE, alpha=0.5, marker=".")
-        axes.set(title=f"Simulated {name}", xlabel="Strength", ylim=(0, 1))
     clean = cases[cases["strength"] == 0].drop_duplicates("voice").assign(condition="as recorded")
     heard = pd.concat([clean, cases[cases["strength"].isna()]])
-    lines = heard.pivot(index="condition", columns="voice", values="dice")
-    lines = lines.loc[heard["condition"].unique()]
-    last.plot(lines.to_numpy(), color=GREY, alpha=0.5, marker=".")
-    last.set_xticks(range(len(lines)), [name.replace(" ", "\n") for name in lines.index], size=8)
-    last.set_title("No disorder")
-    panels[0].set_ylabel("Dice, consonants in FC3")
+    microphones = heard["condition"].unique()
+    figure = Figure(figsize=(2.2 * len(disorders) + 3.4, 5.2), layout="constrained")
+    widths = [1] * len(disorders) + [1.5]
+    grid = figure.subplots(2, len(widths), sharex="col", sharey=True, width_ratios=widths)
+    measures = {"dice": "Dice (Eq. 2)", "concept_dice": "Concept Dice"}
+    for (*panels, last), (measure, label) in zip(grid, measures.items(), strict=True):
+        for axes, (_, rows) in zip(panels, disorders, strict=True):
+            lines = rows.pivot(index="strength", columns="voice", values=measure)
+            axes.plot(lines, color=BLUE, alpha=0.5, marker=".")
+        lines = heard.pivot(index="condition", columns="voice", values=measure).loc[microphones]
+        last.plot(lines.to_numpy(), color=GREY, alpha=0.5, marker=".")
+        panels[0].set(ylabel=label, ylim=(0, 1))
+    for (top, bottom), (name, _) in zip(grid.T, disorders, strict=False):
+        top.set_title(str(name), fontsize=10)
+        bottom.set_xlabel("Strength")
+    grid[0, -1].set_title("no disorder", fontsize=10)
+    names = [name.replace(" ", "\n") for name in microphones]
+    grid[1, -1].set_xticks(range(len(names)), names, size=8)
+    figure.suptitle("Simulated disorders: consonant detectors in FC3")
     return figure
 
 

@@ -13,8 +13,6 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-import ncd
-
 from . import figures, traits
 from .outputs import safe_name
 from .run import Run
@@ -108,8 +106,12 @@ class Pages:
         compared = [each for each in self.assessed.values() if each.comparison is not None]
         if not compared:
             return ""
-        # PLOTS
-        return ""
+        order = None
+        if self.ratings:
+            scores = {each.name: each.scores[self.ratings[0]].value for each in compared}
+            order = pd.Series(scores, name=f"predicted {self.ratings[0]}")
+        comparison = traits.joined([each.comparison for each in compared if each.comparison])
+        return figures.data_url(figures.trait_heat_map(comparison, order))
 
 
 def _rating_section(rating: str, speakers: list[Assessment]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A scorer for one rating: shallow networks chosen and calibrated on its training speakers alone."""
+"""A rating's scorer: shallow networks, chosen and calibrated on training speakers alone."""
 
 from __future__ import annotations
 
@@ -114,7 +114,7 @@ def best(candidates: Sequence[Candidate]) -> Candidate:
 
 
 def fit_line(raw: np.ndarray, rated: np.ndarray) -> tuple[float, float, float]:
-    """Slope, intercept and residual error of least squares. The order of scores is never reversed."""
+    """Slope, intercept and residual error of least squares. The slope is never negative."""
     slope = max(0.0, np.cov(raw, rated)[0, 1] / (raw.var(ddof=1) + 1e-6))
     intercept = rated.mean() - slope * raw.mean()
     residuals = rated - slope * raw - intercept

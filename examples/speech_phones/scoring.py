@@ -40,7 +40,7 @@ class Score:
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Where the listeners' rating falls about 19 times in 20, for speakers like the rated ones."""
+        """Where the rating falls about 19 times in 20, for speakers like the rated ones."""
         return max(0, self.value - 2 * self.error), min(HIGHEST, self.value + 2 * self.error)
 
 

@@ -70,27 +70,20 @@ def voices(recordings: Sequence[Recording]) -> dict[str, list[Recording]]:
 
 
 def summarise(cases: pd.DataFrame) -> pd.DataFrame:
-    """Per condition: Dice before and at worst, its fall with strength, and the traits found."""
+    """Per condition, means over voices: the measures at full strength, and how they follow it."""
+    measures = ["dice", "concept_dice", "lowest_anps"]
     clean = cases[cases["strength"] == 0].drop_duplicates("voice")
-    rows = []
+    rows = [{"condition": "as recorded", **clean[measures].mean()}]
     for condition, own in cases.groupby("condition", sort=False):
-        last = own.groupby("voice").tail(1)
-        row = {
-            "condition": condition,
-            "dice_clean": clean["dice"].mean(),
-            "dice": last["dice"].mean(),
-        }
-        row |= {"lowest_anps_clean": clean["lowest_anps"].mean()}
-        row |= {"lowest_anps": last["lowest_anps"].mean()}
+        row = {"condition": condition, **own.groupby("voice").tail(1)[measures].mean()}
         if condition in DISORDERS:
             damaged = own[own["strength"] > 0]
-            spearman = [
-                each[["strength", "dice"]].corr("spearman").iloc[0, 1]
-                for _, each in own.groupby("voice")
-            ]
+            ranks = own.groupby("voice")[["strength", *measures]].corr("spearman")
+            # A Dice that does not move has no correlation, and counts as none.
+            spearman = ranks["strength"].unstack().fillna(0).mean()
             row |= {
-                # A Dice that does not move has no correlation, and counts as none.
-                "spearman": np.nan_to_num(np.array(spearman, float)).mean(),
+                "spearman_dice": spearman["dice"],
+                "spearman_concept_dice": spearman["concept_dice"],
                 "cases": len(damaged),
                 "among_two_lowest": (damaged["rank"] <= 2).mean(),
                 "among_two_largest_falls": (damaged["rank_of_fall"] <= 2).mean(),
@@ -113,6 +106,7 @@ def _cases(run: Run, recordings: list[Recording], strengths: Sequence[float]) ->
         return {
             "accuracy": result["accuracy"].item(),
             "dice": result["dice"].sel(layer="FC3", family="consonant").item(),
+            "concept_dice": result["concept_dice"].sel(layer="FC3", family="consonant").item(),
             "lowest_anps": anps.min(),
             "two_lowest": ", ".join(anps.nsmallest(2).index),
         }, anps

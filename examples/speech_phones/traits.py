@@ -65,7 +65,7 @@ def anps_table(comparison: xr.Dataset, measure: str = "anps") -> pd.DataFrame:
 
 
 def healthy_range(anps: pd.DataFrame) -> pd.DataFrame:
-    """Per trait, the mean ANPS of healthy speakers, and the bound that 1 new one in 40 falls under."""
+    """Per trait, healthy speakers' mean ANPS, and the bound that 1 new one in 40 falls under."""
     count = anps.count()
     reach = stats.t.ppf(0.975, count - 1) * np.sqrt(1 + 1 / count) * anps.std()
     lowest = (anps.mean() - reach).clip(0, 1).where(count >= FEWEST_FOR_A_RANGE)

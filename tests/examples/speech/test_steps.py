@@ -1,0 +1,95 @@
+"""The tiny synthetic reproduction, and `assess` on its run."""
+
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import soundfile
+
+import ncd
+from examples.speech_phones.outputs import new_folder, safe_name
+
+
+def test_the_network_learns_and_has_detectors(tiny):
+    accuracy = pd.read_csv(tiny / "run/train/accuracy.csv", index_col="set").loc["test"]
+    assert accuracy["accuracy"] > 0.3
+    confusion = pd.read_csv(tiny / "run/train/confusion.csv", index_col="phone").to_numpy()
+    assert confusion.diagonal()[1:].sum() / confusion[1:].sum() == pytest.approx(
+        accuracy["accuracy"]
+    )
+    summary = pd.read_csv(tiny / "run/dissect/summary.csv")
+    assert summary["detectors"].sum() > summary["chance"].sum()
+
+
+def test_table_1_is_the_correlation_of_the_speakers_table(tiny):
+    speakers = pd.read_csv(tiny / "run/compare/speakers.csv", index_col="speaker")
+    rating = pd.read_csv(tiny / "synthetic/rated/ratings.csv", index_col="speaker")["simulated"]
+    table = pd.read_csv(tiny / "run/compare/table1.csv")
+    (r,) = table.query("measure == 'dice' and layer == 'FC3' and family == 'vowel'")["r simulated"]
+    assert r == pytest.approx(speakers["dice FC3 vowel"].corr(rating))
+
+
+def test_seconds_and_shapley_values_add_up_to_the_speakers_score(tiny):
+    folder = tiny / "run/regress/simulated"
+    score = pd.read_csv(folder / "speakers.csv", index_col="speaker")["chosen and calibrated"]
+    shapley = pd.read_csv(folder / "shapley.csv", index_col="speaker")
+    np.testing.assert_allclose(shapley.sum(axis=1).clip(0, 10)[score.index], score, atol=1e-2)
+    seconds = pd.read_csv(folder / "seconds.csv").groupby("speaker")["score"]
+    unclipped = score.index[((seconds.min() > 0) & (seconds.max() < 10))[score.index]]
+    assert len(unclipped) > 5
+    np.testing.assert_allclose(seconds.mean()[unclipped], score[unclipped], atol=1e-3)
+
+
+def test_assess(tiny, tmp_path, command):
+    source, new, out = tiny / "synthetic/new/synthetic_new_00", tmp_path / "new", tmp_path / "out"
+    odd = "=é $a^$ & b"
+    shutil.copytree(source, new / odd, ignore=shutil.ignore_patterns("*.TextGrid"))
+    shutil.copytree(source, new / "audio", ignore=shutil.ignore_patterns("*.TextGrid", "*.txt"))
+    for name in ("brief", "empty", "noise", "silent"):
+        (new / name).mkdir()
+    shutil.copy(source / "000.flac", new / "brief")
+    soundfile.write(new / "noise/a.wav", np.random.default_rng(0).normal(0, 0.1, 160_000), 16_000)
+    soundfile.write(new / "silent/a.wav", np.zeros(160_000), 16_000)
+    arguments = ["assess", new, "--run", tiny / "run", "--out", out, "--visits", f"audio,{odd}"]
+    assert command(*arguments) == ""
+
+    scores = pd.read_csv(out / "speakers.csv", index_col="speaker")
+    aligned = pd.read_csv(tiny / "assess/speakers.csv", index_col="speaker").loc[source.name]
+    assert scores.to_dict() == {"simulated": dict.fromkeys([f"'{odd}", "audio"], aligned.item())}
+    assert list(pd.read_csv(out / "refused.csv")["speaker"]) == [
+        "brief",
+        "noise",
+        "silent",
+        "empty",
+    ]
+    assert list(ncd.tables.read_table(out / "anps.csv")["speaker"]) == [odd]
+    page = (out / "speakers" / f"{safe_name(odd)}.html").read_text("utf-8")
+    assert "$a^$ &amp; b" in page
+    assert "synthetic speech" in page
+    assert "Traits need" in (out / "speakers/audio.html").read_text("utf-8")
+    assert "+0.0" in next((out / "visits").iterdir()).read_text("utf-8")
+    assert "is not empty" in command(*arguments)
+
+
+def test_scorers_of_other_detectors_are_refused(tiny, tmp_path, command):
+    run = shutil.copytree(tiny / "run", tmp_path / "run")
+    found = ncd.load(run / "dissect/dissection.ncd")
+    found.evidence["threshold"] = found.evidence["threshold"] + 0.05
+    found.save(run / "dissect/dissection.ncd", overwrite=True)
+    message = command("assess", tiny / "synthetic/new", "--run", run, "--out", tmp_path / "out")
+    assert "Run `regress` again" in message
+
+
+def test_overwriting_spares_the_users_files_and_survives_a_failure(tmp_path):
+    out = tmp_path / "out"
+    with new_folder(out, overwrite=False) as folder:
+        (folder / "old.csv").write_text("old")
+    (out / "notes.txt").write_text("mine")
+    with pytest.raises(ZeroDivisionError), new_folder(out, overwrite=True) as folder:
+        (folder / "old.csv").write_text(str(1 / 0))
+    assert (out / "old.csv").read_text() == "old"
+    with new_folder(out, overwrite=True) as folder:
+        (folder / "new.csv").write_text("new")
+    assert sorted(file.name for file in out.glob("[!.]*")) == ["new.csv", "notes.txt"]
+    assert list(tmp_path.iterdir()) == [out]
