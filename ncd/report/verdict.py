@@ -45,8 +45,8 @@ def verdict(found: Dissection, extras: Extras) -> Verdict:
     sentences = [
         f"Of {count(neurons, 'neuron')} in {count(len(found.layers), 'layer')}, "
         f"{f'{active:,}' if active else 'none'} detect{'s' * (active <= 1)} a concept.",
-        "A detector is a neuron that responds clearly more to the classes on one side of a "
-        "concept than to those on the other.",
+        "A detector is a neuron that responds more to the classes on one side of a concept "
+        "than to those on the other, by a set margin.",
     ]
     if len(detectors) > active:
         sentences.append(f"Counted once in each family, they make {len(detectors):,} detectors.")
