@@ -97,14 +97,15 @@ def test_a_formula_needs_its_stored_value(workbook):
 @pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_CELLS", "MAX_XLSX_BYTES", "MAX_ROWS"])
 def test_workbooks_past_a_limit_are_refused(workbook, monkeypatch, limit):
     path = workbook([["a"]], lambda sheet: sheet.cell(500, 500, "far"))
-    monkeypatch.setattr(tables, limit, 100)
+    module = "reading" if limit == "MAX_BYTES" else "workbook"
+    monkeypatch.setattr(f"ncd.tables.{module}.{limit}", 100)
     with pytest.raises(LimitError):
         read_rows(path)
 
 
 def test_text_past_a_limit_is_refused(saved):
     with pytest.raises(LimitError, match="cells"):
-        read_rows(saved("," * (tables.MAX_CELLS + 1)))
+        read_rows(saved("," * (tables.rows.MAX_CELLS + 1)))
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from ncd.concepts.grid import UNKNOWN, Grid, Places, check_size, concept_name, f
 from ncd.concepts.sources import CLASS_HEADERS, sets_grid
 from ncd.errors import LimitError, NcdError, listing
 from ncd.names import class_name
+from ncd.tables.rows import MAX_BYTES
 
 MAX_YAML_BYTES = 16 * 2**20
 MAX_VALUES = 10_000_000
@@ -45,7 +46,7 @@ def document_bytes(grid: Grid, suffix: str) -> bytes:
     }
     document = {"classes": list(grid.classes), "concepts": concepts}
     if suffix == ".json":
-        text, limit = json.dumps(document, ensure_ascii=False, indent=1) + "\n", tables.MAX_BYTES
+        text, limit = json.dumps(document, ensure_ascii=False, indent=1) + "\n", MAX_BYTES
     else:
         dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
         text = yaml.dump(

@@ -14,6 +14,7 @@ from ncd.concepts.grid import BLANK, UNKNOWN, Grid, Places, check_size, from_cel
 from ncd.concepts.sources import CLASS_HEADERS
 from ncd.errors import LimitError, NcdError
 from ncd.tables import Row
+from ncd.tables.rows import HEADER_ROWS, MAX_XLSX_BYTES
 
 _DOCUMENTS = (".json", ".yaml", ".yml")
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
@@ -49,13 +50,13 @@ def _has_marks(rows: list[Row]) -> bool:
     """Tell a concept table, even a faulty one, from a sheet of notes."""
     marked = (
         any(mark_of(cell) not in (BLANK, UNKNOWN) for cell in row.cells[1:])
-        for row in rows[: 2 * tables.HEADER_ROWS]
+        for row in rows[: 2 * HEADER_ROWS]
     )
     return any(marked) or _is_class_header(rows[0]) if rows else False
 
 
 def _rows_grid(rows: list[Row]) -> Grid:
-    start = _header_index(rows[: tables.HEADER_ROWS])
+    start = _header_index(rows[:HEADER_ROWS])
     header, body = rows[start], rows[start + 1 :]
     check_size(len(body), sum(map(bool, header.cells)) - 1)
     filled = tables.used_columns(header, body)
@@ -148,6 +149,6 @@ def _workbook(grid: Grid) -> bytes:
     for label, *marks in _cells(grid):
         sheet.append([text(str(label)), *marks])
     book.save(buffer := io.BytesIO())
-    if sum(part.file_size for part in zipfile.ZipFile(buffer).infolist()) > tables.MAX_XLSX_BYTES:
+    if sum(part.file_size for part in zipfile.ZipFile(buffer).infolist()) > MAX_XLSX_BYTES:
         raise LimitError("As xlsx, the table is too large to be read back. Write CSV.")
     return buffer.getvalue()

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ncd.errors import LimitError, NcdError
 from ncd.names import check_class_count, class_name
-from ncd.tables import MAX_CELLS
+from ncd.tables.rows import MAX_CELLS
 
 MAX_CONCEPTS = 10_000
 

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from ncd._version import __version__
-from ncd.analysis.display import LEVEL
 from ncd.analysis.dissection import Dissection
+from ncd.analysis.notes import LEVEL
 from ncd.reduce.reducers import QuantileScale
 from ncd.report.extras import Extras
 from ncd.report.words import count, series

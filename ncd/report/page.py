@@ -5,7 +5,6 @@ import hashlib
 import os
 from collections.abc import Sequence
 from importlib import resources
-from pathlib import Path
 
 import jinja2
 import pandas as pd
@@ -21,7 +20,7 @@ from ncd.report.figures import figures
 from ncd.report.samples import Show
 from ncd.report.verdict import verdict
 from ncd.store.activations import Activations
-from ncd.tables import write_file
+from ncd.tables import check_target, write_file
 
 
 def write_report(
@@ -60,7 +59,7 @@ def write_report(
         correlations: The result of `ncd.correlate`.
     """
     require_dissection(dissection)
-    _require_free(path, overwrite)
+    check_target(path, overwrite=overwrite)
     if show is not None and (acts is None or not callable(show)):
         raise NcdError("`show` is a function of (item, position), and needs `acts` beside it.")
     if order is not None and comparison is None:
@@ -101,15 +100,6 @@ def write_report(
         citations=methods.citations(dissection, extras),
     )
     write_file(path, page.encode(errors="replace"), overwrite=overwrite)
-
-
-def _require_free(path: str | os.PathLike[str], overwrite: bool) -> None:
-    """Refuse now what `write_file` would refuse only after the work."""
-    target = Path(path).expanduser()
-    if os.path.isdir(target) or not os.path.isdir(target.parent):
-        raise NcdError(f"{path} cannot be written: name a file in a folder that exists.")
-    if os.path.exists(target) and not overwrite:
-        raise NcdError(f"{path} exists. Choose another path, or pass overwrite=True.")
 
 
 def _asset(name: str) -> str:

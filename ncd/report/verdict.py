@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ncd.analysis.display import LEVEL
 from ncd.analysis.dissect import MAX_PERMUTATIONS
 from ncd.analysis.dissection import Dissection
+from ncd.analysis.notes import LEVEL
 from ncd.report import words
 from ncd.report.extras import Extras
 from ncd.report.words import count, series

@@ -166,7 +166,7 @@ def test_mistakes_are_refused_before_the_work(tmp_path, found, acts):
     other = ncd.dissect(acts, found.concepts, threshold=0.6, permutations=0)
     for target, options, message in [
         (path, {}, "exists"),
-        (tmp_path / "no" / "r.html", {}, "folder that exists"),
+        (tmp_path / "no" / "r.html", {}, "there is no folder"),
         (tmp_path / "r.html", {"acts": None}, "needs `acts`"),
         (tmp_path / "r.html", {"ablation": found.detectors}, "ncd.ablate"),
         (tmp_path / "r.html", {"confirmation": ncd.confirm(other, acts)}, "does not match"),

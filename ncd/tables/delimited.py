@@ -1,0 +1,73 @@
+"""The rows of CSV and TSV text, whatever its separator."""
+
+import csv
+import io
+import itertools
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from ncd.errors import NcdError
+from ncd.names import class_name
+from ncd.tables.rows import (
+    HEADER_ROWS,
+    MAX_CELLS,
+    MAX_ROWS,
+    Row,
+    check_limit,
+)
+from ncd.tables.writing import FORMULA
+
+_SEPARATORS = "\t;,|"  # in order of preference: a comma may be a decimal mark
+
+
+def text_rows(text: str, is_table: Callable[[list[Row]], bool]) -> list[Row]:
+    """Split text on the separator that fits it best."""
+    check_limit(max(map(text.count, "\r\n")), MAX_ROWS, "rows")
+    check_limit(max(map(text.count, _SEPARATORS)) + text.count("\n"), MAX_CELLS, "cells")
+    if declared := re.match(r'"?sep=([\t;,|])"?(?=[\r\n])', text, re.IGNORECASE):
+        return list(_split(text[declared.end() :], declared[1]))
+
+    def fit(separator: str) -> tuple[bool, float]:
+        try:
+            rows = list(itertools.islice(_split(text, separator), 2 * HEADER_ROWS))
+        except NcdError:
+            return False, math.ulp(0)  # wins only where nothing splits, to report its error
+        if separator == "," and _one_column_of_decimals(rows):
+            return False, -1
+        widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
+        return is_table(rows), max(widths.values(), default=0) / max(len(rows), 1)
+
+    return list(_split(text, max(_SEPARATORS, key=fit)))
+
+
+def _one_column_of_decimals(rows: list[Row]) -> bool:
+    split = [",".join(row.cells) for row in rows if len(row.cells) > 1]
+    decimals = all(re.fullmatch(r"[-−]?\d+,\d+", text) for text in split)
+    return decimals and bool(split) and len(rows[0].cells) == 1
+
+
+def _split(text: str, separator: str) -> Iterator[Row]:
+    # The text has no NUL, so this last line ends up inside a cell only if a quote is left open.
+    lines = itertools.chain(io.StringIO(text, newline=""), ["\n", "\0"])
+    number = 0
+    try:
+        for cells in csv.reader(lines, delimiter=separator, skipinitialspace=True):
+            if cells == ["\0"]:
+                return
+            if cells and cells[-1].endswith("\0"):
+                break
+            number += 1
+            if any(cells := [_unescaped(class_name(cell)) for cell in cells]):
+                yield Row(number, cells)
+    except csv.Error:
+        pass
+    raise NcdError(
+        f"Row {number + 1} opens a quote that is never closed, or has a cell of more than "
+        f"{csv.field_size_limit():,} characters. Close the quote, or shorten the cell."
+    )
+
+
+def _unescaped(cell: str) -> str:
+    return cell[1:].lstrip() if cell.startswith("'") and FORMULA.match(cell) else cell

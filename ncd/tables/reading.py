@@ -1,0 +1,131 @@
+"""Finds a table's header and body among a file's rows."""
+
+import statistics
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from ncd.errors import NcdError, listing
+from ncd.names import class_name
+from ncd.tables.delimited import text_rows
+from ncd.tables.numeric import number_readings
+from ncd.tables.rows import (
+    HEADER_ROWS,
+    MAX_BYTES,
+    FilePath,
+    Row,
+    about,
+    read_bytes,
+    read_text,
+)
+from ncd.tables.workbook import workbook_rows
+
+
+def read_table(
+    path: FilePath,
+    *,
+    columns: Iterable[str] = (),
+    sheet: str | None = None,
+    encoding: str = "utf-8",
+) -> pd.DataFrame:
+    """Read a CSV, TSV or xlsx file as stripped NFC strings, indexed by the file's row numbers.
+
+    `columns` are required headers. They match without regard to case or outer spaces, come back
+    spelled as asked, and settle which row is the header and which sheet is the table.
+    """
+    asked = {_folded(name): name for name in ([columns] if isinstance(columns, str) else columns)}
+
+    def matches(row: Row) -> int:
+        return len(asked.keys() & map(_folded, row.cells))
+
+    def has_header(rows: list[Row]) -> bool:
+        return any(matches(row) == len(asked) for row in rows[:HEADER_ROWS])
+
+    rows = read_rows(path, sheet=sheet, encoding=encoding, is_table=has_header)
+    with about(path):
+        top = rows[:HEADER_ROWS]
+        most = max(map(matches, top))
+        header = _first_wide([row for row in top if matches(row) == most])
+        if most < len(asked):
+            found = set(map(_folded, header.cells))
+            raise NcdError(
+                f"There is no column {listing(v for k, v in asked.items() if k not in found)}. "
+                f"Row {header.number} has {listing(filter(None, header.cells), 20)}. "
+                "Add or rename the column."
+            )
+        body = rows[rows.index(header) + 1 :]
+        used = used_columns(header, body)
+        names = [header.cells[index] or f"column {index + 1}" for index in used]
+        names = [asked.get(_folded(name), name) for name in names]
+        if repeated := [name for name, times in Counter(names).items() if times > 1]:
+            raise NcdError(f"Row {header.number} repeats {listing(repeated)}. Rename one of each.")
+    index = pd.Index([row.number for row in body], name="row", dtype="int64")
+    return pd.DataFrame([[row.cells[i] for i in used] for row in body], index, names, dtype=str)
+
+
+def read_rows(
+    path: FilePath,
+    *,
+    sheet: str | None = None,
+    encoding: str = "utf-8",
+    is_table: Callable[[list[Row]], bool] = bool,
+) -> list[Row]:
+    """Return a file's non-empty rows as `(number, cells)`, titles and header included.
+
+    `is_table` says whether some rows could be the table sought. It picks among a workbook's
+    sheets, and among the separators that a text file may use.
+    """
+    file = Path(path).expanduser()
+    with about(path):
+        if file.suffix.lower() in (".xls", ".xlsb", ".ods", ".numbers"):
+            raise NcdError("This format cannot be read. Save the table as .xlsx or CSV UTF-8.")
+        if file.suffix.lower() in (".xlsx", ".xlsm"):
+            rows = workbook_rows(read_bytes(file, MAX_BYTES), sheet, is_table)
+        else:
+            rows = text_rows(read_text(file, encoding=encoding), is_table)
+        if not rows:
+            raise NcdError("The table is empty. It needs a header and rows under it.")
+    return rows
+
+
+def used_columns(header: Row, body: Sequence[Row]) -> list[int]:
+    """List the columns that hold anything, and refuse a row that does not fit its header."""
+    width = _reach(header)
+    for number, cells in body:
+        if len(cells) < width:
+            raise NcdError(
+                f"Row {number} has {len(cells)} cells, but the header in row {header.number} has "
+                f"{width}. Give each column a cell, even an empty one, or remove the row."
+            )
+        if any(cells[width:]):
+            extra = next(index for index in range(width, len(cells)) if cells[index])
+            raise NcdError(
+                f"Row {number} has {cells[extra][:60]!r} in column {extra + 1}, past the header "
+                f"in row {header.number}. Name that column, or quote text that holds a separator."
+            )
+    return [i for i in range(width) if header.cells[i] or any(row.cells[i] for row in body)]
+
+
+def _folded(name: str) -> str:
+    return class_name(name).casefold()
+
+
+def _reach(row: Row) -> int:
+    return max(index for index, cell in enumerate(row.cells, 1) if cell)
+
+
+def _first_wide(rows: list[Row]) -> Row:
+    """Skip titles: they stop short of the table's right edge, or leave most of it unnamed."""
+    reach = statistics.median_high(map(_reach, rows))
+    filled = [sum(map(bool, row.cells)) for row in rows]
+    least = statistics.median_low(filled) - 1
+    wide = (
+        r for r, count in zip(rows, filled, strict=True) if _reach(r) >= reach and count >= least
+    )
+    header = next(wide, rows[0])
+    if any(number_readings(cell) for cell in header.cells if cell):
+        # Numbers suggest data, under a header that lacks some names.
+        return next((row for row, count in zip(rows, filled, strict=True) if count > 1), header)
+    return header
