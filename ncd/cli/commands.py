@@ -1,0 +1,260 @@
+"""The commands and their options. Heavy imports wait until a command needs them."""
+
+from itertools import count
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import ncd
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+Model = Annotated[
+    str, Argument(help="module:function (or file.py:function) that returns the model.")
+]
+Loader = Annotated[str, Argument(help="module:function that returns the batches.")]
+Forward = Annotated[str | None, Option(help="module:function to call as forward(model, inputs).")]
+Store = Annotated[str, Argument(help="A store's folder or URL.")]
+Source = Annotated[str, Argument(help="A store, or a .npy or .npz file of samples × units.")]
+Saved = Annotated[Path, Argument(help="A dissection, from `ncd dissect --out`.")]
+Labels = Annotated[
+    Path | None,
+    Option(help="For .npy or .npz: a label per line, or a table with a column 'label'."),
+]
+Classes = Annotated[
+    str | None,
+    Option(help="The names that integer labels index: a,b,c or a file with one per line."),
+]
+By = Annotated[str | None, Option(help="The group to split by, such as speaker.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is already there.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Csv = Annotated[bool, Option("--csv", help="Print CSV.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"ncd {ncd.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, Option("--version", callback=_print_version, is_eager=True)] = False,
+) -> None:
+    """Find the neurons of a classifier that detect your concepts."""
+
+
+@app.command()
+def demo(
+    out: Annotated[Path | None, Option(help="The report. By default, a new ncd-demo.html.")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Train a small network on digits, dissect it, and write a report."""
+    from ncd.cli.inputs import check_outputs
+
+    names = (Path(f"ncd-demo{f'-{index}' * (index > 1)}.html") for index in count(1))
+    out = out or next(name for name in names if overwrite or not name.exists())
+    check_outputs([out], overwrite)
+    from ncd.demo import run
+
+    run(out, overwrite=overwrite)
+
+
+@app.command()
+def layers(
+    model: Model, loader: Loader, forward: Forward = None, json: Json = False, csv: Csv = False
+) -> None:
+    """List the layers that run on a loader's first batch."""
+    from ncd.cli import inputs, output
+
+    batch = next(iter(inputs.built(loader)), None)
+    if batch is None:
+        raise ncd.NcdError(f"{loader} gives no batch.")
+    table = ncd.list_layers(
+        inputs.built(model), batch, forward=inputs.named(forward) if forward else None
+    )
+    output.show(table, json, csv)
+
+
+@app.command()
+def record(
+    model: Model,
+    loader: Loader,
+    layers: Annotated[
+        list[str], Option("--layers", "--layer", "-l", help="A name or glob. Repeat it for more.")
+    ],
+    store: Annotated[str, Option("--store", "--out", "-o", help="The folder or URL to write.")],
+    classes: Classes = None,
+    group: Annotated[list[str] | None, Option(help="A group to keep. Repeat it for more.")] = None,
+    view: Annotated[str | None, Option(help="mean, max, first, last, positions or pixels.")] = None,
+    forward: Forward = None,
+    check_padding: Annotated[bool, Option(help="Test that padding changes no value.")] = True,
+    resume: Annotated[bool, Option("--resume", help="Finish an interrupted run.")] = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Run a model over a loader, and store some layers' activations."""
+    from ncd.cli import inputs
+
+    acts = ncd.record(
+        inputs.built(model),
+        inputs.built(loader),
+        layers,
+        classes=inputs.class_list(classes),
+        groups=group or (),
+        store=store,
+        view=view,
+        forward=inputs.named(forward) if forward else None,
+        check_padding=check_padding,
+        resume=resume,
+        overwrite=overwrite,
+    )
+    print(acts)
+
+
+@app.command()
+def info(
+    path: Annotated[str, Argument(help="A store, or a saved dissection.")], json: Json = False
+) -> None:
+    """Describe a store or a saved dissection."""
+    from ncd.cli import output
+
+    if Path(path).is_file():
+        output.show_dissection(ncd.load(path), None, json, False)
+    else:
+        output.show_recording(ncd.open(path), json)
+
+
+@app.command()
+def verify(store: Store, json: Json = False) -> None:
+    """Check every file of a store, or a saved dissection, against its checksum."""
+    from ncd.cli import output
+
+    files = 1 if Path(store).is_file() and ncd.load(store) else ncd.verify(store)
+    if json:
+        output.print_json({"intact": True, "files": files})
+    else:
+        print(f"Intact. Files that match their checksums: {files:,}.")
+
+
+@app.command()
+def dissect(
+    source: Source,
+    concepts: Annotated[str, Argument(help="A concept table's file, or a plugin's name.")],
+    labels: Labels = None,
+    classes: Classes = None,
+    threshold: Annotated[float, Option(help="What abs(score) must exceed.")] = 0.25,
+    fdr: Annotated[float | None, Option(help="Calibrate thresholds to this rate instead.")] = None,
+    method: Annotated[
+        str, Option(help="median_contrast, auroc, pearson or a plugin.")
+    ] = "median_contrast",
+    scale: Annotated[str, Option(help="max, quantile or a plugin.")] = "max",
+    min_count: Annotated[int, Option(help="Leave out classes with fewer samples.")] = 5,
+    permutations: Annotated[int, Option(help="Random tables for the chance level.")] = 999,
+    seed: Annotated[int, Option(help="Seeds the random tables.")] = 0,
+    sheet: Annotated[str | None, Option(help="The concept table's sheet in a workbook.")] = None,
+    encoding: Annotated[str, Option(help="Of the tables, if not UTF-8 or UTF-16.")] = "utf-8",
+    out: Annotated[Path | None, Option("--out", "-o", help="Save the dissection here.")] = None,
+    report: Annotated[Path | None, Option(help="Write an HTML report here.")] = None,
+    table: Annotated[
+        str | None, Option(help="Print one table: family, concept or detectors.")
+    ] = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+    csv: Csv = False,
+) -> None:
+    """Find the neurons that detect each concept, beside chance."""
+    from ncd.cli import inputs, output
+
+    inputs.check_outputs([out, report], overwrite, [source, concepts, labels])
+    output.check_choice(table, json, csv)
+    is_file = Path(concepts).is_file()
+    traits = ncd.Concepts.read(concepts, sheet=sheet, encoding=encoding) if is_file else concepts
+    acts = inputs.activations(source, labels, inputs.class_list(classes), encoding)
+    found = ncd.dissect(
+        acts,
+        traits,
+        threshold=threshold,
+        fdr=fdr,
+        method=method,
+        scale=scale,
+        min_count=min_count,
+        permutations=permutations,
+        seed=seed,
+    )
+    if out:
+        found.save(out, overwrite=overwrite)
+    if report:
+        found.report(report, overwrite=overwrite, acts=acts)
+    output.show_dissection(found, table, json, csv)
+
+
+@app.command()
+def compare(
+    dissection: Saved,
+    source: Source,
+    by: By = None,
+    labels: Labels = None,
+    classes: Classes = None,
+    reference: Annotated[
+        str | None, Option(help="What was dissected; adds the healthy band.")
+    ] = None,
+    reference_labels: Annotated[Path | None, Option(help="--labels, for --reference.")] = None,
+    draws: Annotated[int, Option(help="Healthy samples in the band.")] = 100,
+    seed: Annotated[int, Option(help="Seeds the healthy samples.")] = 0,
+    encoding: Annotated[str, Option(help="Of the label files, if not UTF-8 or UTF-16.")] = "utf-8",
+    json: Json = False,
+    csv: Csv = False,
+) -> None:
+    """Give the Dice and ANPS of groups of other inputs against a dissection."""
+    from ncd.cli import inputs, output
+
+    output.check_choice(None, json, csv)
+    found, names = ncd.load(dissection), inputs.class_list(classes)
+    acts = inputs.activations(source, labels, names, encoding, found, by)
+    healthy = (
+        inputs.activations(reference, reference_labels, names, encoding, found)
+        if reference
+        else None
+    )
+    result = ncd.compare(found, acts, by, reference=healthy, draws=draws, seed=seed)
+    output.show_comparison(result, json, csv)
+
+
+@app.command()
+def report(
+    dissection: Saved,
+    out: Annotated[Path, Option("--out", "-o", help="The HTML file to write.")] = Path(
+        "report.html"
+    ),
+    reference: Annotated[str | None, Option(help="The dissected store; adds top samples.")] = None,
+    compare: Annotated[str | None, Option(help="A store of other inputs to compare.")] = None,
+    by: By = None,
+    title: Annotated[str | None, Option(help="The page's title.")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a dissection as one HTML file."""
+    from ncd.cli import inputs
+
+    inputs.check_outputs([out], overwrite, [dissection])
+    if by and not compare:
+        raise ncd.NcdError("--by splits the store named by --compare, which is missing.")
+    found = ncd.load(dissection)
+    acts = ncd.open(reference) if reference else None
+    comparison = ncd.compare(found, ncd.open(compare), by, reference=acts) if compare else None
+    found.report(out, overwrite=overwrite, title=title, acts=acts, comparison=comparison)
+    print(f"Wrote {out}")
+
+
+@app.command()
+def plugins(json: Json = False, csv: Csv = False) -> None:
+    """List the installed views, reducers, scores and concept tables."""
+    import pandas as pd
+
+    from ncd.cli import output
+
+    rows = [
+        (seam, *each) for seam in ncd.plugins.SEAMS for each in ncd.plugins.available(seam).items()
+    ]
+    output.show(pd.DataFrame(rows, columns=["seam", "name", "source"]), json, csv)

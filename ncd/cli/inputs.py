@@ -1,0 +1,168 @@
+"""What the command line is pointed at: the user's code, arrays and label files."""
+
+import pkgutil
+import re
+import sys
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import ncd
+from ncd.errors import NcdError, listing
+from ncd.store.columns import OWN_COLUMNS
+from ncd.tables import check_target, read_rows, read_table
+from ncd.tables.rows import HEADER_ROWS
+
+_LABEL_HEADERS = ("label", "labels", "class")
+# As Python, pandas and numpy.savetxt write integers. "007" is a name.
+_INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,14})([.,]0+)?|-?[0-9]\.[0-9]+e\+[0-9]{2}")
+
+
+def named(spec: str) -> Any:
+    """The object that `module:name` or `path/file.py:name` stands for."""
+    module, _, name = spec.rpartition(":")
+    if not module or not name:
+        raise NcdError(f"Name your code as module:function or file.py:function, not {spec!r}.")
+    folder = Path(module).parent if module.endswith(".py") else Path()
+    sys.path.insert(0, str(folder.resolve()))
+    try:
+        return pkgutil.resolve_name(
+            f"{Path(module).stem}:{name}" if module.endswith(".py") else spec
+        )
+    except (ImportError, AttributeError) as error:
+        raise NcdError(f"Cannot load {spec}: {error}.") from error
+
+
+def built(spec: str) -> Any:
+    """What a named function returns. A named model or loader stands for itself."""
+    from torch import nn
+
+    found = named(spec)
+    return found() if callable(found) and not isinstance(found, nn.Module) else found
+
+
+def check_outputs(
+    outputs: Iterable[Path | None], overwrite: bool, inputs: Iterable[str | Path | None] = ()
+) -> None:
+    """Refuse, before the work, a file that could not be written after it."""
+    used = {Path(each).resolve() for each in inputs if each}
+    for path in filter(None, outputs):
+        if path.resolve() in used:
+            raise NcdError(f"{path} is named twice in this command. Name another file to write.")
+        used.add(path.resolve())
+        check_target(path, overwrite=overwrite)
+
+
+def class_list(text: str | None) -> list[str] | None:
+    """Class names from `a,b,c`, or from a file with one per line or all on one line."""
+    if text is None or "," in text:
+        return None if text is None else text.split(",")
+    rows = [list(filter(None, row.cells)) for row in read_rows(text)]
+    if len(rows) > 1 and any(len(cells) > 1 for cells in rows):
+        raise NcdError(f"{text} must list one class name per line, and nothing else.")
+    names = [name for cells in rows for name in cells]
+    if names[0].casefold() in (*_LABEL_HEADERS, "classes", "name", "names"):
+        raise NcdError(
+            f"{text} starts with {names[0]!r}, which looks like a header. List names only."
+        )
+    return names
+
+
+def activations(
+    source: str,
+    labels: Path | None,
+    classes: list[str] | None,
+    encoding: str,
+    like: "ncd.Dissection | None" = None,
+    by: str | None = None,
+) -> "ncd.Activations":
+    """Open a store, or wrap `.npy` or `.npz` arrays. A lone array is the layer of `like`."""
+    if Path(source).suffix.lower() not in (".npy", ".npz"):
+        if labels or (classes and not like):
+            raise NcdError("--labels and --classes go with .npy or .npz. A store has its own.")
+        return ncd.open(source)
+    arrays = _arrays(Path(source))
+    if Path(source).suffix.lower() == ".npy":
+        name = next(iter(like.layers)) if like and len(like.layers) == 1 else Path(source).stem
+        layers, columns = {name: arrays[""]}, {}
+    else:
+        columns = {key: array for key, array in arrays.items() if array.ndim < 2}
+        layers = {key: array for key, array in arrays.items() if key not in columns}
+    samples = next((len(array) for array in layers.values() if array.ndim), 0)
+    if not samples:
+        raise NcdError(f"{source} holds no array of samples × units.")
+    own = [columns.pop(key) for key in list(columns) if key.casefold() in _LABEL_HEADERS]
+    if labels:
+        columns |= _label_table(labels, samples, encoding)
+        own = [columns.pop("label")]
+    if len(own) != 1:
+        raise NcdError(f"Name the labels of {source} with --labels, or store them as 'labels'.")
+    groups = {}
+    if by and by not in OWN_COLUMNS:
+        matches = [name for name in columns if name == by] or [
+            n for n in columns if n.casefold() == by.casefold()
+        ]
+        if not matches:
+            raise NcdError(f"The labels have no column {by!r}. They have: {listing(columns)}.")
+        groups[by] = columns[matches[0]]
+        if (blank := np.asarray(groups[by]).astype(str) == "").any():
+            raise NcdError(f"Sample {blank.argmax()} has no {by!r}. Fill in every row.")
+    return ncd.from_arrays(layers, own[0], classes=classes, groups=groups)
+
+
+def _arrays(path: Path) -> dict[str, np.ndarray]:
+    try:
+        loaded = np.load(path, mmap_mode="r", allow_pickle=False)
+        return {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+    except OSError as error:
+        raise NcdError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise NcdError(
+            f"{path} is damaged, or holds Python objects, which are never loaded. Save plain "
+            "numbers, and text as array.astype(str)."
+        ) from error
+
+
+def _label_table(path: Path, samples: int, encoding: str) -> dict[str, Any]:
+    """The column `label`, and any others."""
+    if path.suffix.lower() == ".npy":
+        return {"label": _arrays(path)[""]}
+    rows = read_rows(path, encoding=encoding)
+    cells = [[cell for cell in row.cells if cell] for row in rows]
+    single = all(len(row) == 1 for row in cells)
+    first = [cell.casefold() for row in cells[:HEADER_ROWS] for cell in row]
+    header = next((name for name in _LABEL_HEADERS if name in first), None)
+    if single and len(rows) == samples and header is None:
+        names = [row[0] for row in cells]
+        # A header in place of a missing label would shift every row.
+        if (
+            samples > 2
+            and not _INTEGER.fullmatch(names[0])
+            and all(map(_INTEGER.fullmatch, names[1:]))
+        ):
+            raise NcdError(
+                f"{path} has {samples - 1} labels under {names[0]!r}, for {samples} samples."
+            )
+        return {"label": _integers_if_all(names)}
+    if header is None:
+        found = f"{len(rows)} lines" if single else f"the columns {listing(cells[0])}"
+        raise NcdError(
+            f"{path} has {found}, for {samples} samples. Give one label per line, or a table "
+            "with a column named 'label'."
+        )
+    table = read_table(path, columns=[header], encoding=encoding).rename(columns={header: "label"})
+    if len(table) != samples:
+        raise NcdError(f"{path} has {len(table)} rows under its header, for {samples} samples.")
+    if (blank := table["label"] == "").any():
+        raise NcdError(f"{path}: row {blank.idxmax()} has no label. Write -100 to leave it out.")
+    columns: dict[str, Any] = {str(name): column.tolist() for name, column in table.items()}
+    return columns | {"label": _integers_if_all(columns["label"])}
+
+
+def _integers_if_all(names: list[str]) -> list[Any]:
+    if all(map(_INTEGER.fullmatch, set(names))):
+        return [float(name.replace(",", ".")) for name in names]
+    return names

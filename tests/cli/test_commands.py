@@ -1,0 +1,135 @@
+import io
+import json
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import ncd
+from ncd.cli import main
+
+LAB = """
+import torch
+def model():
+    return torch.nn.Sequential(torch.nn.ReLU())
+def loader():
+    labels = torch.arange(40) % 4
+    x = torch.stack([labels < 2, labels == 9], 1).float()
+    return [(x, labels, {"speaker": ["=p"] * 20 + ["q"] * 20})]
+"""
+LABELS = np.arange(40) % 4
+NAMES = np.array(list("abcd"))[LABELS]
+DETECTOR = {"unit": 0, "family": "all", "concept": "t", "sign": 1, "score": 1}
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "cli_lab.py").write_text(LAB)
+    (tmp_path / "t.csv").write_text("class,t\na,+\nb,+\nc,-\nd,-\n")
+    np.save("x.npy", np.column_stack([LABELS < 2, LABELS * 0]))
+
+    def command(line, status=0):
+        assert main(line.split()) == status, capsys.readouterr()
+        printed = capsys.readouterr()
+        if status:
+            assert printed.out == ""
+            assert printed.err.count("\n") == 1
+        return printed.err if status else printed.out
+
+    return command
+
+
+def test_from_a_model_to_a_report(run, tmp_path):
+    assert json.loads(run("layers cli_lab:model cli_lab.py:loader --json"))[0]["shape"] == [40, 2]
+    record = "record cli_lab:model cli_lab:loader -l 0 --store run.zarr --classes a,b,c,d"
+    run(record)
+    assert "--overwrite" in run(record, 1)
+    assert json.loads(run("info run.zarr --json"))["classes"] == dict.fromkeys("abcd", 10)
+    assert "Intact" in run("verify run.zarr")
+    result = json.loads(run("dissect run.zarr t.csv --out found.ncd --json"))
+    assert result["detectors"] == [{"layer": "0", **DETECTOR}]
+    assert run("info found.ncd").strip() == repr(ncd.load("found.ncd"))
+
+    table = pd.read_csv(io.StringIO(run("compare found.ncd run.zarr --by speaker --csv")))
+    assert table.query("measure == 'dice'")[["group", "value"]].values.tolist() == [
+        ["'=p", 1],
+        ["q", 1],
+    ]
+    anps = json.loads(run("compare found.ncd run.zarr --json"))["anps"]
+    assert [row["anps"] for row in anps] == [1, None]
+    assert "healthy_low" in run("compare found.ncd run.zarr --reference run.zarr --draws 5")
+
+    run("report found.ncd --reference run.zarr --compare run.zarr --by speaker --title Mine")
+    assert "Mine" in (tmp_path / "report.html").read_text()
+    for line in ("report found.ncd", "dissect run.zarr t.csv -o found.ncd"):
+        assert "--overwrite" in run(line, 1)
+    assert "named twice" in run("dissect run.zarr t.csv --report t.csv --overwrite", 1)
+    (tmp_path / "run.zarr/0/c/0/0").write_bytes(b"")
+    assert "0/c/0/0 is truncated" in run("verify run.zarr", 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("\n".join(NAMES), ""),
+        ("My labels\n\nLabel\n" + "\n\n".join(NAMES), ""),
+        ("speaker;CLASS\r\n" + "".join(f"s;{name} \r\n" for name in NAMES), ""),
+        ("\n".join(map(str, LABELS)), "--classes a,b,c,d"),
+        ("\n".join(f"{label:.18e}" for label in LABELS), "--classes a,b,c,d"),
+    ],
+)
+def test_arrays_with_a_label_file_as_people_save_it(run, tmp_path, text, options):
+    (tmp_path / "y.txt").write_text(text)
+    printed = run(f"dissect x.npy t.csv --labels y.txt {options} --table detectors --csv")
+    assert pd.read_csv(io.StringIO(printed)).to_dict("records") == [{"layer": "x", **DETECTOR}]
+
+
+def test_an_npz_holds_layers_labels_and_groups(run):
+    np.savez("all.npz", fc=np.load("x.npy"), labels=NAMES, Half=np.arange(40) // 20)
+    run("dissect all.npz t.csv -o found.ncd")
+    rows = json.loads(run("compare found.ncd all.npz --by half --json"))["dice"]
+    assert [(row["group"], row["layer"], row["dice"]) for row in rows] == [
+        (0, "fc", 1),
+        (1, "fc", 1),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "message", "status"),
+    [
+        ("dissect", "Missing argument", 2),
+        ("disect", "No such command", 2),
+        ("dissect x.npy t.csv --threshold high", "--threshold", 2),
+        ("dissect x.npy t.csv", "--labels", 1),
+        ("dissect x.npy t.csv --labels short.txt", "39 lines, for 40 samples", 1),
+        ("dissect x.npy t.csv --labels shifted.txt", "39 labels under 'y'", 1),
+        ("dissect objects.npy t.csv --labels short.txt", "never loaded", 1),
+        ("dissect nowhere.zarr t.csv", "no store", 1),
+        ("info t.csv", "not a saved dissection", 1),
+        ("layers cli_lab:modle cli_lab:loader", "Cannot load cli_lab:modle", 1),
+        ("record cli_lab:model cli_lab:loader -l relu -o s", "no layer 'relu'", 1),
+    ],
+)
+def test_a_mistake_gets_one_line(run, tmp_path, line, message, status):
+    (tmp_path / "short.txt").write_text("\n".join(NAMES[1:]))
+    (tmp_path / "shifted.txt").write_text("\n".join(["y", *map(str, LABELS[1:])]))
+    np.save("objects.npy", np.array([[print]]))
+    assert message in run(line, status)
+
+
+def test_plugins_are_listed(run):
+    assert "ncd.analysis.scores:Auroc" in run("plugins")
+
+
+def test_the_demo_finds_detectors_that_noise_erodes_and_overwrites_nothing(run, tmp_path):
+    (tmp_path / "ncd-demo.html").write_text("mine")
+    rows = [line.split() for line in run("demo").splitlines()]
+    total = next(row for row in rows if row[:2] == ["relu2", "all"])
+    assert int(total[2]) > float(total[3])
+    dice = [float(row[1]) for row in rows if row and row[0] in ("0.00", "0.80")]
+    assert dice[0] > 0.85 > 0.6 > dice[1]
+    assert (tmp_path / "ncd-demo.html").read_text() == "mine"
+    assert "data:image" in (tmp_path / "ncd-demo-2.html").read_text()
