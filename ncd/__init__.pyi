@@ -1,6 +1,7 @@
 from . import labels as labels
 from . import plot as plot
 from . import plugins as plugins
+from . import report as report
 from . import tables as tables
 from . import testing as testing
 from ._version import __version__ as __version__

@@ -49,11 +49,6 @@ def size_text(size: float) -> str:
     return f"{size / 1000:.1f} kB"
 
 
-def cores() -> int:
-    """How many processor cores this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def _parse(size: int | str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *((?:[kmgt]i?)?)b?", str(size).strip().lower())
     total = int(float(match[1]) * _UNITS[match[2]]) if match else 0

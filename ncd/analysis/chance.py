@@ -1,6 +1,8 @@
 """Detector counts beside what random concepts get, and thresholds calibrated on those."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +12,7 @@ from ncd.analysis.detectors import ratio
 from ncd.analysis.permutations import RandomTables
 from ncd.analysis.scores import Scoring
 from ncd.progress import progress_bar
+from ncd.threads import cores, one_blas_thread
 
 BAND = (0.025, 0.975)
 _MEASURES = ("chance", "chance_low", "chance_high", "p_value")
@@ -33,37 +36,32 @@ def evidence(
     settings: Mapping[str, Any],
 ) -> xr.Dataset:
     """The thresholds, chance levels and p-values of a dissection. `scores` is neuron × concept."""
-    fdr, families = settings["fdr"], scoring.families
-    shape = (len(layers), len(families))
-    names = (*_MEASURES, "threshold", *(("best_fdr", "best_threshold") if fdr else ()))
-    per_family = {name: np.full(shape, np.nan) for name in names}
-    per_concept = {name: np.full((len(layers), len(scoring.names)), np.nan) for name in _MEASURES}
+    families = scoring.families
     tested = [
         RandomTables(scoring, f, settings["permutations"], settings["seed"]) for f in families
     ]
-    with progress_bar("Testing against chance", shape[0] * shape[1], "layers") as bar:
-        for column, (tables, concepts) in enumerate(zip(tested, families.values(), strict=True)):
-            scored = concepts.start + tables.scored
-            for row, neurons in enumerate(layers.values()):
-                threshold = settings["threshold"]
-                if fdr:
-                    found = _calibrate(tables, neurons, scores[neurons, scored], fdr)
-                    threshold = found.threshold
-                    per_family["best_fdr"][row, column] = found.best_fdr
-                    per_family["best_threshold"][row, column] = found.best_threshold
-                per_family["threshold"][row, column] = threshold
-                if len(scored) and settings["permutations"]:
-                    counts = tables.by_concept(neurons, threshold)
-                    # A threshold fitted to the real table would flatter it. For the p-value,
-                    # every table has its own, chosen by one rule from one grid.
-                    rivals = tables.by_concept(neurons, found.per_table) if fdr else counts
-                    totals = beside_chance(counts.sum(axis=1), rivals.sum(axis=1), tables.exact)
-                    for name, each in beside_chance(counts, rivals, tables.exact).items():
-                        per_concept[name][row, scored] = each
-                        per_family[name][row, column] = totals[name]
-                bar.update()
-    variables: dict[str, Any] = {name: (("layer", "family"), v) for name, v in per_family.items()}
-    variables |= {f"concept_{name}": (("layer", "concept"), v) for name, v in per_concept.items()}
+
+    def test(cell: tuple[slice, RandomTables]) -> dict[str, Any]:
+        neurons, tables = cell
+        return _test(tables, neurons, scores[neurons, tables.concepts], settings)
+
+    cells, results = list(product(layers.values(), tested)), []
+    # A calibration holds counts for every table and threshold, so those take turns.
+    with (
+        one_blas_thread(),
+        ThreadPoolExecutor(1 if settings["fdr"] else cores(), "ncd-chance") as pool,
+        progress_bar("Testing against chance", len(cells), "tests") as bar,
+    ):
+        for result in pool.map(test, cells):
+            results.append(result)
+            bar.update()
+    variables: dict[str, Any] = {}
+    for name in results[0]:
+        dims = ("layer", "concept" if name.startswith("concept_") else "family")
+        variables[name] = (
+            dims,
+            np.hstack([each[name] for each in results]).reshape(len(layers), -1),
+        )
     variables["tables"] = ("family", [len(tables) for tables in tested])
     variables["exact"] = ("family", [tables.exact for tables in tested])
     variables["smallest_p"] = ("family", [tables.smallest_p for tables in tested])
@@ -71,6 +69,27 @@ def evidence(
     return xr.Dataset(
         variables, {dim: np.array(list(each), object) for dim, each in labels.items()}
     )
+
+
+def _test(
+    tables: RandomTables, neurons: slice, scores: np.ndarray, settings: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The evidence for one layer and family."""
+    result = {"threshold": settings["threshold"]}
+    if fdr := settings["fdr"]:
+        result = _calibrate(tables, neurons, scores[:, tables.scored], fdr)._asdict()
+    own_thresholds = result.pop("per_table", None)
+    for name in _MEASURES:
+        result |= {name: np.nan, f"concept_{name}": np.full(scores.shape[1], np.nan)}
+    if len(tables.scored) and settings["permutations"]:
+        counts = tables.by_concept(neurons, result["threshold"])
+        # A threshold fitted to the real table would flatter it. For the p-value, every table
+        # has its own, chosen by one rule from one grid.
+        rivals = counts if own_thresholds is None else tables.by_concept(neurons, own_thresholds)
+        result |= beside_chance(counts.sum(axis=1), rivals.sum(axis=1), tables.exact)
+        for name, values in beside_chance(counts, rivals, tables.exact).items():
+            result[f"concept_{name}"][tables.scored] = values
+    return result
 
 
 def beside_chance(counts: np.ndarray, rivals: np.ndarray, exact: bool = False) -> dict[str, Any]:

@@ -62,5 +62,5 @@ def control_table(
     counts = np.vstack([table["detectors"], found])
     for name, values in beside_chance(counts, counts).items():
         table[name.replace("chance", "control")] = values
-    table.attrs = settings
+    table.attrs = dict(settings.items())
     return table

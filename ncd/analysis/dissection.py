@@ -15,6 +15,7 @@ from ncd import budget
 from ncd.analysis import display, saved
 from ncd.analysis.chance import beside_chance
 from ncd.analysis.detectors import detect
+from ncd.analysis.notes import notes
 from ncd.analysis.permutations import RandomTables
 from ncd.analysis.scores import Scoring
 from ncd.concepts import Concepts
@@ -23,6 +24,7 @@ from ncd.reduce.block import span_of
 from ncd.reduce.profile import representation_vectors
 from ncd.store.activations import Activations, require_activations
 from ncd.store.sources import read_cells
+from ncd.threads import one_blas_thread
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -63,7 +65,7 @@ class Dissection:
     @property
     def notes(self) -> list[str]:
         """What was left out, and what a reader should know, in sentences."""
-        return display.notes(self)
+        return notes(self)
 
     def summary(self, by: str = "family") -> pd.DataFrame:
         """Detector counts beside chance, per layer and `"family"` or per layer and `"concept"`.
@@ -109,7 +111,8 @@ class Dissection:
         for family in scoring.families:
             tables = RandomTables(scoring, family, draws, self.settings["seed"])
             for neurons in self.layers.values():
-                counts = tables.by_threshold(neurons, grid)
+                with one_blas_thread():
+                    counts = tables.by_threshold(neurons, grid)
                 cells.append(
                     {"detectors": counts[0], **beside_chance(counts, counts, tables.exact)}
                 )

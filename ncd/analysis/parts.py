@@ -14,6 +14,7 @@ from ncd.reduce.engine import Reduction, Slab
 from ncd.reduce.task import Arrangement, Job
 from ncd.store.activations import Activations
 from ncd.store.sources import TILE
+from ncd.threads import cores
 
 # Some samples, and for each its class in the dissection.
 Part = tuple[np.ndarray, np.ndarray]
@@ -55,7 +56,7 @@ class Parts:
             )
         # -1 for a class that the reference lacks.
         self.codes = (
-            pd.Index(self.labels).get_indexer(list(acts.classes)).astype(np.int16)[acts.codes]
+            pd.Index(self.labels).get_indexer(pd.Index(acts.classes)).astype(np.int16)[acts.codes]
         )
 
     def require_reference(self) -> None:
@@ -98,7 +99,7 @@ class Parts:
         self, draws: Iterable[list[Part]]
     ) -> Iterator[tuple[np.ndarray, Iterator[Slab]]]:
         """Reduce draws of some parts each, as many in a pass as the budget has room for."""
-        room = budget.budget() / (TILE * 4 * 2 * budget.cores())
+        room = budget.budget() / (TILE * 4 * 2 * cores())
         waiting: list[Part] = []
         for draw in draws:
             rows = sum(len(samples) for samples, _ in [*waiting, *draw])

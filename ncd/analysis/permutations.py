@@ -18,12 +18,13 @@ class RandomTables:
 
     Attributes:
         exact: Whether these are all the distinct tables, each once, or a random sample.
-        scored: The family's concepts that have a class on both sides.
+        concepts: The family's run of concepts.
+        scored: Which of those have a class on both sides.
     """
 
     def __init__(self, scoring: Scoring, family: str, permutations: int, seed: int) -> None:
-        self.scoring = scoring
-        sides = scoring.sides(scoring.usable, scoring.families[family])
+        self.scoring, self.concepts = scoring, scoring.families[family]
+        sides = scoring.sides(scoring.usable, self.concepts)
         self.classes, self.scored, self._present, self._absent = sides
         _, examples, kinds = np.unique(
             self._present - self._absent, axis=0, return_index=True, return_inverse=True

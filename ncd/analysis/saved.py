@@ -35,10 +35,10 @@ def write(
         raise StoreError(
             f"{path} is not a saved dissection, so it is not replaced. Name another file."
         )
-    arrays = {"concepts": concepts.matrix}
+    arrays: dict[str, Any] = {"concepts": concepts.matrix}
     described: dict[str, Any] = {}
     for group, dataset in datasets.items():
-        variables = {}
+        variables: dict[Any, Any] = {}
         for name, variable in dataset.variables.items():
             key = f"{group}_{len(variables)}"
             variables[name] = {
@@ -54,7 +54,7 @@ def write(
     table = {"classes": concepts.classes, "names": concepts.names}
     manifest = {"format": FORMAT, "datasets": described, "concepts": table, **facts}
     file = io.BytesIO()
-    text = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
+    text: Any = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
     np.savez_compressed(file, **{_MANIFEST: text}, **arrays)
     write_file(path, file.getvalue(), overwrite=overwrite)
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from ncd.analysis.detectors import chance_dice, dice_of
@@ -81,6 +82,6 @@ def _chosen(found: Dissection, layer: str, family: str) -> tuple[np.ndarray, np.
         (found.detectors["layer"] == layer) & (found.detectors["family"] == family)
     ]
     chosen = np.zeros(len(live), int)
-    concept = found.evidence.indexes["concept"].get_indexer(rows["concept"])
+    concept = found.evidence.indexes["concept"].get_indexer(pd.Index(rows["concept"]))
     chosen[rows["unit"]] = rows["sign"] * (concept + 1)
     return chosen, live

@@ -71,9 +71,9 @@ def stability(
                     again[:, neurons] += choices(scores, families.values(), thresholds) == first
             bar.update(len(counts))
     table = dissection.detectors.copy()
-    family = pd.Index(list(families)).get_indexer(table["family"])
+    family = pd.Index(list(families)).get_indexer(pd.Index(table["family"]))
     table["stability"] = again[family, _neurons(dissection)] / resamples
-    table.attrs = settings
+    table.attrs.update(settings.items())
     return table
 
 
@@ -94,7 +94,7 @@ def confirm(
         [parts.scoring.scores(parts.statistics(s, 0, counts), usable) for s in slabs]
     )
     table = dissection.detectors.copy()
-    concept = pd.Index(parts.scoring.names).get_indexer(table["concept"])
+    concept = pd.Index(parts.scoring.names).get_indexer(pd.Index(table["concept"]))
     table["held_out_score"] = scores[concept, _neurons(dissection)]
     thresholds = dissection.evidence["threshold"].to_series()
     limit = thresholds.reindex(pd.MultiIndex.from_frame(table[["layer", "family"]])).to_numpy()

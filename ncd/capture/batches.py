@@ -42,7 +42,7 @@ def read_batch(batch: Any, groups: Sequence[str]) -> Batch:
         labels, given, names = batch[key], batch, groups
         inputs = {k: v for k, v in batch.items() if k not in _LABEL_KEYS and k not in groups}
     elif isinstance(batch, tuple | list) and len(batch) in (2, 3):
-        inputs, labels, given = *batch[:2], batch[2] if len(batch) == 3 else {}
+        inputs, labels, given = batch[0], batch[1], batch[2] if len(batch) == 3 else {}
         if not isinstance(given, Mapping):
             raise NcdError(
                 "The third element of a batch must be {group name: values}, "

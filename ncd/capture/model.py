@@ -112,7 +112,7 @@ def fingerprint(value: Any, start: int = 0) -> int:
         value = plain.numpy(force=True)
     if isinstance(value, np.ndarray) and value.dtype.kind != "O":
         start = crc64.xz(repr(value.shape).encode(), start)
-        return int(crc64.xz(np.ascontiguousarray(value).reshape(-1).view(np.uint8), start))
+        return int(crc64.xz(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data, start))
     if isinstance(value, Mapping):
         value = sorted(value.items(), key=lambda pair: str(pair[0]))
     elif hasattr(value, "__dict__") and not callable(value):

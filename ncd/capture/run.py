@@ -180,7 +180,8 @@ class Run:
         }
         for what, agrees in same.items():
             if not agrees:
-                raise _other(folder, what, f"Pass the same {what} as before")
+                hint = " (seed torch, if loading leaves some random)" * (what == "weights")
+                raise _other(folder, what, f"Pass the same {what} as before{hint}")
         if None not in (then["batches"], now["batches"]) and then["batches"] != now["batches"]:
             raise _other(folder, "data (the number of batches differs)", _OTHER_DATA)
         for sums, sums_now in zip(earlier["signature"], self.plan["signature"], strict=True):

@@ -88,7 +88,7 @@ def ablate(
     merged = made.get("relabelled") or {}
     labels = [str(label) for label in dissection.profile["label"].values]
     membership, concept_names, _ = lined_up(dissection.concepts, labels)
-    place = pd.Index(labels).get_indexer([merged.get(name, name) for name in outputs])
+    place = pd.Index(labels).get_indexer(pd.Index([merged.get(name, name) for name in outputs]))
     if (place[counts > 0] < 0).all():
         raise NcdError("No label of the batches is a class of the dissection. Pass `classes`.")
     belongs = place[:, None] == np.arange(len(labels))

@@ -16,6 +16,7 @@ from ncd.reduce.block import Statistics
 from ncd.reduce.task import Arrangement, Job, NotFinite, Task
 from ncd.store.activations import Activations
 from ncd.store.sources import TILE, Source
+from ncd.threads import cores, one_blas_thread
 
 Scale = tuple[np.ndarray, np.ndarray]
 
@@ -80,7 +81,7 @@ class Reduction:
         width = TILE
         while worker_bytes(width) > free:
             width //= 2
-        workers = min(budget.cores(), free // worker_bytes(width))
+        workers = min(cores(), free // worker_bytes(width))
         # Results wait in a queue twice as long as there are workers.
         spare = (free // workers - worker_bytes(width)) // 3
         blocks = min(spare, _RESULT_BYTES) // (width * unit_bytes)
@@ -91,7 +92,7 @@ class Reduction:
         self, executor: Executor | None, scales: Mapping[str, Scale] | None = None
     ) -> Iterator[Slab]:
         """Yield the results in the order of the neurons. `scales` fixes each layer's scale."""
-        with ExitStack() as stack:
+        with one_blas_thread(), ExitStack() as stack:
             if executor is None:
                 executor = stack.enter_context(ThreadPoolExecutor(self.plan.workers, "ncd-reduce"))
                 window = 2 * self.plan.workers
@@ -120,7 +121,7 @@ class Reduction:
         """How many tasks to hand over at once."""
         if type(executor).__module__.startswith("concurrent.futures"):
             # Workers on this machine share the budget; a pool's size is not public.
-            return self.plan.workers + (self.plan.workers == budget.cores())
+            return self.plan.workers + (self.plan.workers == cores())
         return 256
 
     def _runs(self, source: Source) -> Iterator[list[tuple[int, int]]]:

@@ -48,7 +48,7 @@ def simulate(
         planted: The number of detectors per layer.
         strength: What a detector adds on its side of its concept, in units of the noise.
         class_effect: The spread of each neuron's class means, which ignore the concepts.
-        correlation: The share of the noise and of the class effects that all neurons have in common.
+        correlation: The share of the noise and class effects that all neurons have in common.
         rare_classes: How many classes have only five samples.
         signed: Whether to leave out the ReLU.
         groups: The number of values of the group `"group"`.

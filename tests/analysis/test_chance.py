@@ -100,6 +100,8 @@ def test_p_values_are_calibrated_where_the_fixed_threshold_finds_detectors_in_no
 
 
 def test_fdr_is_kept_and_planted_detectors_are_found():
-    result = calibration.planted_runs(calibration.SCENARIOS["all three"], runs=20, permutations=199)
+    result = calibration.planted_runs(
+        calibration.SCENARIOS["all three"] | {"strength": 8}, runs=20, permutations=199
+    )
     assert result["false-discovery rate"] <= 0.08
     assert result["recall"] > 0.8

@@ -152,7 +152,7 @@ def test_mismatched_activations_are_refused_or_pointed_out(found, simulated):
     ):
         with pytest.raises(ncd.NcdError, match=message):
             ncd.compare(found, ncd.from_arrays(layers, names))
-    with pytest.raises(ncd.NcdError, match="no group 'grup'. Did you mean 'group'"):
+    with pytest.raises(ncd.NcdError, match=r"no group 'grup'\. Did you mean 'group'"):
         ncd.compare(found, acts, by="grup")
     with pytest.warns(ncd.NcdWarning, match="'new'"):
         assert ncd.compare(found, acts.relabel({"class3": "new"}))["dice"].min() == 1

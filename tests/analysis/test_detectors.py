@@ -47,7 +47,7 @@ def test_equation_2_worked_on_paper():
 def test_a_neuron_keeps_its_top_concept_in_each_family_and_ties_go_by_name():
     sets = {"f:z": ["a", "b"], "f:m": ["a", "c"], "f:weak": ["b"], "g:only": ["a"]}
     found = ncd.dissect(
-        constant_classes([[1, 0, 0, 0]]), ncd.Concepts.from_sets(sets, "a b c d".split())
+        constant_classes([[1, 0, 0, 0]]), ncd.Concepts.from_sets(sets, ["a", "b", "c", "d"])
     )
     assert found.detectors["concept"].tolist() == ["f:m", "g:only"]
     assert found.embed(constant_classes([[2, 0, 0, -1]])).values[::5, 0].tolist() == [2, 0, 0, -1]

@@ -52,7 +52,22 @@ def test_resnet(real):
 
 def test_distilbert(real, tmp_path):
     name = "distilbert/distilbert-base-uncased"
-    pieces = "[PAD] [UNK] [CLS] [SEP] [MASK] the cat ##s sleep un ##furl ##ed a flag".split()
+    pieces = [
+        "[PAD]",
+        "[UNK]",
+        "[CLS]",
+        "[SEP]",
+        "[MASK]",
+        "the",
+        "cat",
+        "##s",
+        "sleep",
+        "un",
+        "##furl",
+        "##ed",
+        "a",
+        "flag",
+    ]
     model = build(
         real,
         name,

@@ -76,7 +76,8 @@ def main(folder, kills):
             except ncd.StoreError as error:
                 # Only between its two renames does a replacement leave nothing to open.
                 assert not (replacing and path.exists())
-                assert "resume=True" in str(error)
+                if "resume=True" not in str(error):
+                    raise
                 outcomes["refused"] += 1
         assert holds(record(path, 1, overwrite=replacing, resume=True), 1)
         if outcomes.total() >= kills and outcomes["refused"]:

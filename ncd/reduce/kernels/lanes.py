@@ -14,15 +14,17 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 LANES = 64
+# Untyped, since numba passes an intrinsic's first argument and its callers do not.
+intrinsic: Any = numba.extending.intrinsic
 _I32 = ir.IntType(32)
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile without the GIL, and cache on disk wherever a folder is writable."""
-    options = {"nogil": True, "error_model": "numpy"}
+    options: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
     try:
         return numba.njit(function, cache=True, **options)
     except RuntimeError:
