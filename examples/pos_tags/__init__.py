@@ -1,0 +1,1 @@
+"""A pretrained multilingual transformer, dissected by traits of parts of speech."""

@@ -1,0 +1,92 @@
+"""The Fashion-MNIST and part-of-speech examples, on tiny made-up data."""
+
+import gzip
+
+import matplotlib
+import numpy as np
+import pytest
+import torch
+
+import ncd
+from examples.fashion_mnist import __main__ as fashion
+from examples.fashion_mnist.data import read_split
+
+SENTENCE = """# text = Le chat du voisin dort
+1\tLe\t_\tDET\t_\t_\t0\t_\t_\t_
+2\tchat\t_\tNOUN\t_\t_\t0\t_\t_\t_
+3-4\tdu\t_\t_\t_\t_\t_\t_\t_\t_
+3\tde\t_\tADP\t_\t_\t0\t_\t_\t_
+4\tle\t_\tDET\t_\t_\t0\t_\t_\t_
+5\tvoisin\t_\tNOUN\t_\t_\t0\t_\t_\t_
+5.1\tghost\t_\tVERB\t_\t_\t_\t_\t_\t_
+6\tdort\t_\tVERB\t_\t_\t0\t_\t_\t_
+
+"""
+
+
+def write_idx(path, array):
+    header = np.array([0x800 + array.ndim, *array.shape], ">u4")
+    path.write_bytes(gzip.compress(header.tobytes() + array.astype("u1").tobytes()))
+
+
+def test_fashion_mnist(tmp_path, monkeypatch, capsys):
+    matplotlib.use("Agg")
+    labels = np.arange(100) % 10
+    images = np.isin(labels, [5, 7, 9])[:, None, None] * np.full((28, 28), 255)
+    for split in ("train", "t10k"):
+        write_idx(tmp_path / f"{split}-images-idx3-ubyte.gz", images)
+        write_idx(tmp_path / f"{split}-labels-idx1-ubyte.gz", labels)
+    assert torch.equal(read_split(tmp_path, "train").tensors[0][:, 0], torch.tensor(images) / 255)
+    monkeypatch.setattr(fashion, "NOISE", (0.0, 0.4))
+    fashion.main(tmp_path, tmp_path / "out", epochs=1, ablation_images=10)
+    # Only footwear differs in these images.
+    assert set(ncd.load(tmp_path / "out/dissection.ncd").detectors["concept"]) == {"footwear"}
+    assert "untrained model" in capsys.readouterr().out
+    with pytest.raises(ncd.NcdError, match="not an empty folder"):
+        fashion.main(tmp_path, tmp_path / "out")
+    write_idx(tmp_path / "t10k-images-idx3-ubyte.gz", labels)
+    with pytest.raises(ncd.NcdError, match="t10k-images"):
+        read_split(tmp_path, "t10k")
+
+
+def test_parts_of_speech(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from examples.pos_tags import __main__ as pos_tags
+    from examples.pos_tags import treebank
+
+    path = tmp_path / "tiny.conllu"
+    path.write_bytes(
+        (SENTENCE * 33).replace("\n\n", "\n \n").replace("\n", "\r\n").encode("utf-16")
+    )
+    sentences = treebank.read(path)
+    assert sentences == [(["Le", "chat", "du", "voisin", "dort"], [5, 7, -100, 7, 15])] * 33
+
+    pieces = [
+        "[PAD]",
+        "[UNK]",
+        "[CLS]",
+        "[SEP]",
+        "[MASK]",
+        "le",
+        "chat",
+        "du",
+        "voi",
+        "##sin",
+        "dort",
+    ]
+    (tmp_path / "vocab.txt").write_text("\n".join(pieces))
+    sizes = {
+        "hidden_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "intermediate_size": 8,
+    }
+    transformers.BertModel(
+        transformers.BertConfig(vocab_size=len(pieces), **sizes)
+    ).save_pretrained(tmp_path)
+    pos_tags.main(
+        path, str(tmp_path), ["encoder.layer.0.intermediate"], tmp_path / "out", sentences=33
+    )
+    counts = ncd.load(tmp_path / "out/dissection.ncd").profile["counts"].to_series()
+    assert counts[counts > 0].to_dict() == {"DET": 22, "NOUN": 44, "VERB": 22}
+    assert "Le chat du [voisin] dort" in (tmp_path / "out/report.html").read_text()
