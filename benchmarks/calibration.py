@@ -30,7 +30,7 @@ def null_runs(
     rows = []
     for seed in range(runs):
         simulation = ncd.testing.simulate(**scenario, planted=0, seed=seed)
-        options = {"method": method, "permutations": permutations, "seed": seed}
+        options: dict[str, Any] = {"method": method, "permutations": permutations, "seed": seed}
         fixed = ncd.dissect(
             simulation.acts, simulation.concepts, threshold=_THRESHOLDS[method], **options
         )
@@ -52,7 +52,7 @@ def planted_runs(
     """The mean share of false detectors, and of planted ones found, with `fdr=0.05`."""
     false, recalled = [], []
     for seed in range(runs):
-        simulation = ncd.testing.simulate(**scenario, planted=30, strength=8, seed=seed)
+        simulation = ncd.testing.simulate(**scenario, planted=30, seed=seed)
         found = ncd.dissect(
             simulation.acts,
             simulation.concepts,
@@ -68,11 +68,13 @@ def planted_runs(
 
 
 def main(runs: int = 500, method: str = "median_contrast") -> None:
-    """Print, per scenario, the results of `runs` null runs and of as many with planted detectors."""
-    table = {
-        name: null_runs(scenario, runs, method=method) | planted_runs(scenario, runs, method=method)
-        for name, scenario in SCENARIOS.items()
-    }
+    """Print each scenario's `runs` null runs, and a fifth as many per strength of detector."""
+    table = {}
+    for name, scenario in SCENARIOS.items():
+        table[name] = null_runs(scenario, runs, method=method)
+        for strength in (4, 6, 8):
+            results = planted_runs(scenario | {"strength": strength}, runs // 5, method=method)
+            table[name] |= {f"{key}, strength {strength}": value for key, value in results.items()}
     print(pd.DataFrame(table).round(3).to_string())
 
 
