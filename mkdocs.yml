@@ -1,0 +1,40 @@
+site_name: ncd
+site_description: Concept detectors in neural classifiers
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+markdown_extensions:
+  - pymdownx.superfences
+  - toc: {permalink: true}
+validation:
+  omitted_files: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_source: false
+            separate_signature: true
+            docstring_options: {returns_multiple_items: false}
+nav:
+  - Getting started: index.md
+  - Guides:
+      - Dissect your own model: models.md
+      - Concept tables: concepts.md
+      - Can I trust these detectors?: trust.md
+      - Comparing groups: comparing.md
+      - Plots and the report: plots-and-report.md
+      - The command line: command-line.md
+      - Writing a plugin: plugins.md
+      - Scale: scale.md
+      - Examples: examples.md
+  - Reference:
+      - The method: method.md
+      - Stored formats: format.md
+      - Performance: performance.md
+      - API: api.md
