@@ -7,15 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from fastcrc import crc64
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
+from ncd.capture.fingerprints import fingerprint
 from ncd.errors import NcdError
 
 Forward = Callable[[Any, Any], Any]
-
-_NUMPY_TYPES = {torch.float32, torch.float64, torch.int32, torch.int64, torch.complex64}
 
 
 class Runner:
@@ -96,42 +94,6 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
         items = [map_tensors(each, change) for each in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     return value
-
-
-def fingerprint(value: Any, start: int = 0) -> int:
-    """A checksum of nested tensors, arrays, text and numbers."""
-    if isinstance(value, torch.Tensor):
-        if value.is_nested:
-            return fingerprint(value.unbind(), start)
-        if value.is_meta or nn.parameter.is_lazy(value):
-            return start
-        plain = value.dequantize() if value.is_quantized else value
-        plain = plain if plain.layout == torch.strided else plain.to_dense()
-        if plain.dtype not in _NUMPY_TYPES:
-            plain = plain.float()
-        value = plain.numpy(force=True)
-    if isinstance(value, np.ndarray) and value.dtype.kind != "O":
-        start = crc64.xz(repr(value.shape).encode(), start)
-        return int(crc64.xz(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data, start))
-    if isinstance(value, Mapping):
-        value = sorted(value.items(), key=lambda pair: str(pair[0]))
-    elif hasattr(value, "__dict__") and not callable(value):
-        value = [vars(value)] if hasattr(value, "__dataclass_fields__") else _tensors_in(value)
-    if isinstance(value, list | tuple | np.ndarray):
-        for each in value:
-            start = fingerprint(each, start)
-        return start
-    return int(crc64.xz(repr(value).encode(), start)) if np.isscalar(value) else start
-
-
-def _tensors_in(holder: Any) -> Any:
-    """What can be told of an object of the user's own type, such as an image or a graph."""
-    if isinstance(holder, tuple | list | str):
-        return holder
-    if hasattr(holder, "__array_interface__"):
-        return [np.asarray(holder)]
-    held = holder.to_dict() if hasattr(holder, "to_dict") else vars(holder)
-    return [each for each in held.values() if isinstance(each, torch.Tensor | np.ndarray | str)]
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:

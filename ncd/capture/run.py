@@ -13,8 +13,8 @@ from ncd._version import __version__
 from ncd.budget import size_text
 from ncd.capture.batches import Batch
 from ncd.capture.courier import Courier
+from ncd.capture.fingerprints import fingerprint
 from ncd.capture.items import Items
-from ncd.capture.model import fingerprint
 from ncd.capture.outputs import Leaf
 from ncd.capture.padding import PaddingCheck
 from ncd.capture.samples import Samples
@@ -25,7 +25,7 @@ from ncd.store import columns
 from ncd.store.folders import Folder
 from ncd.store.journal import Columns
 from ncd.store.manifest import PROGRESS, Manifest
-from ncd.store.writer import Writer, disk_bytes, plan_store
+from ncd.store.writer import Writer, data_checksum, disk_bytes, plan_store
 
 logger = logging.getLogger("ncd")
 
@@ -76,10 +76,8 @@ class Run:
         if earlier:
             self._check_same_run(folder, earlier)
         if earlier and earlier["finished"]:
-            whole = 0
-            for batch in chain([self._first], self._rest):
-                whole = fingerprint(_fingerprint(batch), whole)
-            if f"{whole:016x}" != earlier["data"]:
+            marks = map(_fingerprint, chain([self._first], self._rest))
+            if data_checksum(marks) != earlier["data"]:
                 raise _other(folder, "data", _OTHER_DATA)
             folder.child(PROGRESS).remove()
             return
@@ -92,14 +90,14 @@ class Run:
             title = "Recording" + (f" about {size_text(needed)}" if needed else "")
             logger.info("%s to %s", title, folder)
             with progress_bar(title, self.items.count(), "batches") as bar:
-                writer.finish(self._write_batches(writer, bar))
+                self._write_batches(writer, bar)
+                writer.finish()
 
-    def _write_batches(self, writer: Writer, bar: Any) -> str:
+    def _write_batches(self, writer: Writer, bar: Any) -> None:
         courier, done, done_rows = Courier(writer), list(writer.batches), writer.rows
-        whole = index = 0
+        index = 0
         for index, batch in enumerate(chain([self._first], self._rest)):
             mark = _fingerprint(batch) if writer.resumable else 0
-            whole = fingerprint(mark, whole)
             numbers = self.items.numbers(len(batch.labels)) if index else np.empty(0)
             skip = 0
             if index < len(done):
@@ -121,7 +119,6 @@ class Run:
         courier.drain()
         if index + 1 < len(done):
             raise _other(writer.folder, "data (there were more batches)", _OTHER_DATA)
-        return f"{whole:016x}"
 
     def _forward(
         self, batch: Batch, numbers: np.ndarray, courier: Courier | None, skip: int

@@ -94,7 +94,7 @@ def _copy_in(store: RemoteFolder, old_entries: list[str]) -> None:
     for name in set(store.names()) - {ROOT}:
         store.child(name).remove()
     for key in sorted(draft.keys(), key=lambda key: key == ROOT):
-        store.write(key, [draft.read(key)])
+        store.write(key, draft.read(key))
     draft.child(ROOT).remove()
     draft.remove()
 

@@ -69,7 +69,7 @@ def finish_store(folder: Folder, plan: Manifest, bands: Callable[[], Iterable[Co
     def write_out(keys: list[str]) -> None:
         for key in keys:
             data = files[key].to_bytes()
-            folder.write(key, [data])
+            folder.write(key, data)
             checksums[key] = manifest.checksum(data)
 
     write_out([key for key in files if key != ROOT])
@@ -90,7 +90,7 @@ def finish_store(folder: Folder, plan: Manifest, bands: Callable[[], Iterable[Co
         # changes, so it cannot go stale.
         warnings.filterwarnings("ignore", "Consolidated metadata")
         zarr.consolidate_metadata(root.store)
-    folder.write(ROOT, [files[ROOT].to_bytes()])
+    folder.write(ROOT, files[ROOT].to_bytes())
 
 
 def _in_chunks(bands: Iterable[Columns], count: int) -> Iterator[Columns]:

@@ -2,8 +2,8 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -48,14 +48,18 @@ class LocalFolder:
             file.seek(offset)
             return file.readinto(buffer.data)
 
-    def write(self, key: str, pieces: Iterable[Any]) -> None:
-        """Write a file from its pieces."""
+    def write(self, key: str, data: bytes | memoryview) -> None:
+        """Write a whole file."""
         target = self.path / key
         target.parent.mkdir(parents=True, exist_ok=True)
         draft = target.with_name(target.name + ".tmp")
         try:
             with draft.open("wb") as file:
-                file.writelines(pieces)
+                if len(data) > 2**20 and hasattr(os, "posix_fallocate"):
+                    # Reserving the space makes the write faster. Any real fault shows below.
+                    with suppress(OSError):
+                        os.posix_fallocate(file.fileno(), 0, len(data))
+                file.write(data)
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
@@ -116,12 +120,12 @@ class RemoteFolder:
         buffer[: len(data)] = np.frombuffer(data, np.uint8)
         return len(data)
 
-    def write(self, key: str, pieces: Iterable[Any]) -> None:
+    def write(self, key: str, data: bytes | memoryview) -> None:
         """See `LocalFolder`."""
         target = f"{self.path}/{key}"
         if "s3" not in self.fs.protocol:  # S3 has no folders, and s3fs would create a bucket
             self.fs.makedirs(target.rpartition("/")[0], exist_ok=True)
-        self.fs.pipe_file(target, b"".join(pieces))
+        self.fs.pipe_file(target, bytes(data))
 
     def remove(self) -> None:
         """See `LocalFolder`."""

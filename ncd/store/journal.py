@@ -1,19 +1,20 @@
 """What an unfinished recording has done so far, kept in its `progress` folder.
 
 A band's entry is written after its shards, so the entries say which rows are safe. The rows of
-a band that is not full yet are saved now and then as the tail.
+a band that is not full yet are saved now and then as the tail. An entry is a checksum, a line of
+JSON that describes its arrays, and their bytes.
 """
 
-import io
+import json
+import math
 import uuid
-import zipfile
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ncd.errors import StoreError
 from ncd.store.folders import Folder, RemoteFolder
-from ncd.store.manifest import PROGRESS
+from ncd.store.manifest import PROGRESS, checksum
 
 Columns = dict[str, np.ndarray]
 
@@ -37,7 +38,7 @@ class Journal:
         # A URL has no lock: the latest writer leaves its mark, and an earlier one then stops.
         self._mark = uuid.uuid4().hex.encode() if isinstance(store, RemoteFolder) else None
         if self._mark:
-            self.folder.write("writer", [self._mark])
+            self.folder.write("writer", self._mark)
 
     def check_sole_writer(self) -> None:
         """Stop if another writer has taken the store over."""
@@ -48,29 +49,37 @@ class Journal:
 
     def write(self, entry: Entry) -> None:
         """Save an entry, as the tail if it holds values."""
-        file = io.BytesIO()
-        batches = np.array(entry.batches, np.uint64).reshape(-1, 2)
-        columns = [entry.columns[name] for name in self.columns]
-        np.savez(file, entry.band, batches, *columns, *entry.values)
-        self.folder.write("tail.npz" if entry.values else f"{entry.band}.npz", [file.getbuffer()])
+        batches = np.array(entry.batches, "<u8").reshape(-1, 2)
+        arrays = [batches, *(entry.columns[name] for name in self.columns), *entry.values]
+        header = json.dumps([entry.band, [(each.dtype.str, each.shape) for each in arrays]])
+        body = b"".join([header.encode(), b"\n", *(each.tobytes() for each in arrays)])
+        self.folder.write(
+            "tail" if entry.values else str(entry.band), checksum(body).encode() + body
+        )
 
     def read(self, band: int, *, tail: bool = False) -> Entry | None:
         """A band's entry, or None if it is missing or damaged."""
         try:
-            data = self.folder.read("tail.npz" if tail else f"{band}.npz")
-            with np.load(io.BytesIO(data), allow_pickle=False) as file:
-                stored_band, batches, *arrays = (file[name] for name in file.files)
-        except (FileNotFoundError, zipfile.BadZipFile, ValueError, EOFError):
+            data = self.folder.read("tail" if tail else str(band))
+        except FileNotFoundError:
             return None
-        if stored_band != band:
+        if data[:16] != checksum(memoryview(data)[16:]).encode():
             return None
-        columns = dict(zip(self.columns, arrays, strict=False))
-        return Entry(band, columns, list(map(tuple, batches.tolist())), arrays[len(columns) :])
+        offset = data.index(b"\n") + 1
+        stored_band, layout = json.loads(data[16:offset])
+        arrays = []
+        for dtype, shape in layout:
+            arrays.append(np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape))
+            offset += arrays[-1].nbytes
+        batches, *rest = arrays
+        columns = dict(zip(self.columns, rest, strict=False))
+        entry = Entry(band, columns, list(map(tuple, batches.tolist())), rest[len(columns) :])
+        return entry if stored_band == band else None
 
     def forget_from(self, band: int) -> None:
         """Delete the entries from `band` on, whose shards are to be written again."""
         for name in self.folder.names():
-            if name.removesuffix(".npz").isdigit() and int(name.removesuffix(".npz")) >= band:
+            if name.isdigit() and int(name) >= band:
                 self.folder.child(name).remove()
 
 

@@ -31,7 +31,7 @@ def attributes(manifest: Manifest) -> dict[str, Any]:
 def write(folder: Folder, manifest: Manifest) -> None:
     """Write a root group that holds only the manifest."""
     group = {"zarr_format": 3, "node_type": "group", "attributes": attributes(manifest)}
-    folder.write(ROOT, [json.dumps(group, indent=1).encode()])
+    folder.write(ROOT, json.dumps(group, indent=1).encode())
 
 
 def read(folder: Folder) -> Manifest | None:

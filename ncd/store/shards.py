@@ -51,14 +51,22 @@ class Geometry:
         """The file of a band."""
         return f"{self.array}/c/{band}/0"
 
-    def encode(self, tiles: np.ndarray) -> Iterator[Any]:
-        """The pieces of the shard for `tiles`, whose shape is `(tile, row, unit)`."""
-        for tile in tiles:
-            data = tile[: self.band_rows].reshape(-1).view(np.uint8)
-            crc = _crc(data)
-            yield data.data
-            yield crc
-        yield self.index
+    def new_shard(self) -> np.ndarray:
+        """Room for a shard's bytes."""
+        return np.empty(self.tiles * self.chunk_bytes + len(self.index), np.uint8)
+
+    def tiles_in(self, shard: np.ndarray) -> np.ndarray:
+        """A shard's values, as a view `(tile, row, unit)`."""
+        strides = (self.chunk_bytes, self.tile * FLOAT.itemsize, FLOAT.itemsize)
+        return np.ndarray((self.tiles, self.band_rows, self.tile), FLOAT, shard, 0, strides)
+
+    def write(self, folder: Folder, band: int, shard: np.ndarray) -> None:
+        """Add the checksums and the index to a shard's values, and write it."""
+        data = shard.data
+        for end in range(self.chunk_bytes, (self.tiles + 1) * self.chunk_bytes, self.chunk_bytes):
+            data[end - 4 : end] = _crc(data[end - self.chunk_bytes : end - 4])
+        data[-len(self.index) :] = self.index
+        folder.write(self.key(band), data)
 
     def new_buffer(self) -> np.ndarray:
         """Room for `read`: a chunk, the index, and a byte that shows a file to be too long."""

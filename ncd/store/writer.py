@@ -80,7 +80,7 @@ class _LayerBuffer:
         self.writer, self.geometry = writer, geometry
         self.band, self.filled = 0, 0
         self.writing: deque[tuple[Future[None], np.ndarray]] = deque()
-        self.tiles = self._new_tiles()
+        self._use(geometry.new_shard())
 
     def add(self, values: np.ndarray) -> None:
         tile, height = self.geometry.tile, self.geometry.band_rows
@@ -96,21 +96,29 @@ class _LayerBuffer:
                 self.flush()
 
     def flush(self) -> None:
-        self.tiles[:, self.filled : self.geometry.band_rows] = np.nan
-        pieces = self.geometry.encode(self.tiles)
-        self.writing.append((self.writer.write(self.geometry.key(self.band), pieces), self.tiles))
+        self.tiles[:, self.filled :] = np.nan
+        written = self.writer.submit(self.geometry.write, self.writer.folder, self.band, self.shard)
+        self.writing.append((written, self.shard))
         self.band, self.filled = self.band + 1, 0
         if len(self.writing) == _BUFFERS or self.writing[0][0].done():
-            written, self.tiles = self.writing.popleft()
+            written, free = self.writing.popleft()
             written.result()
+            self._use(free)
         else:
-            self.tiles = self._new_tiles()
+            self._use(self.geometry.new_shard())
+
+    def shrink(self) -> None:
+        """Make the only band of a small recording no taller than its rows."""
+        values = self.tiles[:, : self.filled]
+        self.geometry = replace(self.geometry, band_rows=self.filled)
+        self._use(self.geometry.new_shard())
+        self.tiles[:] = values
 
     def rows(self, count: int) -> np.ndarray:
         return np.hstack(list(self.tiles[:, :count]))[:, : self.geometry.units]
 
-    def _new_tiles(self) -> np.ndarray:
-        return np.empty((self.geometry.tiles, self.geometry.band_rows, self.geometry.tile), FLOAT)
+    def _use(self, shard: np.ndarray) -> None:
+        self.shard, self.tiles = shard, self.geometry.tiles_in(shard)
 
 
 class Writer:
@@ -172,18 +180,15 @@ class Writer:
         elif self.resumable and time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS:
             self._checkpoint()
 
-    def write(self, key: str, pieces: Iterable[Any]) -> Future[None]:
-        """Write a file in the background."""
-        return self._submit([], self.folder.write, key, pieces)
-
-    def finish(self, fingerprint: str) -> None:
+    def finish(self) -> None:
         """Write the last band and the sample columns, and then mark the store as finished."""
         if not self.rows:
             raise NcdError("There is no labelled sample: every label is negative or masked.")
         height = min(self.rows, self.band_rows)
         for layer in self.layers.values():
+            if height < self.band_rows:
+                layer.shrink()
             if layer.filled:
-                layer.geometry = replace(layer.geometry, band_rows=height)
                 layer.flush()
         self._wait()
 
@@ -195,7 +200,8 @@ class Writer:
             if self.rows % self.band_rows:
                 yield joined(self._columns)
 
-        done = self.plan | {"band_rows": height, "rows": self.rows, "data": fingerprint}
+        data = data_checksum(mark for mark, _ in self.batches)
+        done = self.plan | {"band_rows": height, "rows": self.rows, "data": data}
         with reported("write", self.folder, _RESUME):
             self.journal.check_sole_writer()
             finish_store(self.folder, done, bands)
@@ -208,7 +214,7 @@ class Writer:
             band = {name: values[: self.band_rows] for name, values in columns.items()}
             columns = {name: values[self.band_rows :] for name, values in columns.items()}
             entry = Entry(self._band, band, self.batches[self._journalled :])
-            self._submit(list(self._jobs), self.journal.write, entry)
+            self.submit(self.journal.write, entry, after=list(self._jobs))
             self._band, self._journalled, self._columns = (
                 self._band + 1,
                 len(self.batches),
@@ -227,10 +233,12 @@ class Writer:
                 self._band, joined(self._columns), self.batches[self._journalled :], values
             )
             self._wait()
-            self._submit([], self.journal.write, tail)
+            self.submit(self.journal.write, tail)
         self._saved_at = time.monotonic()
 
-    def _submit(self, after: list[Future[None]], action: Any, *args: Any) -> Future[None]:
+    def submit(self, action: Any, *args: Any, after: Iterable[Future[None]] = ()) -> Future[None]:
+        """Write in the background, once the jobs `after` have succeeded."""
+
         def run() -> None:
             for earlier in after:
                 earlier.result()
@@ -263,7 +271,7 @@ class Writer:
             self._columns, self.batches = [tail.columns], self.batches + tail.batches
             self.rows += len(tail.columns["label"])
         else:
-            self.journal.folder.child("tail.npz").remove()
+            self.journal.folder.child("tail").remove()
 
     def _intact(self, band: int) -> bool:
         try:
@@ -272,6 +280,11 @@ class Writer:
         except StoreError:
             return False
         return True
+
+
+def data_checksum(fingerprints: Iterable[int]) -> str:
+    """One checksum of all the batches."""
+    return manifest.checksum(np.fromiter(fingerprints, "<u8").tobytes())
 
 
 def disk_bytes(plan: Manifest, rows: float) -> float:

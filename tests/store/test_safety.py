@@ -73,7 +73,7 @@ def test_resume_skips_finished_work_and_ends_whole(tmp_path, after):
     assert not (path / "progress").exists()
 
 
-@pytest.mark.parametrize("file", ["0/c/1/0", "progress/1.npz", "progress/tail.npz"])
+@pytest.mark.parametrize("file", ["0/c/1/0", "progress/1", "progress/tail"])
 def test_resume_writes_damaged_work_again(tmp_path, file):
     path = interrupted(tmp_path / "run.zarr")
     (path / file).write_bytes((path / file).read_bytes()[:-9])
@@ -201,10 +201,10 @@ def test_a_second_writer_is_refused(tmp_path):
 def test_a_full_disk_is_an_error_and_can_be_resumed(tmp_path, files):
     room, write = iter(range(files)), LocalFolder.write
 
-    def limited(folder, key, pieces):
+    def limited(folder, key, data):
         if next(room, None) is None:
             raise OSError(errno.ENOSPC, "No space left on device")
-        write(folder, key, pieces)
+        write(folder, key, data)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(LocalFolder, "write", limited)
