@@ -1,7 +1,9 @@
-"""Checks of the numbers that users pass as settings."""
+"""Checks of the values that users pass as settings."""
 
 import math
+from collections.abc import Iterable
 from numbers import Integral, Real
+from typing import Any
 
 from ncd.errors import NcdError
 
@@ -30,3 +32,10 @@ def non_negative(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
         raise NcdError(f"`{name}` must be a number of 0 or more, not {value!r}.")
     return float(value)
+
+
+def as_list(value: Any) -> list[Any]:
+    """Several values as a list, one as a list of one, and None as an empty list."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]

@@ -18,10 +18,10 @@ def class_name(value: object) -> str:
 
 def class_names(values: Iterable[object]) -> tuple[str, ...]:
     """Spell a list of classes, which must be distinct and not empty."""
-    if isinstance(values, str | set | frozenset | dict):
+    if isinstance(values, str | set | frozenset | dict) or not isinstance(values, Iterable):
         raise NcdError(
             f"`classes` must be a list of names in the order of the integer labels, "
-            f"not a {type(values).__name__}."
+            f"not {values!r:.60}."
         )
     names = tuple(map(class_name, values.tolist() if hasattr(values, "tolist") else values))
     check_class_count(len(names))

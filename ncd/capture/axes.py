@@ -3,6 +3,8 @@
 A convolution puts units on axis 1, a linear map on the last axis, and a recurrent or attention
 layer says where its items are. These facts are followed through transposes and through
 operations that keep the axes in place. What is not known stays unknown, and is never guessed.
+
+Each tensor's origins are followed too: the inputs that it descends from.
 """
 
 import re
@@ -31,6 +33,11 @@ _MIXING = re.compile(
     "einsum|tensordot|matmul|bmm|reshape|view|flatten|permute|transpose|swap|move|rot90|fold|"
     "shuffle|attention|stack|fft|_like|new_"
 )
+_REORDERING = {"index_select", "gather", "take_along_dim", "flip", "roll", "sort"}
+
+# Among a tensor's origins: it came through an operation that may reorder the items, or through
+# attention with a padding mask.
+REORDERED, MASKED = "<reordered>", "<masked>"
 
 
 class AxisTracer(TorchFunctionMode):
@@ -39,24 +46,33 @@ class AxisTracer(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._known = WeakIdKeyDictionary()
+        self.marks: set[str] = set()
 
-    def axes(self, tensor: torch.Tensor) -> Axes:
-        """What is known of a tensor."""
-        found: Axes = self._known.get(tensor, Axes())
+    def known(self, tensor: torch.Tensor) -> tuple[Axes, frozenset[str]]:
+        """A tensor's axes and origins."""
+        found: tuple[Axes, frozenset[str]] = self._known.get(tensor, (Axes(), frozenset()))
         return found
 
-    def note(self, tensor: torch.Tensor, axes: Axes) -> None:
+    def note(self, tensor: torch.Tensor, axes: Axes, origins: frozenset[str]) -> None:
         """State what is known of a tensor."""
-        self._known[tensor] = axes
+        self._known[tensor] = (axes, origins)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        sources = [_Source.of(each, self.axes(each)) for each in _tensors([args, kwargs])]
+        name, tensors = getattr(func, "__name__", ""), list(_tensors([args, kwargs]))
+        known = [self.known(each) for each in tensors]
+        sources = [_Source.of(each, axes) for each, (axes, _) in zip(tensors, known, strict=True)]
+        origins = frozenset().union(*(own for _, own in known))
+        indexed = name == "__getitem__" and len(tensors) > 1
+        if (indexed or name in _REORDERING) and known and known[0][1]:
+            origins |= {REORDERED}
+        if (kwargs or {}).get("key_padding_mask") is not None:
+            origins |= {MASKED}
+        self.marks |= origins & {REORDERED, MASKED}
         result = func(*args, **(kwargs or {}))
-        name = getattr(func, "__name__", "")
-        for index, tensor in enumerate(_tensors(result)):
-            self._known[tensor] = _axes_of(name, args, sources, tensor, index)
+        for index, tensor in enumerate(_tensors(args[:1] if name == "__setitem__" else result)):
+            self.note(tensor, _axes_of(name, args, sources, tensor, index), origins)
         return result
 
 
@@ -78,7 +94,9 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
         if (
             value.layout == torch.strided
             and not value.is_nested
-            and not hasattr(value, "materialize")
+            and not torch.nn.parameter.is_lazy(value)
+            and torch._C._has_storage(value)
+            and not torch._C._functorch.is_functorch_wrapped_tensor(value)
         ):
             yield value
     elif isinstance(value, list | tuple | Mapping):
@@ -108,8 +126,8 @@ def _axes_of(
     if _MIXING.search(name):
         return Axes()
     item, unit = (_kept(sources, role, result, name) for role in range(2))
-    if unit is None and name in _NORMS and len(args[1]) == 1:
-        unit = last
+    if name in _NORMS and len(args) > 1 and len(args[1]) == 1:
+        unit = last if unit in (None, last) else None
     if unit is None and last > 2 and _SPATIAL.fullmatch(name):
         unit = 1
     return Axes(item, unit) if item != unit else Axes()

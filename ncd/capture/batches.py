@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
-from ncd.capture.outputs import is_ragged, padded
+from ncd.capture.outputs import is_ragged, like, padded
 from ncd.errors import NcdError, listing, unknown
 from ncd.labels import DROP
 from ncd.store import columns
 
 POSITION_MASK = "position_mask"
+_MASKS = (POSITION_MASK, "attention_mask", "src_key_padding_mask")
 _LABEL_KEYS = ("labels", "label")
 
 
@@ -33,14 +34,17 @@ class Batch:
     mask_name: str = ""
 
 
-def read_batch(batch: Any, groups: Sequence[str]) -> Batch:
-    """Split a tuple or a mapping, as `ncd.record` describes them."""
+def read_batch(batch: Any, groups: Sequence[str], keywords: Sequence[str] = ()) -> Batch:
+    """Split a tuple or a mapping, as `ncd.record` describes them.
+
+    `keywords` are the model's parameters, by which a mask is known among positional inputs.
+    """
     if isinstance(batch, Mapping):
         key = next((key for key in _LABEL_KEYS if key in batch), None)
         if key is None:
             raise NcdError(f"A batch needs the key 'labels' or 'label'. It has: {listing(batch)}.")
         labels, given, names = batch[key], batch, groups
-        inputs = {k: v for k, v in batch.items() if k not in _LABEL_KEYS and k not in groups}
+        inputs = _without(batch, *_LABEL_KEYS, *groups)
     elif isinstance(batch, tuple | list) and len(batch) in (2, 3):
         inputs, labels, given = batch[0], batch[1], batch[2] if len(batch) == 3 else {}
         if not isinstance(given, Mapping):
@@ -48,7 +52,10 @@ def read_batch(batch: Any, groups: Sequence[str]) -> Batch:
                 "The third element of a batch must be {group name: values}, "
                 f"not {type(given).__name__}."
             )
-        names = groups or list(given)
+        names = groups or [name for name in given if name != POSITION_MASK]
+        if type(inputs) in (tuple, list) and len(inputs) <= len(keywords):
+            named = dict(zip(keywords, inputs, strict=False))
+            inputs = named if named.keys() & set(_MASKS) else inputs
     else:
         size = f" of {len(batch)}" if isinstance(batch, tuple | list) else ""
         raise NcdError(
@@ -72,16 +79,18 @@ def read_batch(batch: Any, groups: Sequence[str]) -> Batch:
             )
     if isinstance(inputs, Mapping):
         found.mask, found.mask_name = padding_mask(inputs)
-        found.inputs = {key: value for key, value in inputs.items() if key != POSITION_MASK}
+        found.inputs = _without(inputs, POSITION_MASK)
     elif is_ragged(inputs):
         found.mask = padded(inputs)[1]
+    if POSITION_MASK in given:
+        found.mask, found.mask_name = padding_mask(given)
     return found
 
 
 def inputs_of(batch: Any) -> Any:
     """The inputs of a batch that may have no labels, or be bare inputs."""
     if isinstance(batch, Mapping):
-        return {k: v for k, v in batch.items() if k not in (*_LABEL_KEYS, POSITION_MASK)}
+        return _without(batch, *_LABEL_KEYS, POSITION_MASK)
     if isinstance(batch, tuple | list) and not isinstance(batch, PackedSequence) and batch:
         return inputs_of(batch[0]) if isinstance(batch[0], Mapping) else batch[0]
     return batch
@@ -89,7 +98,7 @@ def inputs_of(batch: Any) -> Any:
 
 def padding_mask(inputs: Mapping[str, Any]) -> tuple[torch.Tensor | None, str]:
     """The inputs' mask of real positions, and its key."""
-    for key in (POSITION_MASK, "attention_mask", "src_key_padding_mask"):
+    for key in _MASKS:
         if inputs.get(key) is None:
             continue
         mask = torch.as_tensor(inputs[key])
@@ -102,6 +111,10 @@ def padding_mask(inputs: Mapping[str, Any]) -> tuple[torch.Tensor | None, str]:
             )
         return mask != 0, key
     return None, ""
+
+
+def _without(mapping: Mapping[str, Any], *keys: str) -> Mapping[str, Any]:
+    return like(mapping, {key: value for key, value in mapping.items() if key not in keys})
 
 
 def _labels(values: Any) -> np.ndarray:

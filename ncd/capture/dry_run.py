@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 from ncd.capture.axes import Axes, AxisTracer
-from ncd.capture.model import Runner
-from ncd.capture.outputs import Path, arguments, is_ragged, leaves, padded
+from ncd.capture.model import Runner, map_tensors
+from ncd.capture.outputs import Path, arguments, children, is_ragged, leaves, padded
+from ncd.capture.state import state_kept
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Seen:
 
     shape: tuple[int, ...]
     axes: Axes
+    origins: frozenset[str]
     signed: bool | None
 
 
@@ -41,8 +43,11 @@ def dry_run(
     items: int | None = None,
     *,
     signs: bool = False,
-) -> Calls:
-    """Run the model once, and list the calls of each module's `"input"` and `"output"`."""
+) -> tuple[Calls, set[str]]:
+    """Run the model once, and list the calls of each module's `"input"` and `"output"`.
+
+    Also returns the tracer's marks that the pass met anywhere.
+    """
     tracer = AxisTracer()
     calls: Calls = {}
     steps = iter(range(2**62))
@@ -52,14 +57,19 @@ def dry_run(
         tensors = {}
         for path, leaf in leaves(value):
             tensor: Any = padded(leaf)[0] if is_ragged(leaf) else leaf
-            axes = Axes(0, tensor.ndim - 1) if is_ragged(leaf) else tracer.axes(tensor)
+            axes, origins = tracer.known(tensor)
+            axes = Axes(0, tensor.ndim - 1) if is_ragged(leaf) else axes
             signed = bool((tensor < 0).any()) if signs and not tensor.is_complex() else None
-            tensors[path] = Seen(tuple(tensor.shape), axes, signed)
+            tensors[path] = Seen(tuple(tensor.shape), axes, origins, signed)
         calls.setdefault((module, side), []).append(Call(next(steps), tensors))
 
     prepared = runner.prepared(inputs, copy=True)
-    _note_item_axes(tracer, prepared, items)
-    with ExitStack() as stack:
+    for path, tensor in leaves(prepared):
+        if isinstance(tensor, torch.Tensor) and not tensor.is_nested:
+            tracer.note(
+                tensor, Axes(item_axis(tensor, prepared, items)), frozenset(path[:1] or "0")
+            )
+    with state_kept(runner.model), ExitStack() as stack:
         for module in set(modules):
             if not isinstance(module, torch.jit.ScriptModule):
                 before = module.register_forward_pre_hook(partial(note, "input"), with_kwargs=True)
@@ -74,15 +84,34 @@ def dry_run(
                 "keyword, and a tuple of tensors by position; `forward=` calls it another way."
             )
             raise
-    return calls
+    return calls, tracer.marks
 
 
-def _note_item_axes(tracer: AxisTracer, inputs: Any, items: int | None) -> None:
-    items_first = isinstance(inputs, Mapping) and bool(
-        {"attention_mask", "input_ids"} & set(inputs)
+def item_axis(tensor: torch.Tensor, inputs: Any, items: int | None) -> int | None:
+    """The axis on which one of the inputs has its items, if that is beyond doubt."""
+    fitting = [axis for axis, size in enumerate(tensor.shape[:2]) if size == items]
+    items_first = isinstance(inputs, Mapping) and (
+        "attention_mask" in inputs or "input_ids" in inputs
     )
-    for _, tensor in leaves(inputs):
-        if isinstance(tensor, torch.Tensor) and not tensor.is_nested:
-            fitting = [axis for axis, size in enumerate(tensor.shape[:2]) if size == items]
-            if len(fitting) == 1 or (fitting and items_first):
-                tracer.note(tensor, Axes(fitting[0]))
+    return fitting[0] if len(fitting) == 1 or (fitting and items_first) else None
+
+
+def with_items(inputs: Any, items: int, chosen: list[int]) -> Any:
+    """The inputs of some of the items, or None if they cannot be told apart."""
+    if not _only_tensors(inputs):
+        return None
+    tensors = [tensor for _, tensor in leaves(inputs) if isinstance(tensor, torch.Tensor)]
+    if any(items in each.shape[:2] and item_axis(each, inputs, items) is None for each in tensors):
+        return None
+
+    def take(tensor: torch.Tensor) -> torch.Tensor:
+        axis = item_axis(tensor, inputs, items)
+        return tensor if axis is None else tensor[(slice(None),) * axis + (chosen,)]
+
+    return map_tensors(inputs, take)
+
+
+def _only_tensors(value: Any) -> bool:
+    if held := children(value):
+        return all(map(_only_tensors, held.values()))
+    return value is None or (isinstance(value, torch.Tensor | bool) and not is_ragged(value))

@@ -1,6 +1,8 @@
 """Checksums of weights and batches, by which a resumed run knows that it is the same run."""
 
 from collections.abc import Mapping
+from enum import Enum
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ def fingerprint(value: Any, start: int = 0) -> int:
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         data: Any = value.ravel().view(np.uint8)
         return crc64.xz(data, start ^ value.size)
-    if isinstance(value, str | bytes | int | float | np.generic):
+    if isinstance(value, str | bytes | int | float | np.generic | PurePath | Enum):
         return crc64.xz(repr(value).encode(), start)
     for part in _parts(value):
         if part is not None:
@@ -45,6 +47,7 @@ def _parts(value: Any) -> Any:
     if hasattr(value, "__array_interface__"):  # such as an image
         return [np.asarray(value)]
     # An object of the user's own type, such as a graph, is known by the data that it holds.
-    held = value.to_dict() if hasattr(value, "to_dict") else getattr(value, "__dict__", {})
-    kinds = torch.Tensor | np.ndarray | str | list | tuple
+    slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
+    held = value.to_dict() if hasattr(value, "to_dict") else getattr(value, "__dict__", slots)
+    kinds = torch.Tensor | np.ndarray | str | int | float | PurePath | list | tuple | dict
     return [each for each in held.values() if isinstance(each, kinds)]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SequentialSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from ncd.errors import NcdError
 
@@ -22,7 +22,7 @@ class Items:
         if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
             raise NcdError(f"`batches` must be a loader or a list, not {type(batches).__name__}.")
         self.batches, self.rank, self.ranks = batches, rank, ranks
-        self._seen = 0
+        self._seen, self._indexed = 0, False
         self._drawn: deque[list[Any]] = deque()
         self._indices: list[Any] | None = None
 
@@ -40,10 +40,7 @@ class Items:
 
     def __iter__(self) -> Iterator[Any]:
         loader, drawn_from = self.batches, _batch_sampler(self.batches)
-        if (
-            drawn_from is not None
-            and type(getattr(drawn_from, "sampler", 0)) is not SequentialSampler
-        ):
+        if drawn_from is not None:
             loader = copy.copy(loader)
             # A DataLoader refuses a new sampler once it is built; this copy is ours alone.
             vars(loader).update(batch_sampler=_Noting(drawn_from, self._drawn), _iterator=None)
@@ -55,11 +52,14 @@ class Items:
     def numbers(self, count: int) -> np.ndarray:
         """The numbers of the `count` items in the batch that was just yielded."""
         first, self._seen = self._seen, self._seen + count
+        counted = np.arange(first * self.ranks + self.rank, self._seen * self.ranks, self.ranks)
         if self._indices is not None and len(self._indices) == count:
             indices = np.asarray(self._indices)
-            if indices.dtype.kind in "iu" and indices.ndim == 1:
+            if indices.dtype.kind in "iu" and indices.ndim == 1 and (self._indexed or not first):
+                self._indexed = True
                 return indices.astype(np.int64)
-        return np.arange(first * self.ranks + self.rank, self._seen * self.ranks, self.ranks)
+        # Where collation has dropped some, the others' indices are unknown, and so negative.
+        return -1 - counted if self._indexed else counted
 
 
 def distributed_sampler(batches: Any) -> DistributedSampler[Any] | None:

@@ -19,6 +19,7 @@ from ncd.capture.batches import inputs_of
 from ncd.capture.dry_run import Calls, Seen, dry_run
 from ncd.capture.model import Forward, Runner
 from ncd.capture.outputs import Path
+from ncd.checks import as_list
 from ncd.errors import NcdError, NcdWarning, listing, unknown
 
 _NAME = re.compile(r"(.*?)(?:#(\d+|\*))?(:(input|output)((?:\.[^.]+)*))?", re.DOTALL)
@@ -37,7 +38,7 @@ def list_layers(model: nn.Module, batch: Any, *, forward: Forward | None = None)
     _refuse_script(runner.model, "The model")
     names = _first_names(runner.modules)
     with runner.observing():
-        calls = dry_run(runner, inputs_of(batch), names, signs=True)
+        calls, _ = dry_run(runner, inputs_of(batch), names, signs=True)
     rows = {}
     for module, name in names.items():
         made = calls.get((module, "output"), [])
@@ -68,6 +69,9 @@ class Site:
     calls: int
     path: Path
     seen: Seen
+    # How many tensors the module handles on that side, and the marks met anywhere in the pass.
+    tensors: int
+    marks: set[str]
 
 
 class LayerRequest:
@@ -105,7 +109,7 @@ class LayerRequest:
         for module, each in self.names.items():
             _refuse_script(module, f"Layer {each!r}")
 
-    def sites(self, calls: Calls) -> list[Site]:
+    def sites(self, calls: Calls, marks: set[str]) -> list[Site]:
         """The layers that this stands for, in execution order."""
         found: dict[int, Site] = {}
         idle = []
@@ -121,7 +125,15 @@ class LayerRequest:
                 if paths:
                     seen = call.tensors[paths[0]]
                     found[call.step] = Site(
-                        full, module, self.side, index, len(made), paths[0], seen
+                        full,
+                        module,
+                        self.side,
+                        index,
+                        len(made),
+                        paths[0],
+                        seen,
+                        len(call.tensors),
+                        marks,
                     )
                 else:
                     choices = [".".join((f"{name}:{self.side}", *path)) for path in call.tensors]
@@ -144,13 +156,15 @@ class LayerRequest:
 
 def find_sites(runner: Runner, layers: str | Sequence[str], inputs: Any, items: int) -> list[Site]:
     """Resolve names and globs on one batch, in the order given."""
-    texts = [layers] if isinstance(layers, str | nn.Module) else list(layers)
+    texts = as_list(layers)
     if not texts:
         raise NcdError("Name at least one layer. ncd.list_layers(model, batch) lists them.")
     requests = [LayerRequest(text, runner.modules) for text in texts]
-    calls = dry_run(runner, inputs, [m for request in requests for m in request.names], items)
+    calls, marks = dry_run(
+        runner, inputs, [m for request in requests for m in request.names], items
+    )
     sites: dict[tuple[Any, ...], Site] = {}
-    for site in (site for request in requests for site in request.sites(calls)):
+    for site in (site for request in requests for site in request.sites(calls, marks)):
         sites.setdefault((site.module, site.side, site.call, site.path), site)
     return list(sites.values())
 

@@ -1,5 +1,8 @@
 """Running a model for observation, and leaving it exactly as it was found."""
 
+import copy
+import dataclasses
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -11,6 +14,8 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from ncd.capture.fingerprints import fingerprint
+from ncd.capture.outputs import children, like
+from ncd.capture.state import evaluating, state_kept
 from ncd.errors import NcdError
 
 Forward = Callable[[Any, Any], Any]
@@ -22,8 +27,15 @@ class Runner:
     def __init__(self, model: nn.Module, forward: Forward | None) -> None:
         if not isinstance(model, nn.Module):
             raise NcdError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+        if forward is not None and not callable(forward):
+            raise NcdError(f"`forward` must be a function of (model, inputs), not {forward!r}.")
         self.model, self._forward = _unwrapped(model), forward
         self.modules = dict(_plain_modules(self.model, ""))
+        plain = not forward and inspect.ismethod(self.model.forward)
+        parameters = inspect.signature(self.model.forward).parameters.values() if plain else []
+        self.keywords = [
+            each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD
+        ]
         tensors = [*self.model.parameters(), *self.model.buffers()]
         self.device = next((each.device for each in tensors if not each.is_meta), None)
         precisions = {each.dtype for each in self.model.parameters() if each.is_floating_point()}
@@ -57,10 +69,9 @@ class Runner:
     def observing(self) -> Iterator[None]:
         """Eval mode, no gradients, and no compiled or fused path that would skip hooks."""
         with ExitStack() as stack:
+            stack.enter_context(evaluating(self.model))
+            stack.enter_context(state_kept(self.model))
             for module in self.model.modules():
-                # The flags are set directly: an overridden `train` may change weights.
-                stack.callback(setattr, module, "training", module.training)
-                module.training = False
                 if isinstance(module, nn.DataParallel):
                     stack.callback(setattr, module, "device_ids", module.device_ids)
                     module.device_ids = []
@@ -89,7 +100,12 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
         orders = [None if order is None else order.to(data.device) for order in value[2:]]
         return PackedSequence(data, value.batch_sizes, *orders)
     if isinstance(value, Mapping):
-        return {key: map_tensors(each, change) for key, each in value.items()}
+        return like(value, {key: map_tensors(each, change) for key, each in value.items()})
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        result = copy.copy(value)
+        for name, each in children(value).items():
+            object.__setattr__(result, name, map_tensors(each, change))
+        return result
     if isinstance(value, list | tuple):
         items = [map_tensors(each, change) for each in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections import UserDict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -78,3 +79,12 @@ def padded(value: Leaf) -> tuple[torch.Tensor, torch.Tensor]:
         values = pad_sequence(items, batch_first=True)
         lengths = torch.tensor([len(item) for item in items])
     return values, torch.arange(values.shape[1]) < lengths[:, None]
+
+
+def like(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Mapping[Any, Any]:
+    """Other items in the same kind of mapping, so that a tokenizer's keeps its attributes."""
+    if not isinstance(mapping, UserDict):
+        return items
+    result = copy.copy(mapping)
+    result.data = items
+    return result

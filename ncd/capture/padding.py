@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from ncd.capture.batches import POSITION_MASK, Batch, padding_mask
+from ncd.capture.hooks import Hooks
 from ncd.capture.model import map_tensors
 from ncd.capture.outputs import Leaf
-from ncd.capture.taps import Hooks, Tap
+from ncd.capture.state import state_kept
+from ncd.capture.taps import Tap
 from ncd.errors import NcdError, NcdWarning
 
 _REFUSED_CHANGE = 0.1
@@ -62,7 +64,7 @@ class PaddingCheck:
         message = (
             f"Padding changes layer {layer!r} by {change:.1%} at an item's real positions, so its "
             "values depend on what the item is batched with. Use a batch size of 1 or batches of "
-            "equal lengths, without padding. To record it as it is, pass check_padding=False."
+            "equal lengths, without padding. To record it as it is, pass check_rows=False."
         )
         # Padding on the left shifts the positions, which is how such models are meant to be run.
         if change > _REFUSED_CHANGE and not on_left:
@@ -84,7 +86,8 @@ class PaddingCheck:
         def keep(tap: Tap, value: Leaf) -> None:
             found[tap.name] = tap.arranged(value, 1)[0].clone()
 
-        self.hooks.run(map_tensors(batch.inputs, cut), keep, copy=True)
+        with state_kept(self.hooks.runner.model):
+            self.hooks.run(map_tensors(batch.inputs, cut), keep, copy=True)
         return found
 
 

@@ -11,11 +11,13 @@ from typing import Any
 from torch import nn
 
 from ncd.capture.batches import Batch, read_batch
+from ncd.capture.hooks import Hooks
 from ncd.capture.items import Items
 from ncd.capture.model import Forward, Runner
 from ncd.capture.ranks import rank_of, write_part
 from ncd.capture.run import Run
-from ncd.capture.taps import Hooks, make_taps
+from ncd.capture.taps import make_taps
+from ncd.checks import as_list
 from ncd.errors import NcdError
 from ncd.names import class_names
 from ncd.store.activations import Activations
@@ -37,7 +39,7 @@ def record(
     forward: Forward | None = None,
     resume: bool = False,
     overwrite: bool = False,
-    check_padding: bool = True,
+    check_rows: bool = True,
     distributed: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Activations:
@@ -62,7 +64,8 @@ def record(
         forward: `forward(model, inputs)` replaces the plain call. It gets the unwrapped model.
         resume: Finish an interrupted run of the same model on the same batches.
         overwrite: Replace an existing store, once the new one is whole.
-        check_padding: Test that padding does not change the values of real positions.
+        check_rows: Run parts of a batch again, to test that rows follow their items and that
+            padding does not change them.
         distributed: Whether each rank of the process group records its own share. By default,
             they do if the loader has a `DistributedSampler`.
         storage_options: For the URL's file system, such as `endpoint_url`.
@@ -74,9 +77,9 @@ def record(
         raise NcdError("To resume, or to record on several ranks, name a `store`.")
     folder = None if store is None else folder_at(store, storage_options)
     with runner.observing():
-        first, rest = first_and_rest(items, groups)
+        first, rest = _first_and_rest(items, as_list(groups), runner)
         with Hooks(runner, make_taps(runner, layers, view, first)).attached() as hooks:
-            run = Run(hooks, items, first, rest, names, check_padding=check_padding)
+            run = Run(hooks, items, first, rest, names, check_rows=check_rows)
             if folder is None:
                 return _write_temporary(run)
             if items.ranks > 1:
@@ -87,12 +90,12 @@ def record(
     return open_folder(folder)
 
 
-def first_and_rest(
-    batches: Iterable[Any], groups: str | Sequence[str]
+def _first_and_rest(
+    items: Items, groups: list[str], runner: Runner
 ) -> tuple[Batch, Iterator[Batch]]:
     """Read the batches that have items, with the first set apart."""
-    names = [groups] if isinstance(groups, str) else list(groups)
-    rest = (batch for batch in (read_batch(each, names) for each in batches) if len(batch.labels))
+    read = (read_batch(each, groups, runner.keywords) for each in items)
+    rest = (batch for batch in read if len(batch.labels))
     if (first := next(rest, None)) is None:
         raise NcdError("There are no batches. A generator can be used only once.")
     check_group_names(first.groups)

@@ -14,17 +14,19 @@ from ncd.budget import size_text
 from ncd.capture.batches import Batch
 from ncd.capture.courier import Courier
 from ncd.capture.fingerprints import fingerprint
+from ncd.capture.hooks import Hooks
 from ncd.capture.items import Items
+from ncd.capture.order import check_order
 from ncd.capture.outputs import Leaf
 from ncd.capture.padding import PaddingCheck
 from ncd.capture.samples import Samples
-from ncd.capture.taps import Hooks, Tap
+from ncd.capture.taps import Tap
 from ncd.errors import LimitError, NcdError, StoreError, listing
 from ncd.progress import progress_bar
 from ncd.store import columns
 from ncd.store.folders import Folder
-from ncd.store.journal import Columns
-from ncd.store.manifest import PROGRESS, Manifest
+from ncd.store.journal import Columns, remove_progress
+from ncd.store.manifest import Manifest
 from ncd.store.writer import Writer, data_checksum, disk_bytes, plan_store
 
 logger = logging.getLogger("ncd")
@@ -46,11 +48,14 @@ class Run:
         rest: Iterator[Batch],
         classes: Sequence[str] | None,
         *,
-        check_padding: bool,
+        check_rows: bool,
     ) -> None:
         self.hooks, self.items, self.classes = hooks, items, classes
         self._first, self._rest = first, rest
-        self._check_padding = PaddingCheck(hooks) if check_padding else None
+        self._check_padding = PaddingCheck(hooks) if check_rows else None
+        if check_rows:
+            check_order(hooks, first)
+        weights = hooks.runner.weights()  # before a pass can move any state
         self._first_rows: dict[str, torch.Tensor] = {}
         self._label_kind = first.labels.dtype.kind
         self._first_columns = self._forward(first, items.numbers(len(first.labels)), None, 0)
@@ -61,7 +66,7 @@ class Run:
             "ncd": __version__,
             "torch": str(torch.__version__),
             "model": f"{type(model).__module__}.{type(model).__qualname__}",
-            "weights": hooks.runner.weights(),
+            "weights": weights,
             "views": {tap.name: tap.view_name for tap in hooks.taps},
             "classes": classes and list(classes),
             "groups": list(first.groups),
@@ -79,7 +84,7 @@ class Run:
             marks = map(_fingerprint, chain([self._first], self._rest))
             if data_checksum(marks) != earlier["data"]:
                 raise _other(folder, "data", _OTHER_DATA)
-            folder.child(PROGRESS).remove()
+            remove_progress(folder)
             return
         if not earlier:
             self._check_disk(folder, self.plan, 0)
@@ -133,7 +138,7 @@ class Run:
             raise NcdError("Some batches have integer labels and some have names. Use one kind.")
         if self._check_padding:
             self._check_padding(batch)
-        samples = Samples(batch)
+        samples = Samples(batch, self.hooks)
 
         def take(tap: Tap, value: Leaf) -> None:
             rows = samples.rows(tap, value)

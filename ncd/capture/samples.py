@@ -1,13 +1,14 @@
 """The samples of one batch: every layer's rows, and the labels and groups that go with them."""
 
 import math
-from collections.abc import Mapping
 
 import numpy as np
 import torch
 
 from ncd import labels as label_helpers
-from ncd.capture.batches import POSITION_MASK, Batch
+from ncd.capture.batches import Batch
+from ncd.capture.hooks import Hooks
+from ncd.capture.masks import mask_for
 from ncd.capture.outputs import Leaf
 from ncd.capture.taps import Tap
 from ncd.capture.views import First, Last, Max, Mean, Positions
@@ -26,7 +27,8 @@ class Samples:
         keep: Which of `labels`, flattened, are samples; None if all are.
     """
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch, hooks: Hooks) -> None:
+        self._hooks = hooks
         self.batch, self.items = batch, len(batch.labels)
         self.labels = batch.labels
         self.keep: np.ndarray | None = None
@@ -77,34 +79,11 @@ class Samples:
             found[name] = values.repeat(self.labels.size // values.size)
         return found if self.keep is None else {key: v[self.keep] for key, v in found.items()}
 
-    def mask_for(self, tap: Tap, grid: tuple[int, ...]) -> torch.Tensor | None:
-        """The batch's mask, if it has padding. It must then fit the layer's positions."""
-        mask, inputs = self.batch.mask, self.batch.inputs
-        if mask is None or (math.prod(grid) == 1 and mask.shape[1:] != grid):
-            return None
-        if self.batch.mask_name == "attention_mask" and isinstance(inputs, Mapping):
-            others = [key for key in inputs if key.endswith(("_attention_mask", "_input_ids"))]
-            masks = [mask, *(inputs[key] for key in others if key.endswith("mask"))]
-            if others and not all(each.all() for each in masks):
-                raise NcdError(
-                    f"The batch has both 'attention_mask' and {others[0]!r}. Say which positions "
-                    f"of layer {tap.name!r} are real with a mask named {POSITION_MASK!r}."
-                )
-        if mask.all():
-            return None
-        if mask.shape != (self.items, *grid):
-            raise NcdError(
-                f"The batch is padded, and its mask has the shape {tuple(mask.shape)}, but layer "
-                f"{tap.name!r} has the positions {grid}. Add the mask of those positions to the "
-                f"batch as {POSITION_MASK!r}, or use batches that need no padding."
-            )
-        return mask
-
     def _viewed(self, tap: Tap, values: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
         if isinstance(tap.view, Positions):
             return values
         if mask is None:
-            mask = self.mask_for(tap, tuple(values.shape[1:-1]))
+            mask = mask_for(tap, tuple(values.shape[1:-1]), self.batch, self._hooks)
         if mask is not None and isinstance(tap.view, _POOLING) and self.labels.size == self.items:
             empty = ~mask.flatten(1).any(1).cpu().numpy() & labelled(self.labels).ravel()
             if empty.any():
@@ -134,7 +113,7 @@ class Samples:
             fits = self.batch.mask is not None and self.batch.mask.shape == shape
             # Labels that are given per position can mark the padding themselves, as -100.
             marked = labelled_by_position and not fits and not keep.all()
-            mask = None if marked else self.mask_for(tap, grid)
+            mask = None if marked else mask_for(tap, grid, self.batch, self._hooks)
         if grid and mask is not None:
             keep = keep & mask.cpu().numpy()
         self.keep = None if keep.all() else keep.ravel()

@@ -1,11 +1,10 @@
-"""Taps: layers whose axes and view are settled, and the hooks that reach them."""
+"""Taps: layers whose axes and view are settled."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+import inspect
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,14 +12,13 @@ from torch import nn
 
 from ncd import plugins
 from ncd.capture.batches import Batch
+from ncd.capture.dry_run import with_items
 from ncd.capture.layers import Site, find_sites
+from ncd.capture.layouts import LAYOUTS, Unsettled, no_item_axis, settle_axes
 from ncd.capture.model import Runner
-from ncd.capture.outputs import Leaf, arguments, element, is_ragged, padded, replaced
+from ncd.capture.outputs import Leaf, is_ragged, padded
 from ncd.capture.views import View
 from ncd.errors import NcdError, listing
-
-# For each layout, the axes of the items and of the units.
-LAYOUTS = {"channels_first": (0, 1), "channels_last": (0, -1), "sequence_first": (1, -1)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +42,7 @@ class Tap:
         assert isinstance(tensor, torch.Tensor)
         first = self.site.seen.shape
         if tensor.ndim != len(first) or tensor.shape[self.item_axis] != items:
-            raise _no_item_axis(self.name, tuple(tensor.shape), items)
+            raise no_item_axis(self.name, tuple(tensor.shape), items)
         if tensor.shape[self.unit_axis] != first[self.unit_axis]:
             raise NcdError(
                 f"Layer {self.name!r} had the shape {first}, and now has {tuple(tensor.shape)}: "
@@ -62,24 +60,48 @@ class Tap:
 
 def make_taps(runner: Runner, layers: str | Sequence[str], view: Any, batch: Batch) -> list[Tap]:
     """Find the layers on the first batch, and settle their axes and views."""
-    sites = find_sites(runner, layers, batch.inputs, len(batch.labels))
-    views = view if isinstance(view, Mapping) else {"*": view}
+    views = {str(k): v for k, v in view.items()} if isinstance(view, Mapping) else {"*": view}
+    items = len(batch.labels)
+    try:
+        return _taps(find_sites(runner, layers, batch.inputs, items), views, batch)
+    except Unsettled:
+        # Sizes that are equal by chance differ with one item fewer.
+        fewer = with_items(batch.inputs, items, list(range(items - 1)))
+        if items < 2 or fewer is None:
+            raise
+        with suppress(Exception):
+            sites = find_sites(runner, layers, fewer, items - 1)
+            return _taps(sites, views, replace(batch, labels=batch.labels[1:]))
+        raise
+
+
+def _taps(sites: list[Site], views: dict[str, Any], batch: Batch) -> list[Tap]:
     names = [site.name for site in sites]
     if unused := [key for key in views if not any(_matches(name, key) for name in names)]:
         raise NcdError(f"`view` names {listing(unused)}, and the layers are {listing(names)}.")
-    one_token = batch.mask is not None and batch.mask.shape == batch.labels.shape
+    one_token = batch.mask is not None and batch.mask.shape[1:] == batch.labels.shape[1:]
     per_position = batch.labels.ndim > 1 and (batch.labels.shape[1:] != (1,) or one_token)
     taps = []
     for site in sites:
         keys = [key for key in (site.name, *views) if key in views and _matches(site.name, key)]
         chosen, layout = _split(views[keys[0]] if keys else None)
+        is_state = isinstance(site.module, nn.RNNBase) and site.path[0] != "0"
+        if is_state and not chosen and site.seen.shape[0] > 1:
+            raise NcdError(
+                f"Layer {site.name!r} stacks {site.seen.shape[0]} layers or directions, whose "
+                "units are different neurons. Pick one with view='last' or view='first'."
+            )
         chosen = chosen or ("positions" if per_position else "mean")
         resolved = plugins.resolve("views", chosen)
-        if not callable(resolved):
-            raise NcdError(f"A view is a name or a callable, not {chosen!r}.")
+        try:
+            inspect.signature(resolved).bind(None, None)
+        except (TypeError, ValueError) as error:
+            raise NcdError(
+                f"A view is a name or a function of (values, mask), not {chosen!r}."
+            ) from error
         layout = layout or getattr(resolved, "layout", None)
         name = plugins.describe(chosen) + (f":{layout}" if layout else "")
-        taps.append(Tap(site, *_settle_axes(site, layout, batch), resolved, name))
+        taps.append(Tap(site, *settle_axes(site, layout, batch), resolved, name))
     return taps
 
 
@@ -95,110 +117,3 @@ def _split(view: Any) -> tuple[Any, str | None]:
     if name and layout not in LAYOUTS:
         raise NcdError(f"There is no layout {layout!r}. Choose from: {listing(LAYOUTS)}.")
     return (name, layout) if layout in LAYOUTS else (view, None)
-
-
-def _settle_axes(site: Site, layout: str | None, batch: Batch) -> tuple[int, int]:
-    shape, known, items = site.seen.shape, site.seen.axes, len(batch.labels)
-    if len(shape) < 2:
-        raise NcdError(f"Layer {site.name!r} has the shape {shape}, with no axis of units.")
-    options = {name: (item, unit % len(shape)) for name, (item, unit) in LAYOUTS.items()}
-    if layout:
-        pairs = {options[layout]}
-    elif known.unit is None:
-        pairs = {pair for pair in options.values() if known.item in (None, pair[0])}
-    else:
-        pairs = {(item, known.unit) for item in ((0, 1) if known.item is None else [known.item])}
-    pairs = {(item, unit) for item, unit in pairs if item != unit and shape[item] == items}
-    if not pairs:
-        raise _no_item_axis(site.name, shape, items)
-    grid = batch.labels.shape[1:] or (() if batch.mask is None else tuple(batch.mask.shape[1:]))
-    if len(pairs) > 1 and grid:
-        pairs = {
-            p for p in pairs if tuple(n for i, n in enumerate(shape) if i not in p) == grid
-        } or pairs
-    if len(pairs) == 1:
-        return pairs.pop()
-    meanings = {
-        "channels_first": "items × units × positions",
-        "channels_last": "items × positions × units",
-        "sequence_first": "positions × items × units",
-    }
-    choices = [
-        f"view={name!r} if it is {meanings[name]}" for name in options if options[name] in pairs
-    ]
-    raise NcdError(
-        f"Layer {site.name!r} has the shape {shape} for {items} items, which does not settle "
-        f"which axis is which. Pass {', or '.join(choices) or 'a layout as `view`'}. "
-        "It can be joined to a view, as in 'max:channels_last', and given per layer in a dict."
-    )
-
-
-def _no_item_axis(name: str, shape: tuple[int, ...], items: int) -> NcdError:
-    return NcdError(
-        f"Layer {name!r} has the shape {shape}, and the batch has labels for {items} items, so "
-        "its rows cannot be matched to them. Labels need the items on their first axis. Record a "
-        "layer or an element that keeps one row per item, or name the layout with `view`."
-    )
-
-
-Handler = Callable[[Tap, Leaf], Leaf | None]
-
-
-class Hooks:
-    """Hands each tap's tensor to a handler as the model runs. A returned tensor replaces it."""
-
-    def __init__(self, runner: Runner, taps: Sequence[Tap]) -> None:
-        self.runner, self.taps = runner, taps
-        self._expected = Counter({(tap.site.module, tap.site.side): tap.site.calls for tap in taps})
-        self._made: Counter[tuple[nn.Module, str]] = Counter()
-        self._handler: Handler | None = None
-
-    @contextmanager
-    def attached(self) -> Iterator["Hooks"]:
-        """Add the hooks, and in the end remove them and no others."""
-        with ExitStack() as stack:
-            for module, side in self._expected:
-                own = [t for t in self.taps if t.site.module is module and t.site.side == side]
-                if side == "input":
-                    hook = partial(self._on_input, own)
-                    stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-                else:
-                    stack.enter_context(module.register_forward_hook(partial(self._on_output, own)))
-            yield self
-
-    def run(self, inputs: Any, handler: Handler, *, copy: bool = False) -> Any:
-        """One forward pass, in which every tap must fire exactly once."""
-        self._made.clear()
-        self._handler = handler
-        try:
-            output = self.runner(inputs, copy=copy)
-        finally:
-            self._handler = None
-        for tap in self.taps:
-            if (made := self._made[tap.site.module, tap.site.side]) != tap.site.calls:
-                raise NcdError(
-                    f"The module of layer {tap.name!r} ran {tap.site.calls} times on the first "
-                    f"batch and {made} times on a later one. Record one that runs on every batch."
-                )
-        return output
-
-    def _on_output(self, taps: list[Tap], module: nn.Module, _args: Any, output: Any) -> Any:
-        return self._visit(taps, (module, "output"), output)
-
-    def _on_input(self, taps: list[Tap], module: nn.Module, args: Any, kwargs: Any) -> Any:
-        values = list(self._visit(taps, (module, "input"), arguments(args, kwargs)).values())
-        return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
-
-    def _visit(self, taps: list[Tap], key: tuple[nn.Module, str], value: Any) -> Any:
-        if self._handler is None:  # the loader, not we, called the model
-            return value
-        call = self._made[key]
-        self._made[key] = call + 1
-        for tap in taps:
-            if tap.site.call == call:
-                leaf = element(value, tap.site.path)
-                if not isinstance(leaf, Leaf):
-                    raise NcdError(f"Layer {tap.name!r} no longer gives the tensor that it gave.")
-                if (new := self._handler(tap, leaf)) is not None:
-                    value = replaced(value, tap.site.path, new)
-        return value

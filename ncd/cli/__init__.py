@@ -12,7 +12,7 @@ from ncd.names import printable
 # The library's messages name its arguments; here they are options.
 _OPTIONS = {
     r"\b(overwrite|resume)=True": r"--\1",
-    r"check_padding=False": "--no-check-padding",
+    r"check_rows=False": "--no-check-rows",
     r"\b(view|encoding|sheet)=": r"--\1 ",
     r"`(classes|view|threshold|fdr|permutations|seed|scale|by|draws)`": r"--\1",
     r"`min_count`": "--min-count",

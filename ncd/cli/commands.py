@@ -90,7 +90,9 @@ def record(
     group: Annotated[list[str] | None, Option(help="A group to keep. Repeat it for more.")] = None,
     view: Annotated[str | None, Option(help="mean, max, first, last, positions or pixels.")] = None,
     forward: Forward = None,
-    check_padding: Annotated[bool, Option(help="Test that padding changes no value.")] = True,
+    check_rows: Annotated[
+        bool, Option(help="Test that rows follow their items, unchanged by padding.")
+    ] = True,
     resume: Annotated[bool, Option("--resume", help="Finish an interrupted run.")] = False,
     overwrite: Overwrite = False,
 ) -> None:
@@ -106,7 +108,7 @@ def record(
         store=store,
         view=view,
         forward=inputs.named(forward) if forward else None,
-        check_padding=check_padding,
+        check_rows=check_rows,
         resume=resume,
         overwrite=overwrite,
     )

@@ -93,6 +93,9 @@ def ablate(
         raise NcdError("No label of the batches is a class of the dissection. Pass `classes`.")
     belongs = place[:, None] == np.arange(len(labels))
     accuracy = ratio(correct @ belongs, counts @ belongs)
+    if (baseline := float(np.nanmean(accuracy[0]))) < 1.2 / len(counts):
+        message = f"The whole model is only {baseline:.0%} accurate, so there is little to damage."
+        warnings.warn(f"{message} Check `classes` and `predict`.", NcdWarning, stacklevel=2)
     damage = (accuracy[0] - accuracy[1:]).reshape(len(signed), len(modes), draws + 1, -1)
     rows = []
     for ((concept, sign), own), per_mode in zip(signed, damage, strict=True):
@@ -114,7 +117,7 @@ def ablate(
                 }
             )
     table = pd.DataFrame(rows)
-    table.attrs = {"draws": draws, "seed": seed, "accuracy": float(np.nanmean(accuracy[0]))}
+    table.attrs = {"draws": draws, "seed": seed, "accuracy": baseline}
     return table
 
 

@@ -11,14 +11,17 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ncd.analysis.dissection import Dissection
 from ncd.capture.batches import Batch, read_batch
+from ncd.capture.fingerprints import fingerprint
+from ncd.capture.hooks import Hooks
+from ncd.capture.layouts import LAYOUTS
 from ncd.capture.model import Runner
 from ncd.capture.outputs import Leaf, element, leaves
 from ncd.capture.samples import Samples
-from ncd.capture.taps import LAYOUTS, Hooks, Tap, make_taps
+from ncd.capture.taps import Tap, make_taps
 from ncd.capture.views import Mean
 from ncd.errors import NcdError
 from ncd.progress import progress_bar
-from ncd.store.columns import as_array, class_codes, labelled
+from ncd.store.columns import class_codes, label_column, labelled
 
 MODES = ("zero", "mean")
 Units = dict[str, np.ndarray]
@@ -39,7 +42,7 @@ def run_trials(
     def read() -> Iterator[Batch]:
         for raw in batches:
             present = [key for key in groups if isinstance(raw, Mapping) and key in raw]
-            if len((batch := read_batch(raw, present)).labels):
+            if len((batch := read_batch(raw, present, runner.keywords)).labels):
                 yield batch
 
     if (first := next(read(), None)) is None:
@@ -49,6 +52,7 @@ def run_trials(
         runner.observing(),
         Hooks(runner, _taps(runner, dissection, layers, first)).attached() as hooks,
     ):
+        _check_read(hooks, first)
         means = _means(hooks, read()) if any(mode == "mean" for _, mode in trials) else {}
         handlers = [
             partial(_removed, units, means if mode == "mean" else {})
@@ -84,6 +88,21 @@ def _taps(runner: Runner, dissection: Dissection, layers: list[str], first: Batc
     return taps
 
 
+def _check_read(hooks: Hooks, batch: Batch) -> None:
+    """Refuse a tensor that the model ignores for another of the same module, as with an LSTM."""
+
+    def output(units: Units) -> int:
+        return fingerprint(hooks.run(batch.inputs, partial(_removed, units, {}), copy=True))
+
+    for tap in hooks.taps:
+        every = {tap.name: np.arange(tap.site.seen.shape[tap.unit_axis])}
+        if tap.site.tensors > 1 and output(every) == output({}):
+            raise NcdError(
+                f"Removing all of layer {tap.name!r} changes nothing: the model reads another of "
+                "that module's tensors. Dissect the one that it reads, such as 'rnn:output.1.0'."
+            )
+
+
 def _means(hooks: Hooks, batches: Iterator[Batch]) -> dict[str, torch.Tensor]:
     """Each unit's mean over the labelled samples."""
     sums: dict[str, Any] = dict.fromkeys((tap.name for tap in hooks.taps), 0)
@@ -94,7 +113,7 @@ def _means(hooks: Hooks, batches: Iterator[Batch]) -> dict[str, torch.Tensor]:
         if batch.labels.shape != shape[:-1]:  # labels on another grid say nothing of its positions
             by_item = labelled(batch.labels).reshape(len(batch.labels), -1).any(axis=1)
             batch, tap = replace(batch, labels=by_item.astype(int) - 1), replace(tap, view=Mean())
-        rows = Samples(batch).rows(tap, value)
+        rows = Samples(batch, hooks).rows(tap, value)
         sums[tap.name] += rows.sum(0).cpu().double()
         counts[tap.name] += len(rows)
 
@@ -143,24 +162,30 @@ def _guesses(
 ) -> np.ndarray:
     shape = batch.labels.shape[:1] if batch.labels.shape[1:] == (1,) else batch.labels.shape
     if predict:
-        guesses = as_array(predict(output))
+        guesses = label_column(predict(output))
+        if guesses.dtype.kind == "U":
+            raise NcdError("`predict` must give class indices, not names.")
         if guesses.shape not in (shape, batch.labels.shape):
             raise NcdError(f"`predict` gave the shape {guesses.shape}, for labels of {shape}.")
         return guesses.ravel()
-    logits = element(output, ("logits",))
-    logits = next(leaves(output if logits is None else logits), (None, None))[1]
-    sizes = tuple(logits.shape) if isinstance(logits, torch.Tensor) else ()
-    least = max(2, batch.labels.max() + 1 if batch.labels.dtype.kind == "i" else 0)
-    axes = [
-        axis
-        for axis in {1, len(sizes) - 1}
-        if 0 < axis < len(sizes)
-        and sizes[:axis] + sizes[axis + 1 :] in (shape, batch.labels.shape)
-        and (sizes[axis] == len(classes) if classes else sizes[axis] >= least)
+    scores = element(output, ("logits",))
+    tensors = [
+        t for _, t in leaves(output if scores is None else scores) if isinstance(t, torch.Tensor)
     ]
-    if len(axes) != 1 or not isinstance(logits, torch.Tensor):
+    least = max(2, batch.labels.max() + 1 if batch.labels.dtype.kind == "i" else 0)
+    readings = [
+        (tensor, axis)
+        for tensor in tensors
+        for axis in {1, tensor.ndim - 1}
+        if 0 < axis < tensor.ndim
+        and (*tensor.shape[:axis], *tensor.shape[axis + 1 :]) in (shape, batch.labels.shape)
+        and (tensor.shape[axis] == len(classes) if classes else tensor.shape[axis] >= least)
+    ]
+    if len(readings) != 1:
         raise NcdError(
-            f"The model's output has the shape {sizes}, and it is not clear how that scores the "
-            f"classes for labels of the shape {shape}. Pass predict=lambda output: class indices."
+            f"The model's output has the shapes {[tuple(t.shape) for t in tensors[:6]]}, and it is "
+            f"not clear how that scores the classes for labels of the shape {shape}. "
+            "Pass predict=lambda output: class indices."
         )
-    return logits.argmax(axes[0]).cpu().numpy().ravel()
+    logits, axis = readings[0]
+    return logits.argmax(axis).cpu().numpy().ravel()

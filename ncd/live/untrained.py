@@ -1,6 +1,7 @@
 """The untrained control: what the architecture finds before it has learnt anything."""
 
 import copy
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ import pandas as pd
 import torch
 from torch import nn
 
+from ncd import plugins
 from ncd.analysis.controls import control_table
 from ncd.analysis.detectors import detect
 from ncd.analysis.dissection import Dissection, require_dissection
@@ -16,8 +18,10 @@ from ncd.analysis.scores import resolve_score, score
 from ncd.capture.model import Runner
 from ncd.capture.record import record
 from ncd.checks import whole_number
-from ncd.errors import NcdError
+from ncd.errors import NcdError, listing
 from ncd.reduce.profile import profile
+
+_DERIVED = re.compile(r"parametrizations\.|weight_(g|v|orig)$")
 
 
 def untrained_control(
@@ -52,6 +56,9 @@ def untrained_control(
         "groups": made.get("groups", ()),
         "view": made.get("views"),
     }
+    views = {name.rpartition(":")[0] or name for name in (options["view"] or {}).values()}
+    if "view" not in recording and (own := views - plugins.available("views").keys()):
+        raise NcdError(f"The dissection has a view of your own, {listing(own)}. Pass it as `view`.")
     batches = list(batches) if isinstance(batches, Iterator) else batches
     cells = pd.MultiIndex.from_frame(dissection.summary()[["layer", "family"]])
     found = []
@@ -60,6 +67,8 @@ def untrained_control(
             torch.manual_seed(int(draw))
             fresh = _initialised(model) if isinstance(model, nn.Module) else model()
             acts = record(fresh, batches, list(dissection.layers), **(options | recording))
+        if acts.provenance["weights"] == made.get("weights"):
+            raise NcdError("The function gave the trained model. It must build an untrained one.")
         merges = {
             old: new for old, new in made.get("relabelled", {}).items() if old in acts.classes
         }
@@ -90,14 +99,17 @@ def untrained_control(
 
 def _initialised(model: nn.Module) -> nn.Module:
     """A copy in which no parameter keeps its trained value."""
-    fresh = copy.deepcopy(Runner(model, None).model)
+    plain = Runner(model, None).model
+    for name, parameter in plain.named_parameters():
+        if not parameter.is_floating_point() or _DERIVED.search(name):
+            raise NcdError(
+                f"{name} is quantised or reparametrised, so it cannot be initialised anew. "
+                "Pass a function that builds an untrained model."
+            )
+    fresh = copy.deepcopy(plain)
     with torch.no_grad():
         # What no module knows how to reset, such as a class token, keeps this common default.
         for name, parameter in fresh.named_parameters():
-            if not parameter.is_floating_point():
-                raise NcdError(
-                    f"{name} is quantised. Pass a function that builds an untrained model."
-                )
             if parameter.ndim > 1:
                 parameter.normal_(std=0.02)
             else:

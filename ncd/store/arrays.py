@@ -41,6 +41,8 @@ def from_arrays(
     if len(raw) > MAX_SAMPLES or sum(source.units for source in sources.values()) > MAX_NEURONS:
         raise LimitError(f"The limits are {MAX_SAMPLES:,} samples and {MAX_NEURONS:,} neurons.")
 
+    if groups is not None and not isinstance(groups, Mapping | pd.DataFrame):
+        raise NcdError("Pass the groups as {name: one value per sample}.")
     groups = {} if groups is None else dict(groups)
     columns.check_group_names(groups)
     table = {name: columns.plain_column(each, f"Group {name!r}") for name, each in groups.items()}
@@ -68,8 +70,10 @@ def _column(table: dict[str, np.ndarray], samples: int, name: str) -> np.ndarray
 def _source(name: str, values: Any, samples: int) -> Source:
     if hasattr(values, "chunks"):  # zarr, h5py, Dask and xarray read on demand
         array = values
+    elif isinstance(values, list | tuple):
+        array = columns.plain_column(values, f"Layer {name!r}")
     else:
-        array = np.asarray(values) if isinstance(values, list | tuple) else columns.as_array(values)
+        array = columns.as_array(values)
     if array.dtype.kind not in "fiub":
         raise NcdError(f"Layer {name!r} must hold real numbers, not {array.dtype}.")
     if len(array.shape) != 2 or not array.shape[1]:

@@ -58,28 +58,31 @@ def _choose(store: Folder, resume: bool, overwrite: bool) -> Claim:
             else f"{store} holds an unfinished recording. Unless another writer is still at work, "
             "pass resume=True to finish it, or overwrite=True to start again."
         )
-    _check_only_ours(store)
+    for folder in (store, draft, store.sibling(_OLD)):
+        _check_only_ours(folder)
     draft.remove()
     return Claim(draft, None)
 
 
-def _check_only_ours(store: Folder) -> list[str]:
-    existing = manifest.read(store)
-    entries: list[str] = existing["entries"] if existing else []
-    if others := sorted(set(store.names()) - {ROOT, PROGRESS, *LITTER, *entries}):
+def _check_only_ours(folder: Folder) -> None:
+    """Refuse to delete a folder in which the user keeps anything."""
+    others = manifest.foreign_files(folder)
+    if not others and not str(folder).endswith((_NEW, _OLD)) and (found := manifest.read(folder)):
+        others = sorted(set(folder.names()) - {ROOT, PROGRESS, *LITTER, *found["entries"]})
+    if others:
         raise StoreError(
-            f"{store} also holds {listing(others)}, which ncd did not write. "
+            f"{folder} holds {listing(others)}, which ncd did not write. "
             "Move that elsewhere before you overwrite the store."
         )
-    return entries
 
 
 def _move_in(store: Folder) -> None:
-    old_entries = _check_only_ours(store)
+    _check_only_ours(store)
     if isinstance(store, RemoteFolder):
-        _copy_in(store, old_entries)
+        _copy_in(store)
         return
     old = store.sibling(_OLD)
+    _check_only_ours(old)
     old.remove()
     if store.path.exists():
         store.path.rename(old.path)
@@ -87,10 +90,10 @@ def _move_in(store: Folder) -> None:
     old.remove()
 
 
-def _copy_in(store: RemoteFolder, old_entries: list[str]) -> None:
+def _copy_in(store: RemoteFolder) -> None:
     """An object store cannot rename. The store reads as unfinished while its files change."""
     draft = store.sibling(_NEW)
-    manifest.write(store, {"finished": False, "entries": [*old_entries, *draft.names()]})
+    manifest.write(store, {"finished": False, "entries": [*store.names(), *draft.names()]})
     for name in set(store.names()) - {ROOT}:
         store.child(name).remove()
     for key in sorted(draft.keys(), key=lambda key: key == ROOT):

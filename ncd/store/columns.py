@@ -32,6 +32,8 @@ def as_array(values: Any) -> np.ndarray:
 def plain_column(values: Any, what: str) -> np.ndarray:
     """Return int64, float64, bool or text. A missing value is an error."""
     array = as_array(values)
+    if array.dtype.kind == "u" and array.max(initial=0) >= 2**63:
+        return array.astype(str)
     if array.dtype.kind in "iu":
         return array.astype(np.int64, copy=False)
     if (missing := np.asarray(pd.isna(array))).any():
@@ -43,7 +45,7 @@ def plain_column(values: Any, what: str) -> np.ndarray:
         ]
         if any(isinstance(cell, list | tuple | dict | np.ndarray) for cell in cells):
             raise NcdError(f"{what} must be numbers or names, in rows of equal length.")
-        if not all(isinstance(cell, Real) for cell in cells):
+        if not all(isinstance(cell, Real) and not abs(float(cell)) >= 2**63 for cell in cells):
             cells = [class_name(cell) for cell in cells]
         return plain_column(np.array(cells).reshape(array.shape), what)
     if array.dtype.kind in "fb":

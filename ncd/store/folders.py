@@ -38,6 +38,11 @@ class LocalFolder:
             raise StoreError(f"{self} is a file, and a store is a folder. Name another path.")
         return sorted(os.listdir(self.path)) if self.path.exists() else []
 
+    def keys(self) -> list[str]:
+        """Every file below the folder."""
+        files = (each for each in self.path.rglob("*") if each.is_symlink() or not each.is_dir())
+        return [each.relative_to(self.path).as_posix() for each in files]
+
     def read(self, key: str) -> bytes:
         """A whole file."""
         return (self.path / key).read_bytes()
@@ -106,7 +111,7 @@ class RemoteFolder:
         )
 
     def keys(self) -> list[str]:
-        """Every file below the folder."""
+        """See `LocalFolder`."""
         self.fs.invalidate_cache()
         return [path.removeprefix(f"{self.path}/") for path in self.fs.find(self.path)]
 
@@ -143,6 +148,8 @@ Folder = LocalFolder | RemoteFolder
 
 def folder_at(location: Location, storage_options: Mapping[str, Any] | None = None) -> Folder:
     """The folder at a path or URL."""
+    if not isinstance(location, str | os.PathLike):
+        raise StoreError(f"A store is named by a path or a URL, not by {location!r}.")
     text = os.fspath(location)
     if not text.strip():
         raise StoreError("The store's path is empty. Name a folder, such as 'run.zarr'.")

@@ -14,7 +14,7 @@ import numpy as np
 
 from ncd.errors import StoreError
 from ncd.store.folders import Folder, RemoteFolder
-from ncd.store.manifest import PROGRESS, checksum
+from ncd.store.manifest import PROGRESS, checksum, foreign_files
 
 Columns = dict[str, np.ndarray]
 
@@ -81,6 +81,12 @@ class Journal:
         for name in self.folder.names():
             if name.isdigit() and int(name) >= band:
                 self.folder.child(name).remove()
+
+
+def remove_progress(store: Folder) -> None:
+    """Delete a finished store's journal, unless someone has put other files in its folder."""
+    if PROGRESS in store.names() and not any(k.startswith(PROGRESS) for k in foreign_files(store)):
+        store.child(PROGRESS).remove()
 
 
 def joined(pieces: list[Columns]) -> Columns:

@@ -1,6 +1,7 @@
 """The manifest: what a store's root `zarr.json` says about it. See docs/format.md."""
 
 import json
+import re
 from typing import Any
 
 from fastcrc import crc64
@@ -13,6 +14,10 @@ ROOT = "zarr.json"
 PROGRESS = "progress"
 # What a killed writer or a file browser leaves behind.
 LITTER = {ROOT + ".tmp", ".DS_Store", "Thumbs.db", "desktop.ini"}
+
+_OURS = re.compile(
+    r"(rank-\d+/)?(([^/]+/)?zarr\.json|[^/]+/c/\d+(/0)?|progress/(\d+|tail|writer))(\.tmp)?"
+)
 
 Manifest = dict[str, Any]
 
@@ -56,6 +61,13 @@ def read(folder: Folder) -> Manifest | None:
     if found.get("ncd_checksum") != _seal(manifest):
         raise damaged
     return manifest
+
+
+def foreign_files(folder: Folder) -> list[str]:
+    """The files below a folder that no recording would have written."""
+    folder.names()  # refuses a file
+    keys = folder.keys()
+    return sorted(k for k in keys if not _OURS.fullmatch(k) and k.rpartition("/")[2] not in LITTER)
 
 
 def check_format(version: object, place: object) -> None:

@@ -19,7 +19,7 @@ from ncd.store import manifest
 from ncd.store.columns import OWN_COLUMNS
 from ncd.store.finish import finish_store
 from ncd.store.folders import Folder, reported
-from ncd.store.journal import Columns, Entry, Journal, joined
+from ncd.store.journal import Columns, Entry, Journal, joined, remove_progress
 from ncd.store.manifest import Manifest
 from ncd.store.shards import FLOAT, Geometry
 from ncd.store.sources import MAX_NEURONS, MAX_SAMPLES, tile_width
@@ -206,7 +206,7 @@ class Writer:
             self.journal.check_sole_writer()
             finish_store(self.folder, done, bands)
             self.resumable = False
-            self.journal.folder.remove()
+            remove_progress(self.folder)
 
     def _commit_bands(self) -> None:
         columns = joined(self._columns)

@@ -92,7 +92,7 @@ class Tokens(nn.Module):
         self.embed = nn.Embedding(10, 3)
 
     def forward(self, input_ids, attention_mask=None, decoder_input_ids=None):
-        return self.embed(input_ids)
+        return self.embed(input_ids if decoder_input_ids is None else decoder_input_ids)
 
 
 MASK = torch.tensor([[1, 1, 1, 1], [1, 1, 0, 0], [0, 0, 1, 1], [0, 1, 1, 0]])
@@ -218,7 +218,7 @@ def test_padding_that_changes_real_frames_is_noticed_on_the_first_padded_batch(m
     with pytest.raises(ncd.NcdError, match=r"Padding changes layer '2'.*batch size of 1"):
         ncd.record(model, batches, "2", **options)
     assert len(ncd.record(model, batches, "1", **options)) == 260
-    assert len(ncd.record(model, batches, "2", check_padding=False, **options)) == 260
+    assert len(ncd.record(model, batches, "2", check_rows=False, **options)) == 260
 
 
 def test_a_view_object_gets_items_positions_units():

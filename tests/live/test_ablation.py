@@ -109,3 +109,38 @@ def test_the_untrained_control_equals_dissections_of_fresh_models(wired):
     torch.testing.assert_close(model.state_dict(), before)
     with pytest.raises(ncd.NcdError, match="other class counts"):
         ncd.untrained_control(model, batches[:2], found)
+
+
+def test_ablation_does_not_mistake_features_for_scores_or_an_unread_tensor_for_useless(wired):
+    model, batches, found = wired
+    unnamed = ncd.dissect(
+        ncd.record(model, batches, "1"), ncd.Concepts.from_sets({"t": [0, 1]}, range(4))
+    )
+    with pytest.raises(ncd.NcdError, match="predict="):
+        ncd.ablate(
+            model,
+            batches,
+            unnamed,
+            forward=lambda m, x: (m[:2](x * 0 + 1).detach(), m[2](torch.ones(len(x), 200))),
+        )
+    with pytest.raises(ncd.NcdError, match="integers"):
+        ncd.ablate(model, batches, found, predict=lambda scores: scores.softmax(1)[:, 0])
+    with pytest.warns(ncd.NcdWarning, match="only 0% accurate"):
+        ncd.ablate(model, batches, found, draws=1, predict=lambda scores: 3 - scores.argmax(1))
+
+    rnn, steps = (
+        nn.Sequential(nn.GRU(4, 4, batch_first=True)),
+        [(x[:, None], y) for x, y in batches],
+    )
+    recurrent = ncd.dissect(ncd.record(rnn, steps, "0", classes=CLASSES), CONCEPTS, threshold=0)
+    with pytest.raises(ncd.NcdError, match="reads another"):
+        ncd.ablate(rnn, steps, recurrent, forward=lambda m, x: m(x)[1][0])
+
+
+def test_the_untrained_control_refuses_what_would_not_be_untrained(wired):
+    model, batches, found = wired
+    with pytest.raises(ncd.NcdError, match="gave the trained model"):
+        ncd.untrained_control(lambda: model, batches, found)
+    nn.utils.parametrizations.weight_norm(model[0])
+    with pytest.raises(ncd.NcdError, match="reparametrised"):
+        ncd.untrained_control(model, batches, found)

@@ -250,3 +250,16 @@ def test_format_1_still_opens(tmp_path):
     ]
     assert found.summary()["p_value"].tolist() == pytest.approx([2 / 3, 2 / 3, 1, 1 / 3])
     assert ncd.compare(found, acts)["anps_global"].values.tolist() == [[1, 1]]
+
+
+@pytest.mark.parametrize(
+    "file", ["run.zarr/0/notes.md", "run.zarr/progress/notes.md", "run.zarr.ncd-old/notes.md"]
+)
+def test_files_deep_in_or_beside_a_store_are_kept(store, file):
+    mine = store.parent / file
+    mine.parent.mkdir(exist_ok=True)
+    mine.write_text("mine")
+    assert_whole(ncd.record(model(), BATCHES, "*", store=store, resume=True))
+    with pytest.raises(ncd.StoreError, match=r"notes\.md"):
+        ncd.record(model(), BATCHES, "*", store=store, overwrite=True)
+    assert mine.read_text() == "mine"

@@ -1,0 +1,226 @@
+"""Models that reorder, mask, mix or remember, where rows could be wrong without a sign."""
+
+import copy
+from collections import UserDict
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import ncd
+from tests.capture.test_models import assert_rows
+
+pytestmark = pytest.mark.filterwarnings("error::ncd.NcdWarning")
+LABELS = torch.arange(4) % 2
+MASK = torch.arange(5) < torch.tensor([5, 2, 3, 4])[:, None]
+
+
+class Net(nn.Module):
+    """Some named modules, and a function that is their forward pass."""
+
+    def __init__(self, run, **modules):
+        super().__init__()
+        torch.manual_seed(0)
+        self.run = run
+        for name, module in modules.items():
+            self.add_module(name, module)
+
+    def forward(self, x=None, attention_mask=None, **others):
+        return self.run(self, x, *others.values())
+
+
+def test_a_model_that_sorts_its_batch():
+    def run(net, x):
+        order = x[:, 0].argsort()
+        return net.after(net.inside(x[order])[order.argsort()])
+
+    model, x = Net(run, inside=nn.Linear(3, 3), after=nn.ReLU()), torch.randn(4, 3)
+    with pytest.raises(ncd.NcdError, match="'inside' do not follow their items"):
+        ncd.record(model, [(x, LABELS)], ["after", "inside"])
+    assert_rows(ncd.record(model, [(x, LABELS)], "after"), "after", model.inside(x).relu())
+
+
+def test_a_text_mask_is_not_applied_to_an_image_tower():
+    model = Net(
+        lambda net, x, image: (net.text(x), net.vision(image.flatten(2).mT)),
+        text=nn.Linear(3, 2),
+        vision=nn.Linear(3, 2),
+    )
+    x, image = torch.randn(4, 5, 3), torch.randn(4, 3, 1, 5)
+    batch = {"x": x, "image": image, "attention_mask": MASK, "labels": LABELS}
+    acts = ncd.record(model, [batch], "*")
+    assert_rows(acts, "vision", model.vision(image.flatten(2).mT).mean(1))
+    assert_rows(
+        acts,
+        "text",
+        torch.stack([row[m].mean(0) for row, m in zip(model.text(x), MASK, strict=True)]),
+    )
+
+
+def test_a_mask_among_positional_inputs_or_inside_the_model():
+    x = torch.randn(4, 5, 8) * MASK[..., None]
+    model = Net(
+        lambda net, x: net.block(net.embed(x), src_key_padding_mask=~x.any(2)),
+        embed=nn.Linear(8, 8),
+        block=nn.TransformerEncoderLayer(8, 2, 8, batch_first=True),
+    ).eval()
+    embedded = [model.embed(item[real][None]) for item, real in zip(x, MASK, strict=True)]
+    assert_rows(
+        ncd.record(model, [(x, LABELS)], "block"),
+        "block",
+        torch.cat([model.block(e).mean(1) for e in embedded]),
+        1e-5,
+    )
+    with pytest.raises(ncd.NcdError, match="position_mask"):
+        ncd.record(model, [(x, LABELS)], "embed")
+    for batch in (((x, MASK), LABELS), (x, LABELS, {"position_mask": MASK})):
+        assert_rows(
+            ncd.record(model, [batch], "embed"), "embed", torch.cat([e.mean(1) for e in embedded])
+        )
+
+
+def test_stacked_recurrent_states_are_not_averaged():
+    model, x = nn.Sequential(nn.GRU(3, 5, 2, batch_first=True)), torch.randn(4, 6, 3)
+    with pytest.raises(ncd.NcdError, match="stacks 2 layers"):
+        ncd.record(model, [(x, LABELS)], "0:output.1")
+    assert_rows(
+        ncd.record(model, [(x, LABELS)], "0:output.1", view="last"), "0:output.1", model(x)[1][-1]
+    )
+
+
+def test_token_mixing_and_shared_position_embeddings_are_refused():
+    mixer = Net(
+        lambda net, x: net.norm(x + net.mix(x.mT).mT), mix=nn.Linear(7, 7), norm=nn.LayerNorm(5)
+    )
+    with pytest.raises(ncd.NcdError, match="does not settle"):
+        ncd.record(mixer, [(torch.randn(4, 7, 5), LABELS)], "norm")
+    placed = Net(lambda net, x: x + net.places(torch.arange(4)[None]), places=nn.Embedding(4, 3))
+    with pytest.raises(ncd.NcdError, match="cannot be matched"):
+        ncd.record(placed, [(torch.randn(4, 4, 3), LABELS)], "places")
+
+
+def test_a_square_batch_is_settled_by_a_run_with_one_item_fewer():
+    model = Net(
+        lambda net, x: net.act(net.fc(x.reshape(-1, 3)).view(*x.shape[:2], -1)),
+        fc=nn.Linear(3, 6),
+        act=nn.ReLU(),
+    )
+    x = torch.randn(4, 4, 3)
+    batch = {"x": x, "attention_mask": torch.ones(4, 4), "labels": LABELS}
+    assert_rows(ncd.record(model, [batch], "act"), "act", model(x).mean(1))
+
+
+def test_state_is_not_advanced_by_the_checks_and_is_put_back():
+    def run(net, x):
+        net.memory = net.cell(x, getattr(net, "memory", None))
+        net.steps += 1
+        return net.memory
+
+    model, x = Net(run, cell=nn.GRUCell(3, 2)), torch.randn(4, 3)
+    model.register_buffer("steps", torch.zeros(()))
+    twin = copy.deepcopy(model)
+    assert_rows(ncd.record(model, [(x, LABELS)] * 2, "cell"), "cell", torch.cat([twin(x), twin(x)]))
+    assert model.steps == 0
+    assert not hasattr(model, "memory")
+
+
+def test_an_overridden_train_is_called_and_undone():
+    class Merging(nn.Linear):
+        def train(self, mode=True):
+            if mode != self.training:
+                self.weight.data += -1000 if mode else 1000
+            return super().train(mode)
+
+    model, x = nn.Sequential(Merging(3, 2)), torch.randn(4, 3)
+    twin = copy.deepcopy(model)
+    acts = ncd.record(model, [(x, LABELS)], "0")
+    assert torch.equal(model[0].weight, twin[0].weight)
+    assert model[0].training
+    assert_rows(acts, "0", twin.eval()(x))
+
+
+def test_inputs_keep_their_type_and_are_changed_in_place_only_once():
+    @dataclass
+    class Picture:
+        pixels: torch.Tensor
+
+    class Encoding(UserDict):
+        pixels = property(lambda self: self["x"])
+
+    for inputs in (Picture(torch.ones(4, 2)), Encoding(x=torch.ones(4, 2))):
+        acts = ncd.record(
+            nn.Sequential(nn.ReLU()),
+            [(inputs, LABELS)],
+            "0",
+            forward=lambda m, x: m(x.pixels.div_(2)),
+        )
+        assert_rows(acts, "0", torch.full((4, 2), 0.5))
+
+
+def test_a_model_that_uses_vmap():
+    model, x = (
+        Net(lambda net, x: net.fc(torch.vmap(torch.sin)(x)), fc=nn.Linear(3, 2)),
+        torch.randn(4, 3),
+    )
+    assert_rows(ncd.record(model, [(x, LABELS)], "fc"), "fc", model(x))
+
+
+def test_items_are_dataset_indices_or_marked_unknown():
+    data = TensorDataset(torch.arange(8.0)[:, None], torch.zeros(8))
+    buckets = DataLoader(data, batch_sampler=[[0, 2, 4, 6], [1, 3, 5, 7]])
+    dropping = DataLoader(
+        data,
+        4,
+        collate_fn=lambda rows: torch.utils.data.default_collate([r for r in rows if r[0] != 5]),
+    )
+    for loader, items in (
+        (buckets, [0, 2, 4, 6, 1, 3, 5, 7]),
+        (dropping, [0, 1, 2, 3, -5, -6, -7]),
+    ):
+        assert ncd.record(nn.Sequential(nn.ReLU()), loader, "0").samples["item"].tolist() == items
+
+
+def test_resume_tells_files_apart(tmp_path):
+    def record(*names):
+        batches = [([Path(name)], [0]) for name in names]
+        return ncd.record(
+            nn.Sequential(nn.ReLU()),
+            batches,
+            "0",
+            store=tmp_path / "s",
+            resume=True,
+            forward=lambda m, _: m(torch.ones(1, 1)),
+        )
+
+    record("a", "b")
+    with pytest.raises(ncd.StoreError, match="other data"):
+        record("a", "c")
+
+
+def test_huge_group_values_stay_as_they_are():
+    for values in ([2**70, 1], np.array([2**63, 1], np.uint64)):
+        acts = ncd.from_arrays({"x": np.ones((2, 1))}, [0, 1], groups={"id": values})
+        assert acts.samples["id"].tolist() == [str(value) for value in values]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"layers": None},
+        {"layers": 0},
+        {"classes": 3},
+        {"store": 5},
+        {"forward": "run"},
+        {"view": lambda values: values},
+        {"view": 3},
+    ],
+)
+def test_arguments_of_the_wrong_kind_are_named(options):
+    with pytest.raises(ncd.NcdError):
+        ncd.record(
+            nn.Sequential(nn.ReLU()), [(torch.ones(4, 2), LABELS)], **({"layers": "0"} | options)
+        )
