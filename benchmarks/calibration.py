@@ -19,7 +19,13 @@ SCENARIOS: dict[str, dict[str, Any]] = {
     "correlated neurons": _LAYER | {"correlation": 0.6},
     "all three": _LAYER | {"rare_classes": 8, "correlation": 0.6},
 }
+DETECTORS: dict[str, dict[str, Any]] = {
+    "strong": {"strength": 2},
+    "near the threshold": {"strength": 1},
+    "mostly under it, Pearson": {"strength": 0.5, "method": "pearson"},
+}
 LEVEL = 0.05
+_BANDED = ("dice", "anps", "anps_global")
 _THRESHOLDS = {"median_contrast": 0.15, "auroc": 0.4, "pearson": 0.35}
 
 
@@ -67,6 +73,27 @@ def planted_runs(
     return {"false-discovery rate": float(np.mean(false)), "recall": float(np.mean(recalled))}
 
 
+def healthy_runs(
+    scenario: dict[str, Any], size: int, runs: int, draws: int = 100
+) -> dict[str, float]:
+    """How often a healthy group of `size` samples falls below the band of a reference of 600."""
+    options, below = dict(scenario), []
+    method = options.pop("method", "median_contrast")
+    for seed in range(runs):
+        simulation = ncd.testing.simulate(
+            samples=600 + 10 * size, units=256, planted=200, class_effect=0.1, seed=seed, **options
+        )
+        acts, concepts = simulation.acts, simulation.concepts
+        values, labels = acts["layer0"].values, acts.column("label")
+        reference = ncd.from_arrays({"x": values[:600]}, labels[:600])
+        groups = {"g": np.arange(10).repeat(size)}
+        healthy = ncd.from_arrays({"x": values[600:]}, labels[600:], groups=groups)
+        found = ncd.dissect(reference, concepts, method=method, permutations=0)
+        result = ncd.compare(found, healthy, "g", reference=reference, draws=draws, seed=seed)
+        below.append({m: float((result[m] < result[f"{m}_healthy_low"]).mean()) for m in _BANDED})
+    return {str(name): float(mean) for name, mean in pd.DataFrame(below).mean().items()}
+
+
 def main(runs: int = 500, method: str = "median_contrast") -> None:
     """Print each scenario's `runs` null runs, and a fifth as many per strength of detector."""
     table = {}
@@ -76,6 +103,13 @@ def main(runs: int = 500, method: str = "median_contrast") -> None:
             results = planted_runs(scenario | {"strength": strength}, runs // 5, method=method)
             table[name] |= {f"{key}, strength {strength}": value for key, value in results.items()}
     print(pd.DataFrame(table).round(3).to_string())
+    bands = {
+        f"{name}, groups of {size}": healthy_runs(scenario, size, runs // 20)
+        for name, scenario in DETECTORS.items()
+        for size in (150, 600)
+    }
+    print("\nHealthy groups below their band (2.5% is nominal)")
+    print(pd.DataFrame(bands).T.round(3).to_string())
 
 
 if __name__ == "__main__":

@@ -18,7 +18,11 @@ BAND = (0.025, 0.975)
 _MEASURES = ("chance", "chance_low", "chance_high", "p_value")
 # A wider layer's threshold is chosen among this many of its scores.
 _CANDIDATES = 4096
-_GRID = np.concatenate([np.linspace(0, 1, 1001), np.geomspace(1.01, 1e6, 200)])
+_GRID = np.unique(
+    np.r_[np.linspace(0, 1, 1001), np.geomspace(1e-8, 0.05, 500), np.geomspace(1, 1e6, 400)]
+)
+# How many families' random tables are in memory at once.
+FAMILIES_AT_ONCE = 4
 
 
 class _Calibration(NamedTuple):
@@ -36,35 +40,40 @@ def evidence(
     settings: Mapping[str, Any],
 ) -> xr.Dataset:
     """The thresholds, chance levels and p-values of a dissection. `scores` is neuron × concept."""
-    families = scoring.families
-    tested = [
-        RandomTables(scoring, f, settings["permutations"], settings["seed"]) for f in families
-    ]
+    families = list(scoring.families)
 
-    def test(cell: tuple[slice, RandomTables]) -> dict[str, Any]:
-        neurons, tables = cell
+    def test(cell: tuple[RandomTables, slice]) -> dict[str, Any]:
+        tables, neurons = cell
         return _test(tables, neurons, scores[neurons, tables.concepts], settings)
 
-    cells, results = list(product(layers.values(), tested)), []
+    results, facts = [], []
     # A calibration holds counts for every table and threshold, so those take turns.
     with (
         one_blas_thread(),
         ThreadPoolExecutor(1 if settings["fdr"] else cores(), "ncd-chance") as pool,
-        progress_bar("Testing against chance", len(cells), "tests") as bar,
+        progress_bar("Testing against chance", len(families) * len(layers), "tests") as bar,
     ):
-        for result in pool.map(test, cells):
-            results.append(result)
-            bar.update()
+        for first in range(0, len(families), FAMILIES_AT_ONCE):
+            tested = [
+                RandomTables(scoring, family, settings["permutations"], settings["seed"])
+                for family in families[first : first + FAMILIES_AT_ONCE]
+            ]
+            outcomes = pool.map(test, product(tested, layers.values()))
+            facts += [(len(tables), tables.exact, tables.smallest_p) for tables in tested]
+            for result in outcomes:
+                results.append(result)
+                bar.update()
     variables: dict[str, Any] = {}
     for name in results[0]:
-        dims = ("layer", "concept" if name.startswith("concept_") else "family")
-        variables[name] = (
-            dims,
-            np.hstack([each[name] for each in results]).reshape(len(layers), -1),
-        )
-    variables["tables"] = ("family", [len(tables) for tables in tested])
-    variables["exact"] = ("family", [tables.exact for tables in tested])
-    variables["smallest_p"] = ("family", [tables.smallest_p for tables in tested])
+        rows = [
+            np.hstack([each[name] for each in results[row :: len(layers)]])
+            for row in range(len(layers))
+        ]
+        variables[name] = (("layer", "concept" if name.startswith("concept_") else "family"), rows)
+    for name, values in zip(
+        ("tables", "exact", "smallest_p"), zip(*facts, strict=True), strict=True
+    ):
+        variables[name] = ("family", list(values))
     labels = {"layer": layers, "family": families, "concept": scoring.names}
     return xr.Dataset(
         variables, {dim: np.array(list(each), object) for dim, each in labels.items()}

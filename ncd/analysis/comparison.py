@@ -1,7 +1,6 @@
 """`compare`: how much of a reference's detectors each group of other inputs keeps."""
 
 import warnings
-from collections.abc import Iterator
 from concurrent.futures import Executor
 from typing import Any
 
@@ -9,16 +8,14 @@ import numpy as np
 import xarray as xr
 
 from ncd import budget
-from ncd.analysis.chance import BAND
 from ncd.analysis.dissection import Dissection
+from ncd.analysis.healthy import healthy_band
 from ncd.analysis.overlap import DIMS, SIGNS, Overlap
-from ncd.analysis.parts import Part, Parts, groups_of
+from ncd.analysis.parts import Parts, groups_of
 from ncd.checks import whole_number
 from ncd.errors import NcdWarning, listing
 from ncd.progress import progress_bar
 from ncd.store.activations import Activations
-
-_BANDED = ("dice", "concept_dice", "anps", "anps_global")
 
 
 def compare(
@@ -81,7 +78,7 @@ def compare(
         warnings.warn(message, NcdWarning, stacklevel=2)
 
     counts, slabs = parts.reduce(index, len(names))
-    overlap = Overlap(parts, counts, slice(0, len(names)))
+    overlap = Overlap(parts, counts, slice(0, len(names)), parts.usable(counts))
     with progress_bar("Comparing", dissection.profile.sizes["neuron"], "neurons") as bar:
         for slab in slabs:
             overlap.add(slab, scoring.of_neurons(parts.neurons(slab)))
@@ -90,7 +87,7 @@ def compare(
     variables["counts"] = (("group", "label"), counts)
     variables["samples"] = ("group", counts.sum(axis=1))
     if healthy:
-        variables |= _healthy_band(healthy, counts * overlap.usable, draws, seed)
+        variables |= healthy_band(healthy, counts * overlap.usable, draws, seed)
     coordinates = {
         "group": names,
         "sign": list(SIGNS),
@@ -98,46 +95,3 @@ def compare(
         **{dim: dissection.evidence[dim] for dim in ("layer", "family", "concept")},
     }
     return xr.Dataset(variables, coordinates, settings)
-
-
-def _healthy_band(parts: Parts, wanted: np.ndarray, draws: int, seed: int) -> dict[str, Any]:
-    """Resample the reference to each group's class counts, and compare that with the reference.
-
-    A real group is independent of the reference, which has sampling noise of its own. So each
-    draw is compared with a resampled reference too. Against the reference itself, the band would
-    be too high, and large healthy groups would look damaged.
-    """
-    random = np.random.default_rng(seed)
-    by_class = np.argsort(parts.codes, kind="stable")
-    available = parts.found.profile["counts"].values
-    starts = np.cumsum(available) - available
-
-    def resample(counts: np.ndarray) -> Part:
-        codes = np.repeat(np.arange(len(counts), dtype=np.int16), counts)
-        return by_class[starts[codes] + random.integers(available[codes])], codes
-
-    def samples() -> Iterator[list[Part]]:
-        for _ in range(draws):
-            yield [resample(counts) for counts in (available, *wanted)]
-
-    measured, size = [], len(wanted) + 1
-    with progress_bar("Drawing healthy samples", draws, "draws") as bar:
-        for counts, slabs in parts.reduce_draws(samples()):
-            firsts = range(0, len(counts), size)
-            overlaps = [Overlap(parts, counts, slice(first + 1, first + size)) for first in firsts]
-            for slab in slabs:
-                for first, overlap in zip(firsts, overlaps, strict=True):
-                    overlap.add(slab, parts.statistics(slab, first, counts))
-            for measures in (overlap.measures() for overlap in overlaps):
-                measured.append({name: measures[name] for name in _BANDED})
-            bar.update(len(overlaps))
-    band = {}
-    for name in _BANDED:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "All-NaN slice")  # no detectors in any draw
-            levels = np.nanquantile(
-                [each[name] for each in measured], (0.5, *BAND), axis=0, method="weibull"
-            )
-        for suffix, values in zip(("", "_low", "_high"), levels, strict=True):
-            band[f"{name}_healthy{suffix}"] = (DIMS[name], values)
-    return band

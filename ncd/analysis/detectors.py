@@ -16,7 +16,7 @@ def detect(scores: xr.DataArray, threshold: float | xr.DataArray = 0.25) -> pd.D
 
     Args:
         scores: From `ncd.score`. Ties go to the first concept in sorted order.
-        threshold: One number, or one per `(layer, family)`.
+        threshold: One number, or a DataArray over `layer`, `family` or both.
 
     Returns:
         A row per detector: `layer, unit, family, concept, sign, score`. `sign` is +1 for a
@@ -24,7 +24,11 @@ def detect(scores: xr.DataArray, threshold: float | xr.DataArray = 0.25) -> pd.D
     """
     from ncd.reduce.kernels.choice import top_concepts
 
-    if not isinstance(scores, xr.DataArray) or set(scores.dims) != {"neuron", "concept"}:
+    if (
+        not isinstance(scores, xr.DataArray)
+        or set(scores.dims) != {"neuron", "concept"}
+        or not scores.sizes["concept"]
+    ):
         raise NcdError("`detect` takes the (neuron, concept) DataArray that ncd.score returns.")
     values = scores.transpose("concept", "neuron").values
     names, families, layers = (scores[key].values for key in ("concept", "family", "layer"))
@@ -35,7 +39,8 @@ def detect(scores: xr.DataArray, threshold: float | xr.DataArray = 0.25) -> pd.D
         own = own[np.argsort(names[own])]
         top_concepts(np.ascontiguousarray(values[own], float), top, best)
         if isinstance(threshold, xr.DataArray):
-            limit = threshold.sel(family=family).to_series().loc[layers].to_numpy()
+            cells = threshold.sel(family=family) if "family" in threshold.dims else threshold
+            limit = cells.sel(layer=layers).values if "layer" in cells.dims else cells.values
         else:
             limit = np.full(len(layers), non_negative("threshold", threshold))
         neurons.append(np.flatnonzero(best > limit))

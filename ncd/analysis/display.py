@@ -102,5 +102,5 @@ def _cells(row: dict[Any, Any]) -> dict[str, str]:
         "-" if np.isnan(p_value) else f"{p_value:.3f}" if p_value >= 0.001 else f"{p_value:.0e}"
     )
     if "threshold" in row:
-        cells["threshold"] = f"{row['threshold']:.3f}" if np.isfinite(row["threshold"]) else "none"
+        cells["threshold"] = f"{row['threshold']:.3g}" if np.isfinite(row["threshold"]) else "none"
     return cells

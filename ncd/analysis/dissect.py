@@ -5,7 +5,7 @@ from typing import Any
 
 from ncd import budget, plugins
 from ncd._version import __version__
-from ncd.analysis.chance import evidence
+from ncd.analysis.chance import FAMILIES_AT_ONCE, evidence
 from ncd.analysis.dissection import Dissection, layer_runs
 from ncd.analysis.scores import Scoring, lined_up, resolve_score, score_array
 from ncd.checks import non_negative, share, whole_number
@@ -66,7 +66,9 @@ def dissect(
         raise NcdError(f"fdr={fdr} needs at least {round(1 / fdr)} permutations.")
     lined_up(table, acts.classes)  # a wrong table is refused before the long part
     neurons = sum(acts.source(layer).units for layer in acts.layers)
-    per_table = 16 * len(table.names) + 4 * len(acts.classes) + (80_000 if fdr else 0)
+    per_table = (
+        16 * len(table.names) + (16 + 2 * FAMILIES_AT_ONCE) * len(acts.classes) + 80_000 * bool(fdr)
+    )
     budget.require(
         8 * neurons * (len(acts.classes) + 4 * len(table.names)) + permutations * per_table,
         f"Scoring {neurons:,} neurons in {len(acts.classes):,} classes for "

@@ -1,6 +1,7 @@
 """`Dissection`: what `dissect` found."""
 
 import os
+import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from ncd.concepts import Concepts
 from ncd.errors import NcdError, NcdWarning, listing
 from ncd.reduce.block import span_of
 from ncd.reduce.profile import representation_vectors
+from ncd.reduce.reducers import QuantileScale
 from ncd.store.activations import Activations, require_activations
 from ncd.store.sources import read_cells
 from ncd.threads import one_blas_thread
@@ -52,9 +54,13 @@ class Dissection:
     # The score and the scale as they were passed. A loaded dissection has only their names.
     _objects: dict[str, Any] = field(default_factory=dict)
 
-    @cached_property
+    @property
     def detectors(self) -> pd.DataFrame:
-        """A row per detector: `layer, unit, family, concept, sign, score`."""
+        """A row per detector: `layer, unit, family, concept, sign, score`. A copy."""
+        return self._detectors.copy()
+
+    @cached_property
+    def _detectors(self) -> pd.DataFrame:
         return detect(self.scores, self.evidence["threshold"])
 
     @cached_property
@@ -175,7 +181,9 @@ class Dissection:
 
     def plugin(self, setting: str) -> Any:
         """The `"method"` or the `"scale"`, as a name or as the object that was passed."""
-        return self._objects.get(setting, self.settings[setting])
+        name = self.settings[setting]
+        level = re.fullmatch(r"QuantileScale\(quantile=([0-9.]+)\)", name)
+        return self._objects.get(setting, QuantileScale(float(level[1])) if level else name)
 
     def scoring(self) -> Scoring:
         """The score and the concept table, lined up with the profile."""

@@ -47,7 +47,11 @@ def notes(found: "Dissection") -> list[str]:
             f"Neurons whose scale a few outliers set, which shrinks their scores: {flagged:,} "
             '(profile["outlier_scaled"]). scale="quantile" and method="auroc" resist that.'
         )
-    for family, least in evidence["smallest_p"].to_series().items():
+    if 0 < settings["permutations"] < 1 / LEVEL - 1 and not evidence["exact"].all():
+        said.append(f"{settings['permutations']} permutations are too few for significance.")
+    # A few draws may hit the real split by luck, so they do not show a table to be small.
+    telling = evidence["exact"] | (evidence["tables"] >= 1 / LEVEL)
+    for family, least in evidence["smallest_p"][telling].to_series().items():
         if least > LEVEL and settings["permutations"]:
             said.append(
                 f"Family {family!r} is too small for significance: {least:.0%} of the tables "
@@ -60,7 +64,7 @@ def _missed_rates(found: "Dissection") -> Iterator[str]:
     cells = found.evidence[["threshold", "best_fdr", "best_threshold"]]
     missed = cells.to_dataframe(["layer", "family"]).query("threshold == inf")
     for (layer, family), _, rate, threshold in missed.head(_MOST_OF_A_KIND).itertuples():
-        best = f" The best is {rate:.2g}, at {threshold:.3f}." if np.isfinite(rate) else ""
+        best = f" The best is {rate:.2g}, at {threshold:.3g}." if np.isfinite(rate) else ""
         place = f"layer {layer!r}, family {family!r}"
         yield f"No threshold reaches FDR {found.settings['fdr']:g} in {place}.{best}"
     if len(missed) > _MOST_OF_A_KIND:

@@ -25,11 +25,11 @@ DIMS = {
 
 
 class Overlap:
-    """Compares the parts `groups` of a pass with a reference."""
+    """Compares the parts `groups` of a pass with a reference, each on its `usable` classes."""
 
-    def __init__(self, parts: Parts, counts: np.ndarray, groups: slice) -> None:
+    def __init__(self, parts: Parts, counts: np.ndarray, groups: slice, usable: np.ndarray) -> None:
         self.parts, self.counts, self.groups = parts, counts, groups
-        self.usable = parts.usable(counts[groups])
+        self.usable = usable
         scoring, size = parts.scoring, len(self.usable)
         self._layer_index = {layer: index for index, layer in enumerate(parts.found.layers)}
         self._alike: dict[bytes, list[int]] = {}
@@ -64,7 +64,12 @@ class Overlap:
                     self._sizes[:, group, layer],
                 )
 
-        members = self._reference_detectors(slab, firsts)
+        # ANPS keeps the detectors that the reference has on all its classes.
+        whole = choices(scoring.scores(reference, scoring.usable), families, thresholds)
+        family, unit = np.nonzero(whole)
+        signed = whole[family, unit]
+        members = np.zeros((whole.shape[1], self._sides.shape[1]))
+        members[unit, 2 * (firsts[family] + np.abs(signed) - 1) + (signed < 0)] = 1
         medians = slab.statistics["medians"][self.groups], reference["medians"][None]
         for total, values in zip(self._sums, medians, strict=True):
             per_class = np.nan_to_num(values.swapaxes(1, 2) @ members) * self._sides
@@ -92,15 +97,3 @@ class Overlap:
             "anps_global": np.minimum(overall, 1),
             "anps_global_uncapped": overall,
         }
-
-    def _reference_detectors(self, slab: Slab, firsts: np.ndarray) -> np.ndarray:
-        """`unit × signed concept`: 1 for the dissection's own detectors."""
-        scores = np.ascontiguousarray(self.parts.found.scores.values[self.parts.neurons(slab)].T)
-        chosen = choices(
-            scores, self.parts.scoring.families.values(), self.parts.thresholds[slab.layer]
-        )
-        family, unit = np.nonzero(chosen)
-        signed = chosen[family, unit]
-        members = np.zeros((scores.shape[1], self._sides.shape[1]))
-        members[unit, 2 * (firsts[family] + np.abs(signed) - 1) + (signed < 0)] = 1
-        return members

@@ -10,10 +10,11 @@ from ncd import budget
 from ncd.analysis.dissection import Dissection, require_dissection
 from ncd.errors import NcdError, listing
 from ncd.names import natural_order, unmatched
+from ncd.reduce.block import span_of
 from ncd.reduce.engine import Reduction, Slab
 from ncd.reduce.task import Arrangement, Job
 from ncd.store.activations import Activations
-from ncd.store.sources import TILE
+from ncd.store.sources import TILE, read_cells
 from ncd.threads import cores
 
 # Some samples, and for each its class in the dissection.
@@ -59,13 +60,31 @@ class Parts:
             pd.Index(self.labels).get_indexer(pd.Index(acts.classes)).astype(np.int16)[acts.codes]
         )
 
+    def is_reference(self) -> bool:
+        """Whether these are the dissected activations, by their counts and a few medians."""
+        profile = self.scoring.arrays
+        counts = np.bincount(self.codes + 1, minlength=len(self.labels) + 1)
+        if counts[0] or (counts[1:] != profile["counts"]).any():
+            return False
+        layer, neurons = list(self.found.layers.items())[-1]
+        units = np.argsort(-np.nanstd(profile["medians"][neurons], axis=1))[:3]
+        for unit, neuron in zip(units, neurons.start + units, strict=True):
+            raw = read_cells(self.acts.source(layer), self.acts.source_rows(), unit[None])[:, 0]
+            medians = pd.Series(raw).groupby(self.codes).median().reindex(range(len(self.labels)))
+            low, high = profile["low"][neuron], profile["high"][neuron]
+            # Another batch size or processor rounds otherwise.
+            if (
+                abs((medians - low) / span_of(low, high) - profile["medians"][neuron]) > 1e-3
+            ).any():
+                return False
+        return True
+
     def require_reference(self) -> None:
         """Refuse activations other than those that were dissected."""
-        counts = np.bincount(self.codes[self.codes >= 0], minlength=len(self.labels))
-        if self.unknown or (counts != self.found.profile["counts"].values).any():
+        if not self.is_reference():
             raise NcdError(
                 "This needs the activations that were dissected, and these have other class "
-                "counts. Apply the same `select` and `relabel` to them."
+                "counts or values. Pass those, with the same `select` and `relabel`."
             )
 
     def reduce(

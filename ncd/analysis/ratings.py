@@ -2,6 +2,9 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from itertools import permutations
+from math import factorial
 from typing import Any
 
 import numpy as np
@@ -13,6 +16,7 @@ from ncd.errors import NcdError, NcdWarning, listing, unknown
 from ncd.names import class_name
 
 _FEWEST = 4
+_ENUMERATED = 8
 _STATISTICS = [
     f"{kind}{part}" for kind in ("pearson", "spearman") for part in ("", "_low", "_high", "_p")
 ]
@@ -38,7 +42,8 @@ def correlate(
         A row per measure, cell (`layer`, `family`, `concept`, `sign`) and rating: the number `n`
         of groups with both values, then `pearson` and `spearman`, each with `_low`, `_high` and
         `_p`. Intervals come from Fisher's z, with Bonett and Wright's variance for Spearman.
-        With fewer than four groups, or a constant, they are NaN.
+        Spearman's p is exact for up to eight groups. With fewer than four groups, or a constant,
+        all are NaN.
     """
     confidence = share("confidence", confidence)
     by = comparison.attrs.get("by") if isinstance(comparison, xr.Dataset) else None
@@ -77,7 +82,8 @@ def correlate(
 
 
 def _measures(comparison: Any, names: Sequence[str]) -> Iterator[tuple[dict[Any, Any], pd.Series]]:
-    if isinstance(comparison, pd.DataFrame | pd.Series):
+    if not isinstance(comparison, xr.Dataset | xr.DataArray):
+        comparison = comparison if isinstance(comparison, pd.DataFrame) else pd.Series(comparison)
         for name, values in pd.DataFrame(comparison).items():
             yield {"measure": name}, values
         return
@@ -117,5 +123,22 @@ def _both(measure: np.ndarray, rating: np.ndarray, confidence: float) -> dict[st
         r, p_value = test(x, y)
         error = stats.norm.ppf(0.5 + confidence / 2) * np.sqrt((1 + ranked * r**2 / 2) / (n - 3))
         z = np.arctanh(np.clip(r, -1 + 1e-15, 1 - 1e-15))
+        if ranked:
+            p_value = (
+                _exact_spearman_p(x, y)
+                if n <= _ENUMERATED
+                else max(p_value, 2 / factorial(min(n, 100)))
+            )
+            error = error if abs(r) < 1 - 1e-12 else np.nan  # Fisher's z is infinite there
         values += [r, np.tanh(z - error), np.tanh(z + error), p_value]
     return {"n": n, **dict(zip(_STATISTICS, values, strict=True))}
+
+
+def _exact_spearman_p(x: np.ndarray, y: np.ndarray) -> float:
+    a, b = (pd.Series(values).rank().to_numpy() - (len(x) + 1) / 2 for values in (x, y))
+    return float((np.abs(a[_orders(len(x))] @ b) >= abs(a @ b)).mean())
+
+
+@cache
+def _orders(count: int) -> np.ndarray:
+    return np.array(list(permutations(range(count))))

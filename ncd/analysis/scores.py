@@ -1,7 +1,9 @@
 """Scores: how strongly each neuron tells a concept's present classes from its absent ones."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -121,24 +123,31 @@ class Scoring:
     """
 
     def __init__(self, profile: xr.Dataset, concepts: Concepts, method: Any) -> None:
-        if not isinstance(profile, xr.Dataset) or not {"counts", "dead"} <= set(profile):
-            raise NcdError("Scores are computed from the Dataset that ncd.profile returns.")
+        kept = {"counts": ("label",), "dead": ("neuron",)}
+        if not isinstance(profile, xr.Dataset) or any(
+            name not in profile or profile[name].dims != dims for name, dims in kept.items()
+        ):
+            raise NcdError(
+                "Scores are computed from the Dataset that ncd.profile returns. To narrow it, "
+                "use isel or sel with lists, which keep its dimensions."
+            )
+        if "other_label" in profile.dims and not np.array_equal(
+            profile["other_label"], profile["label"]
+        ):
+            profile = profile.sel(other_label=profile["label"].values)
+        profile = profile.transpose("neuron", *CLASS_DIMS, ..., missing_dims="ignore")
         self.method_name, self.method = plugins.describe(method), resolve_score(method)
         labels = [str(label) for label in profile["label"].values]
         self.membership, self.names, self.family_of = lined_up(concepts, labels)
+        sizes = Counter(self.family_of)
         self.families = {
-            family: slice(
-                self.family_of.index(family), len(self.names) - self.family_of[::-1].index(family)
-            )
-            for family in dict.fromkeys(self.family_of)
+            family: slice(stop - size, stop)
+            for (family, size), stop in zip(sizes.items(), accumulate(sizes.values()), strict=True)
         }
         self.min_count: int = profile.attrs.get("min_count", 1)
         self.usable: np.ndarray = profile["counts"].values >= self.min_count
         self.dims = {str(name): variable.dims for name, variable in profile.data_vars.items()}
-        self.arrays = {
-            name: profile[name].transpose("neuron", ..., missing_dims="ignore").values
-            for name in self.dims
-        }
+        self.arrays = {name: profile[name].values for name in self.dims}
         self._by_name = np.argsort(labels)
         self._sides: dict[bytes, tuple[np.ndarray, ...]] = {}
 
@@ -166,7 +175,12 @@ class Scoring:
         result = np.full((len(self.names), len(dead)), np.nan)
         if len(scored):
             narrowed = OnClasses(statistics, self.dims, classes)
-            result[scored] = self.checked(self.method, narrowed, present, absent)
+            result[scored] = values = self.checked(self.method, narrowed, present, absent)
+            if not np.isfinite(values).all():
+                raise NcdError(
+                    f"The score {self.method_name} gives NaN or infinity. A score and the "
+                    "statistics that it reads must be finite for every class with enough samples."
+                )
         return result
 
     def checked(

@@ -9,6 +9,7 @@ import xarray as xr
 
 from ncd.analysis.detectors import chance_dice, dice_of
 from ncd.analysis.dissection import Dissection, require_dissection
+from ncd.checks import as_list
 from ncd.errors import NcdError
 
 
@@ -26,7 +27,10 @@ def track(dissections: Sequence[Dissection] | Mapping[Any, Dissection]) -> xr.Da
         `(run, layer, concept)`, prefixed `concept_`; and `dice`, `concept_dice` and
         `dice_chance (run, other_run, layer, family)`.
     """
-    runs = dict(dissections if isinstance(dissections, Mapping) else enumerate(dissections))
+    named = (
+        dissections.items() if isinstance(dissections, Mapping) else enumerate(as_list(dissections))
+    )
+    runs = {name if np.isscalar(name) else str(name): found for name, found in named}
     if not runs:
         raise NcdError("`track` needs at least one dissection.")
     for found in runs.values():

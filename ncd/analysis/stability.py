@@ -1,5 +1,6 @@
 """Whether detectors hold still: under resampling, and on held-out samples."""
 
+import warnings
 from collections.abc import Iterator
 from concurrent.futures import Executor
 
@@ -10,7 +11,7 @@ from ncd.analysis.detectors import choices
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.parts import Part, Parts, groups_of
 from ncd.checks import whole_number
-from ncd.errors import NcdError
+from ncd.errors import NcdError, NcdWarning
 from ncd.progress import progress_bar
 from ncd.store.activations import Activations
 
@@ -70,7 +71,7 @@ def stability(
                     scores = parts.scoring.scores(parts.statistics(slab, part, counts), usable)
                     again[:, neurons] += choices(scores, families.values(), thresholds) == first
             bar.update(len(counts))
-    table = dissection.detectors.copy()
+    table = dissection.detectors
     family = pd.Index(list(families)).get_indexer(pd.Index(table["family"]))
     table["stability"] = again[family, _neurons(dissection)] / resamples
     table.attrs.update(settings.items())
@@ -87,22 +88,28 @@ def confirm(
         `confirmed`: past the same threshold, with the same sign. The score is NaN, and nothing
         is confirmed, where the held-out samples lack a whole side of the concept.
     """
+    from ncd.reduce.kernels.choice import TIE
+
     parts = Parts(dissection, held_out, executor)
+    if parts.is_reference():
+        message = "These look like the very samples that were dissected, which confirm nothing."
+        warnings.warn(message, NcdWarning, stacklevel=2)
     counts, slabs = parts.reduce(np.zeros(len(held_out), np.int8), 1)
     usable = parts.usable(counts[0])
     scores = np.hstack(
         [parts.scoring.scores(parts.statistics(s, 0, counts), usable) for s in slabs]
     )
-    table = dissection.detectors.copy()
+    table = dissection.detectors
     concept = pd.Index(parts.scoring.names).get_indexer(pd.Index(table["concept"]))
     table["held_out_score"] = scores[concept, _neurons(dissection)]
     thresholds = dissection.evidence["threshold"].to_series()
     limit = thresholds.reindex(pd.MultiIndex.from_frame(table[["layer", "family"]])).to_numpy()
-    table["confirmed"] = table["held_out_score"] * table["sign"] > limit
+    table["confirmed"] = table["held_out_score"] * table["sign"] - TIE > limit
     return table
 
 
 def _neurons(dissection: Dissection) -> np.ndarray:
     """Each detector's place on the `neuron` dimension."""
-    firsts = [dissection.layers[layer].start for layer in dissection.detectors["layer"]]
-    return np.array(firsts, int) + dissection.detectors["unit"].to_numpy()
+    table = dissection.detectors
+    firsts = [dissection.layers[layer].start for layer in table["layer"]]
+    return np.array(firsts, int) + table["unit"].to_numpy()

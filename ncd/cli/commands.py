@@ -169,7 +169,7 @@ def dissect(
     """Find the neurons that detect each concept, beside chance."""
     from ncd.cli import inputs, output
 
-    inputs.check_outputs([out, report], overwrite, [source, concepts, labels])
+    inputs.check_outputs([out, report], overwrite, [source, concepts, labels, classes])
     output.check_choice(table, json, csv)
     is_file = Path(concepts).is_file()
     traits = ncd.Concepts.read(concepts, sheet=sheet, encoding=encoding) if is_file else concepts

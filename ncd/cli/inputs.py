@@ -1,5 +1,6 @@
 """What the command line is pointed at: the user's code, arrays and label files."""
 
+import os
 import pkgutil
 import re
 import sys
@@ -48,7 +49,7 @@ def check_outputs(
     outputs: Iterable[Path | None], overwrite: bool, inputs: Iterable[str | Path | None] = ()
 ) -> None:
     """Refuse, before the work, a file that could not be written after it."""
-    used = {Path(each).resolve() for each in inputs if each}
+    used = {Path(each).resolve() for each in inputs if each and os.path.exists(each)}
     for path in filter(None, outputs):
         if path.resolve() in used:
             raise NcdError(f"{path} is named twice in this command. Name another file to write.")
@@ -89,7 +90,11 @@ def activations(
         name = next(iter(like.layers)) if like and len(like.layers) == 1 else Path(source).stem
         layers, columns = {name: arrays[""]}, {}
     else:
-        columns = {key: array for key, array in arrays.items() if array.ndim < 2}
+        columns = {
+            key: array
+            for key, array in arrays.items()
+            if array.ndim < 2 or key.casefold() in _LABEL_HEADERS
+        }
         layers = {key: array for key, array in arrays.items() if key not in columns}
     samples = next((len(array) for array in layers.values() if array.ndim), 0)
     if not samples:

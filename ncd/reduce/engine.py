@@ -56,13 +56,14 @@ class Reduction:
         self.acts, self.job, self.arrangement = acts, job, arrangement
         self.sources = {layer: acts.source(layer) for layer in layers}
         self.neurons = sum(source.units for source in self.sources.values())
-        self.outputs: Statistics = job.probe(arrangement.classes)
+        self.itemsize = max(source.itemsize for source in self.sources.values())
+        self.outputs: Statistics = job.probe(arrangement.classes, self.itemsize)
         unit_bytes = arrangement.parts * sum(array.nbytes for _, array in self.outputs.values())
         self.plan = self._plan(unit_bytes, unit_bytes * self.neurons if keeps_results else 0)
 
     def _plan(self, unit_bytes: int, kept: int) -> _Plan:
         arrangement = self.arrangement
-        rows, itemsize = arrangement.rows.size, max(s.itemsize for s in self.sources.values())
+        rows, itemsize = arrangement.rows.size, self.itemsize
         largest_class = int(arrangement.counts.max())
         held = kept + arrangement.nbytes + self.acts.nbytes
         reading = max(source.buffer_bytes for source in self.sources.values())
@@ -92,6 +93,10 @@ class Reduction:
         self, executor: Executor | None, scales: Mapping[str, Scale] | None = None
     ) -> Iterator[Slab]:
         """Yield the results in the order of the neurons. `scales` fixes each layer's scale."""
+        if executor is not None and not hasattr(executor, "submit"):
+            raise NcdError(
+                f"`executor` must be one such as ThreadPoolExecutor(4), not {executor!r}."
+            )
         with one_blas_thread(), ExitStack() as stack:
             if executor is None:
                 executor = stack.enter_context(ThreadPoolExecutor(self.plan.workers, "ncd-reduce"))

@@ -92,10 +92,10 @@ class Job:
             return 20
         return TILE + 8 if isinstance(self.scale, QuantileScale) else 0
 
-    def probe(self, classes: int) -> Statistics:
+    def probe(self, classes: int, itemsize: int = 4) -> Statistics:
         """Learn the outputs' names, shapes and types from one made-up unit."""
         tried = min(classes, 3)
-        values = np.arange(2 * tried, dtype=np.float32)[:, None]
+        values = np.arange(2 * tried, dtype=f"f{itemsize}")[:, None]
         block = Block.of(values, np.arange(2 * tried) // 2, tried)
         outputs: Statistics = {}
         if self.scale:
@@ -188,6 +188,8 @@ class Task:
                 own = own if parts == 1 else _on_own_extent(own)
                 statistics = dict(self.job.scale(own))
                 low, high = (np.array(statistics[edge][1], float) for edge in ("low", "high"))
+                if not (high - low >= 0).all() or np.isinf(high - low).any():
+                    raise NcdError("A scale must give finite values, with `low` not above `high`.")
                 own = replace(own, low=low, high=high)
             for reducer in one_by_one:
                 statistics |= reducer(own)

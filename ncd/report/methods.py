@@ -162,8 +162,8 @@ def _groups(extras: Extras) -> Iterator[str]:
         )
         if "dice_healthy_low" in comparison:
             yield (
-                "The 95% healthy bands came from resampling the reference to each group's class "
-                f"counts{_given(comparison, 'draws', 'seed')}."
+                "The 95% healthy bands came from random splits of the reference to each group's "
+                f"class counts{_given(comparison, 'draws', 'seed')}."
             )
     if extras.correlations is not None:
         ratings = series(pd.unique(extras.correlations["rating"]))

@@ -105,3 +105,21 @@ def test_fdr_is_kept_and_planted_detectors_are_found():
     )
     assert result["false-discovery rate"] <= 0.08
     assert result["recall"] > 0.8
+
+
+def test_fdr_and_its_p_value_do_not_depend_on_the_size_of_the_scores():
+    simulation = ncd.testing.simulate()
+    values = simulation.acts["layer0"].values.copy()
+    values[0] = 1e4
+    found = ncd.dissect(
+        ncd.from_arrays({"layer0": values}, simulation.acts.samples["label"]),
+        simulation.concepts,
+        fdr=0.05,
+    )
+    assert ncd.dice(found.detectors, simulation.planted) == 1
+    assert found.summary()["p_value"].item() < 0.05
+
+
+def test_few_permutations_are_not_blamed_on_the_table(simulated):
+    notes = ncd.dissect(simulated.acts, simulated.concepts, permutations=9).notes
+    assert notes == ["9 permutations are too few for significance."]

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import ncd
+from benchmarks import calibration
 from ncd.store.sources import ArraySource
 from tests import oracle
 
@@ -139,6 +140,23 @@ def test_the_healthy_band_tells_a_damaged_group_from_a_small_one():
     assert result["dice_healthy"].sel(group="0") < result["dice_healthy"].sel(group="large")
     with pytest.raises(ncd.NcdError, match="that were dissected"):
         ncd.compare(found, acts, reference=acts)
+
+
+@pytest.mark.parametrize(
+    ("kind", "most"), [("near the threshold", 0.05), ("mostly under it, Pearson", 0.2)]
+)
+def test_healthy_groups_stay_in_the_band_as_the_manual_says(kind, most):
+    below = calibration.healthy_runs(calibration.DETECTORS[kind], size=600, runs=4, draws=40)
+    assert below["dice"] <= most
+    assert max(below["anps"], below["anps_global"]) <= 0.05
+
+
+def test_spearman_on_few_groups_is_exact():
+    row = ncd.correlate(
+        {"a": 0.1, "b": 0.2, "c": 0.5, "d": 0.9}, dict(zip("abcd", range(4), strict=True))
+    ).iloc[0]
+    assert (row["spearman"], row["spearman_p"]) == pytest.approx((1, 2 / 24))
+    assert np.isnan(row["spearman_low"])
 
 
 def test_mismatched_activations_are_refused_or_pointed_out(found, simulated):

@@ -173,3 +173,45 @@ def test_printing_shows_counts_beside_chance_and_names_stay_text():
 def test_bad_settings_are_refused(simulated, options):
     with pytest.raises(ncd.NcdError):
         ncd.dissect(simulated.acts, simulated.concepts, **options)
+
+
+@pytest.mark.parametrize("method", ["median_contrast", "auroc"])
+def test_a_reordered_or_narrowed_profile_scores_the_same(simulated, method):
+    def scores(acts, change=lambda profile: profile):
+        return ncd.score(
+            change(ncd.profile(acts, reducers=["median", "dominance"])), simulated.concepts, method
+        )
+
+    acts = simulated.acts
+    xr.testing.assert_allclose(scores(acts, lambda p: p.sortby("label").transpose()), scores(acts))
+    narrowed = scores(acts, lambda p: p.drop_sel(label="class0"))
+    xr.testing.assert_allclose(
+        narrowed, scores(acts, lambda p: p.assign(counts=p["counts"] * (p["label"] != "class0")))
+    )
+
+
+def test_a_score_equal_to_the_threshold_never_passes_it_by_rounding():
+    levels, labels = np.random.default_rng(0).integers(2, size=(24, 500)), np.arange(24).repeat(5)
+    found = ncd.dissect(
+        ncd.from_arrays({"x": levels[labels]}, labels),
+        ncd.Concepts.from_sets({"t": range(12)}, range(24)),
+    )
+    exact = (np.abs(levels[:12].sum(0) - levels[12:].sum(0)) > 3).sum()
+    assert len(found.detectors) == found.threshold_curve([0.25])["detectors"].item() == exact
+
+
+def test_changing_the_detector_table_changes_no_result(found):
+    table, text = found.detectors, repr(found)
+    table["layer"] = "other"
+    assert repr(found) == text
+
+
+def test_a_score_that_is_not_finite_is_refused(simulated):
+    class Broken:
+        reducers = ()
+
+        def __call__(self, profile, present, absent):
+            return profile["medians"] @ present * np.nan
+
+    with pytest.raises(ncd.NcdError, match="NaN"):
+        ncd.dissect(simulated.acts, simulated.concepts, method=Broken())

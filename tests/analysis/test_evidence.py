@@ -89,3 +89,17 @@ def test_track_counts_and_overlaps_checkpoints():
     np.testing.assert_array_equal(result["dice"].sel(run="early"), [1, 0.5, np.nan])
     np.testing.assert_array_equal(result["concept_dice"].sel(run="early"), [1, 0, np.nan])
     assert result["dice_chance"].sel(run="early", other_run="late") == 0.5
+
+
+def test_the_dissected_activations_are_told_from_others(simulated, tmp_path):
+    acts = simulated.acts
+    ncd.dissect(acts, simulated.concepts, scale=ncd.QuantileScale(0.99)).save(tmp_path / "f")
+    found = ncd.load(tmp_path / "f")
+    assert ncd.stability(found, acts, resamples=3)["stability"].median() == 1
+    halved = ncd.from_arrays(
+        {layer: acts[layer].values / 2 for layer in acts.layers}, acts.samples["label"]
+    )
+    with pytest.raises(ncd.NcdError, match="that were dissected"):
+        ncd.stability(found, halved)
+    with pytest.warns(ncd.NcdWarning, match="confirm nothing"):
+        ncd.confirm(found, acts)

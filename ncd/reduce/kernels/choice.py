@@ -4,7 +4,7 @@ import numpy as np
 
 from ncd.reduce.kernels.lanes import kernel
 
-# Scores this close are tied: they differ by rounding alone.
+# Scores this close to each other, or to a threshold, differ from it by rounding alone.
 TIE = 1e-12
 
 
@@ -12,14 +12,15 @@ TIE = 1e-12
 def top_concepts(scores: np.ndarray, top: np.ndarray, best: np.ndarray) -> None:
     """For `scores[concept, neuron]`, each neuron's first top concept and its absolute score.
 
-    A neuron with only NaN scores gets the score -1.
+    The score is lowered by `TIE`, so that one equal to a threshold never passes it. A neuron with
+    only NaN scores gets -1.
     """
     for neuron in range(best.size):
         top[neuron], best[neuron] = 0, -1
     for concept in range(scores.shape[0]):
         row = scores[concept]
         for neuron in range(best.size):
-            size = abs(row[neuron])
+            size = abs(row[neuron]) - TIE
             better = size > best[neuron] + TIE
             top[neuron] = concept if better else top[neuron]
             best[neuron] = size if better else best[neuron]
