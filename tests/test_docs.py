@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch import nn
 
+from ncd import plugins
 from ncd.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -34,7 +35,7 @@ def _empty_folder(tmp_path, monkeypatch):
     matplotlib.use("Agg")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    monkeypatch.setattr("ncd.plugins._registered", {"scores": {}})
+    monkeypatch.setitem(plugins._registered, "scores", {})
 
 
 def snippets(page, language="python", marks=("",)):

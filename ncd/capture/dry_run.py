@@ -12,7 +12,7 @@ from torch import nn
 from ncd.capture.axes import Axes, AxisTracer
 from ncd.capture.model import Runner, map_tensors
 from ncd.capture.outputs import Path, arguments, children, is_ragged, leaves, padded
-from ncd.capture.state import state_kept
+from ncd.capture.state import is_script, state_kept
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def dry_run(
             )
     with state_kept(runner.model), ExitStack() as stack:
         for module in set(modules):
-            if not isinstance(module, torch.jit.ScriptModule):
+            if not is_script(module):
                 before = module.register_forward_pre_hook(partial(note, "input"), with_kwargs=True)
                 stack.enter_context(before)
                 stack.enter_context(module.register_forward_hook(partial(note, "output")))

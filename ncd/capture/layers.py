@@ -12,13 +12,13 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 import pandas as pd
-import torch
 from torch import nn
 
 from ncd.capture.batches import inputs_of
 from ncd.capture.dry_run import Calls, Seen, dry_run
 from ncd.capture.model import Forward, Runner
 from ncd.capture.outputs import Path
+from ncd.capture.state import is_script
 from ncd.checks import as_list
 from ncd.errors import NcdError, NcdWarning, listing, unknown
 
@@ -175,7 +175,7 @@ def _first_names(modules: dict[str, nn.Module]) -> dict[nn.Module, str]:
 
 
 def _refuse_script(module: nn.Module, subject: str) -> None:
-    if isinstance(module, torch.jit.ScriptModule):
+    if is_script(module):
         raise NcdError(
             f"{subject} is TorchScript, in which hooks never fire. Use the original nn.Module."
         )

@@ -10,6 +10,11 @@ from torch import nn
 from ncd.capture.outputs import leaves
 
 
+def is_script(module: nn.Module) -> bool:
+    """Whether a module is TorchScript, which torch is phasing out."""
+    return isinstance(module, getattr(torch.jit, "ScriptModule", ()))
+
+
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Eval mode, after which each submodule gets its own flag back."""
@@ -35,7 +40,7 @@ def state_kept(model: nn.Module) -> Iterator[None]:
     """Undo changes to buffers, and to the attributes of a module that keeps tensors in them."""
     with ExitStack() as stack:
         for module in model.modules():
-            if not isinstance(module, torch.jit.ScriptModule | nn.modules.lazy.LazyModuleMixin):
+            if not is_script(module) and not isinstance(module, nn.modules.lazy.LazyModuleMixin):
                 stack.callback(_restore, module, dict(vars(module)), dict(module._buffers))
                 _keep_values(stack, module.buffers(recurse=False))
         yield

@@ -177,5 +177,8 @@ def _given(result: Any, *names: str) -> str:
     """The settings that a result still carries, in brackets."""
     forms = {"by": "drawn by {}", "seed": "seed {}"}
     known = [name for name in names if name in result.attrs]
-    said = ", ".join(forms.get(name, "{} " + name).format(result.attrs[name]) for name in known)
+    said = ", ".join(
+        forms[name].format(value) if name in forms else count(value, name.removesuffix("s"))
+        for name, value in ((name, result.attrs[name]) for name in known)
+    )
     return f" ({said})" if said else ""

@@ -89,13 +89,18 @@ def test_a_wrong_layer_fails_on_the_first_batch_and_leaves_nothing(layers, messa
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_layers_whose_hooks_cannot_fire():
     block, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), torch.randn(6, 5, 8)
     with pytest.raises(ncd.NcdError, match=r"self_attn\.out_proj"):
         ncd.record(block, [(x, LABELS)], "self_attn.out_proj")
     with pytest.warns(ncd.NcdWarning, match="out_proj"):
         assert "linear1" in ncd.record(block, [(x, LABELS)], "*").layers
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscript_is_refused():
+    x = torch.randn(6, 8)
     with pytest.raises(ncd.NcdError, match="'0' is TorchScript"):
         ncd.record(torch.jit.script(nn.Sequential(nn.Linear(8, 2))), [(x, LABELS)], "0")
 

@@ -29,6 +29,7 @@ def write_idx(path, array):
     path.write_bytes(gzip.compress(header.tobytes() + array.astype("u1").tobytes()))
 
 
+@pytest.mark.filterwarnings("ignore::ncd.NcdWarning")
 def test_fashion_mnist(tmp_path, monkeypatch, capsys):
     matplotlib.use("Agg")
     labels = np.arange(100) % 10

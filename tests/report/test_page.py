@@ -121,6 +121,7 @@ def test_limits_keep_the_best_of_each_concept_and_are_admitted(write, found, act
     assert set(best.round(4)) <= set(held["columns"]["score"])
 
 
+@pytest.mark.filterwarnings("ignore::ncd.NcdWarning")
 def test_further_results(write):
     import torch
 
@@ -157,6 +158,7 @@ def test_further_results(write):
     assert "healthy" not in text(page, "methods")
 
 
+@pytest.mark.filterwarnings("ignore::ncd.NcdWarning")
 def test_mistakes_are_refused_before_the_work(tmp_path, found, acts):
     def never(*_):
         raise AssertionError("the work began")
