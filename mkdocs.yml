@@ -1,11 +1,9 @@
 site_name: ncd
 site_description: Concept detectors in neural classifiers
 theme:
-  name: material
-  font: false
-  features: [content.code.copy, navigation.sections]
+  name: readthedocs
+  navigation_depth: 2
 markdown_extensions:
-  - pymdownx.superfences
   - toc: {permalink: true}
 validation:
   omitted_files: warn

@@ -48,7 +48,7 @@ def page(browser, address):
     """The open report. Whatever a test does there must log nothing and request nothing."""
     page, trouble = browser.new_page(offline=True), []
     page.on("console", lambda message: trouble.append(message.text))
-    page.on("pageerror", trouble.append)
+    page.on("pageerror", lambda event: trouble.append(event))
     page.on("request", lambda r: r.url.startswith(("data:", address)) or trouble.append(r.url))
     page.goto(address)
     yield page
