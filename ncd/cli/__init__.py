@@ -17,7 +17,7 @@ _OPTIONS = {
     r"`(classes|view|threshold|fdr|permutations|seed|scale|by|draws)`": r"--\1",
     r"`min_count`": "--min-count",
     r"ncd\.list_layers(\(model, batch\))?": "`ncd layers`",
-    r"Call ncd\.record": "Run `ncd record`",
+    r"([Cc]all) ncd\.record": r"\1 `ncd record`",
     r'ncd\.memory_budget\(("[^"]*")\) or NCD_MEMORY': r"NCD_MEMORY=\1",
 }
 
