@@ -20,6 +20,7 @@ from ncd.capture.order import check_order
 from ncd.capture.outputs import Leaf
 from ncd.capture.padding import PaddingCheck
 from ncd.capture.samples import Samples
+from ncd.capture.state import state_kept
 from ncd.capture.taps import Tap
 from ncd.errors import LimitError, NcdError, StoreError, listing
 from ncd.progress import progress_bar
@@ -86,7 +87,9 @@ class Run:
                 raise _other(folder, "data", _OTHER_DATA)
             remove_progress(folder)
             return
-        if not earlier:
+        if earlier:
+            self._check_forgetful(folder)
+        else:
             self._check_disk(folder, self.plan, 0)
         with Writer(
             folder, earlier or self.plan, resumable=resumable, resume=bool(earlier)
@@ -186,14 +189,31 @@ class Run:
                 raise _other(folder, what, f"Pass the same {what} as before{hint}")
         if None not in (then["batches"], now["batches"]) and then["batches"] != now["batches"]:
             raise _other(folder, "data (the number of batches differs)", _OTHER_DATA)
-        for sums, sums_now in zip(earlier["signature"], self.plan["signature"], strict=True):
-            # Another processor rounds otherwise, so the sums need only be close.
-            if not np.allclose(sums, sums_now, rtol=0, atol=0.01 * sums[0]):
-                raise _other(
-                    folder,
-                    "data or another `forward` (the first batch gives other activations)",
-                    _OTHER_DATA,
-                )
+        if not _alike(earlier["signature"], self.plan["signature"]):
+            what = "data or another `forward` (the first batch gives other activations)"
+            raise _other(folder, what, _OTHER_DATA)
+
+    def _check_forgetful(self, folder: Folder) -> None:
+        """Finished batches can be skipped only if they leave nothing behind in the model."""
+        samples, again = Samples(self._first, self.hooks), {}
+
+        def take(tap: Tap, value: Leaf) -> None:
+            again[tap.name] = _signature(samples.rows(tap, value))
+
+        with state_kept(self.hooks.runner.model):
+            self.hooks.run(self._first.inputs, take, copy=True)
+        if not _alike(self.plan["signature"], [again[name] for name in self._widths]):
+            raise StoreError(
+                f"Cannot resume {folder}: the model gives other values each time it runs a batch, "
+                "as it keeps state or is random. Start again, with overwrite=True."
+            )
+
+
+def _alike(first: list[list[float]], second: list[list[float]]) -> bool:
+    """Whether signatures agree. Another processor rounds otherwise, so they need only be close."""
+    return all(
+        np.allclose(a, b, rtol=0, atol=0.01 * a[0]) for a, b in zip(first, second, strict=True)
+    )
 
 
 def _fingerprint(batch: Batch) -> int:

@@ -114,7 +114,7 @@ def test_a_square_batch_is_settled_by_a_run_with_one_item_fewer():
     assert_rows(ncd.record(model, [batch], "act"), "act", model(x).mean(1))
 
 
-def test_state_is_not_advanced_by_the_checks_and_is_put_back():
+def test_state_is_not_advanced_by_the_checks_and_is_put_back(tmp_path):
     def run(net, x):
         net.memory = net.cell(x, getattr(net, "memory", None))
         net.steps += 1
@@ -126,6 +126,10 @@ def test_state_is_not_advanced_by_the_checks_and_is_put_back():
     assert_rows(ncd.record(model, [(x, LABELS)] * 2, "cell"), "cell", torch.cat([twin(x), twin(x)]))
     assert model.steps == 0
     assert not hasattr(model, "memory")
+    with pytest.raises(RuntimeError):
+        ncd.record(model, [(x, LABELS), (x[:, 1:], LABELS)], "cell", store=tmp_path / "s")
+    with pytest.raises(ncd.StoreError, match="keeps state"):
+        ncd.record(model, [(x, LABELS)] * 2, "cell", store=tmp_path / "s", resume=True)
 
 
 def test_an_overridden_train_is_called_and_undone():
