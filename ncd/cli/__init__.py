@@ -1,5 +1,6 @@
 """The `ncd` command."""
 
+import io
 import os
 import re
 import sys
@@ -27,6 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from ncd.cli.commands import app
 
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # names such as ɑ̃, whatever the locale
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say("warning", str(message))
