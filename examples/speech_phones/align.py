@@ -174,13 +174,11 @@ class Aligner:
 
 def _within(intervals: list[Interval], seconds: float) -> list[Interval]:
     """Frames of the padded audio as seconds of the recording."""
-    timed = [
-        (
-            *(min(max((frame - PADDING_FRAMES) / FRAMES_PER_SECOND, 0), seconds) for frame in span),
-            name,
-        )
-        for *span, name in intervals
-    ]
+
+    def time(frame: float) -> float:
+        return min(max((frame - PADDING_FRAMES) / FRAMES_PER_SECOND, 0), seconds)
+
+    timed = [(time(start), time(end), name) for start, end, name in intervals]
     return [(start, end, name) for start, end, name in timed if end > start]
 
 

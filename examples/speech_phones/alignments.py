@@ -57,7 +57,7 @@ def to_segments(intervals: list[Interval], language: Language) -> Segments:
     if not intervals:
         raise ncd.NcdError("it holds no phones")
     classes_of = language.decode({label for _, _, label in intervals})
-    rows = []
+    rows: list[tuple[float, float, int]] = []
     for (start, end, label), following in zip(intervals, [*intervals[1:], None], strict=True):
         if not 0 <= start < end:
             raise ncd.NcdError(f"{label!r} runs from {start} s to {end} s")

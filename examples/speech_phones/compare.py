@@ -103,7 +103,12 @@ def _speakers(recordings: list[Recording], patterns: Sequence[str]) -> dict[str,
     if len(short) == len(speakers):
         raise ncd.NcdError(f"No speaker has the {least:.0f} s of aligned phones that traits need.")
     if short:
-        log.warning("Left out, with under %.0f s of phones: %s", least, ", ".join(short))
+        log.warning(
+            "Left out, with under %.0f s of phones (%d): %s",
+            least,
+            len(short),
+            ", ".join(short[:10]),
+        )
     return {name: own for name, own in speakers.items() if name not in short}
 
 
@@ -116,7 +121,7 @@ def _best_rated(
         raise ncd.NcdError(f"--best-rated needs at least {FOLDS} rated people.")
     folds = deal_folds(rating, ratings.persons, FOLDS, seed=0)
     threshold = run.dissection.settings["threshold"]
-    references = {}
+    references: dict[str, ncd.Dissection] = {}
     for fold in range(FOLDS):
         others = rating[folds != fold]
         best = others.nlargest(max(1, round(BEST_SHARE * len(others)))).index

@@ -71,7 +71,8 @@ def read_corpus(path: Path, language: Language | None) -> list[Recording]:
             f"{path} holds no recordings. Give a folder with a sub-folder of "
             f"{', '.join(AUDIO_SUFFIXES)} files for each speaker, or a manifest."
         )
-    recordings, problems, seen = [], [], {}
+    recordings, problems = [], []
+    seen: dict[object, Path] = {}
     for recording in sorted(listed, key=lambda recording: recording.name):
         try:
             for key in (recording.name, recording.audio.resolve()):

@@ -95,7 +95,9 @@ class Pages:
         anps = anps[anps.min().sort_values(kind="stable").index]
         healthy = self.healthy.reindex(anps.columns)
         return {
-            "traits": [{"name": name, "anps": anps[name], **healthy.loc[name]} for name in anps],
+            "traits": [
+                {"name": name, "anps": anps[name], **healthy.loc[name]} for name in anps.columns
+            ],
             "findings": {
                 name: list(row.index[row < healthy["lowest"]]) for name, row in anps.iterrows()
             },

@@ -81,11 +81,11 @@ def read_ratings(path: Path, speakers: Sequence[str], columns: Sequence[str] = (
     table = ncd.tables.read_table(path, columns=["speaker"])
     table = table.set_index(_corpus_names(path, table.pop("speaker"), speakers))
     table = table[table.index.notna()].sort_index()
-    by_lower = {name.lower(): name for name in table}
+    by_lower = {name.lower(): name for name in table.columns}
     if unknown := [name for name in columns if name.lower() not in by_lower]:
         raise ncd.NcdError(f"{path} has no column {unknown[0]!r}. It has {list(table)}.")
     scores = {}
-    candidates = [name for name in table if name and name.lower() != "person"]
+    candidates = [name for name in table.columns if name and name.lower() != "person"]
     for name in [by_lower[name.lower()] for name in columns] or candidates:
         values = _numbers(table[name])
         valid = values.between(0, HIGHEST)
@@ -117,7 +117,7 @@ def deal_folds(rating: pd.Series, persons: pd.Series, count: int, seed: int) -> 
 
 
 def _numbers(cells: pd.Series) -> pd.Series:
-    text = cells.str.replace(",", ".").str.replace("−", "-")
+    text = cells.str.normalize("NFKC").str.replace(",", ".").str.replace("−", "-")
     return pd.to_numeric(text, errors="coerce").astype(float)
 
 
@@ -128,8 +128,8 @@ def _loose(name: str) -> str:
 
 def _corpus_names(path: Path, written: pd.Series, speakers: Sequence[str]) -> pd.Index:
     """The corpus's name for each row's speaker, or None."""
-    if (written == "").any():
-        raise ncd.NcdError(f"{path} has a row of ratings without a speaker.")
+    if len(blank := written.index[written == ""]):
+        raise ncd.NcdError(f"{path}: row {blank[0]} is without a speaker. Name one, or remove it.")
     alike: dict[str, list[str]] = {}
     for speaker in speakers:
         alike.setdefault(_loose(speaker), []).append(speaker)

@@ -85,6 +85,8 @@ def regress(
             scorers[column], predictions = _fit_rating(
                 run, blocks, rating, ratings.persons[rating.index], search or Search(), folder
             )
+            if scorers[column].slope == 0:
+                log.warning("The speech does not predict %r: all will get its mean", column)
             summaries[column] = agreement(predictions, rating, groups)
         summary = pd.concat(summaries, names=["rating"]).droplevel(-1).reset_index()
         ncd.tables.write_csv(summary, out / "summary.csv")
@@ -203,7 +205,9 @@ def _write_details(
     ranked = tested.rating.sort_values(ascending=False)
     middle = (ranked - (ranked.max() + ranked.min()) / 2).abs().idxmin()
     shown = {name: scores[name].seconds for name in (ranked.index[0], middle, ranked.index[-1])}
-    figure = figures.scores_over_time(shown, ranked.to_dict(), "listeners' rating")
+    figure = figures.scores_over_time(
+        shown, {name: ranked[name] for name in shown}, "listeners' rating"
+    )
     figures.save(figure, folder / "fig5_seconds.png")
 
 

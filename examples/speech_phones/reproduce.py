@@ -21,6 +21,7 @@ from .outputs import new_folder
 from .ratings import read_ratings
 from .regress import Search, regress
 from .run import Run
+from .scorer import DESIGNS
 from .settings import Settings
 from .shallow import Design
 from .simulate import STRENGTHS, can_simulate, simulate
@@ -66,14 +67,14 @@ def synthetic_study(out: Path, tiny: bool, seed: int = 0) -> Study:
         rated=root / "rated",
         ratings=root / "rated" / "ratings.csv",
         new_speakers=root / "new",
-        search=Search(stops=(25, 50, 100)),
+        search=Search([each for each in DESIGNS if each.hidden == 64], stops=(25, 50)),
     )
     if not tiny:
         return study
     return replace(
         study,
         settings=Settings(300, seed, batch=64, learning_rate=3e-3, width=128, augment=False),
-        search=Search([Design("average", "second", 64), Design("attentive", "speaker", 64)], [10]),
+        search=Search([Design("average", "second", 64), Design("attentive", "speaker", 64)], [20]),
         strengths=[1.0],
         best_rated=False,
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -66,7 +66,7 @@ class Scorer:
         members = [Shallow(neurons, design).eval() for _ in state["members"]]
         for member, weights in zip(members, state["members"], strict=True):
             member.load_state_dict(weights)
-        return cls(**state | {"design": design, "members": members})
+        return replace(cls(**state), design=design, members=members)
 
 
 @dataclass(frozen=True)

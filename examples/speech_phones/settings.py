@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Settings:
     """How the network is trained. Detectors emerge only under an L2 penalty in the loss."""
 
-    steps: int = 7000
+    steps: int = 4000
     seed: int = 0
     batch: int = 256
     learning_rate: float = 1e-3

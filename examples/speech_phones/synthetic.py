@@ -38,10 +38,15 @@ def write_corpus(folder: Path, language: Language, speakers: int, sentences: int
     """
     disordered = folder.name != "plain"
     rng = np.random.default_rng(list(folder.name.encode()))
+    # Each voice comes at several strengths, or so few speakers could not tell the two apart.
+    voices = VOICES[: max(1, speakers // 6)] if disordered else VOICES
     ratings = {}
     for number, strength in enumerate(np.linspace(0, int(disordered), speakers)):
         name = f"{PREFIX}{folder.name}_{number:02}"
-        voice, pace = f"fr+{VOICES[number % len(VOICES)]}", int(rng.integers(140, 190))
+        voice, pace = (
+            f"fr+{voices[number % len(voices)]}",
+            160 if disordered else int(rng.integers(140, 190)),
+        )
         ratings[name] = round(9.5 - 7 * strength, 2)
         (folder / name).mkdir(parents=True)
         for index in range(sentences):

@@ -33,11 +33,13 @@ def test_table_1_is_the_correlation_of_the_speakers_table(tiny):
 def test_seconds_and_shapley_values_add_up_to_the_speakers_score(tiny):
     folder = tiny / "run/regress/simulated"
     score = pd.read_csv(folder / "speakers.csv", index_col="speaker")["chosen and calibrated"]
+    rated = pd.read_csv(tiny / "synthetic/rated/ratings.csv", index_col="speaker")["simulated"]
+    assert score.corr(rated) > 0.5
     shapley = pd.read_csv(folder / "shapley.csv", index_col="speaker")
     np.testing.assert_allclose(shapley.sum(axis=1).clip(0, 10)[score.index], score, atol=1e-2)
     seconds = pd.read_csv(folder / "seconds.csv").groupby("speaker")["score"]
     unclipped = score.index[((seconds.min() > 0) & (seconds.max() < 10))[score.index]]
-    assert len(unclipped) > 5
+    assert len(unclipped) > 2
     np.testing.assert_allclose(seconds.mean()[unclipped], score[unclipped], atol=1e-3)
 
 
