@@ -55,8 +55,13 @@ def tsne(
     named = sorted(own["concept"].value_counts().index[:_MOST_CONCEPTS])
     size = float(np.clip(6000 / len(neurons), 9, 34))
     entries: list[tuple[str, Artist]] = []
-    for index, concept in enumerate(named):
-        colour, marker = canvas.style(index)
+    # A concept keeps its colour from layer to layer, as long as all can be named.
+    every = sorted(
+        set(found.detectors.loc[found.detectors["family"].isin(table["family"]), "concept"])
+    )
+    styled = every if len(every) <= _MOST_CONCEPTS else named
+    for concept in named:
+        colour, marker = canvas.style(styled.index(concept))
         for sign, face in ((1, colour), (-1, "none")):
             x, y = points[(own["concept"] == concept) & (own["sign"] == sign)].T
             dots = ax.scatter(x, y, size, marker=marker, gid=canvas.signed(concept, sign))

@@ -259,3 +259,23 @@ def test_own_figure_has_ipa_under_any_font_and_changes_no_setting(found):
         assert dict(mpl.rcParams) == before
     assert ax.figure.number in pyplot.get_fignums()
     pyplot.close(ax.figure)
+
+
+def test_a_concept_keeps_its_colour_in_the_maps_of_two_layers():
+    labels = np.arange(40) % 4
+    noise = np.random.default_rng(0).random((40, 8)) / 10
+    a, b = labels < 2, labels % 2
+    layers = {"one": noise + np.column_stack([b] * 8), "two": noise + np.column_stack([a, b] * 4)}
+    found = ncd.dissect(
+        ncd.from_arrays(layers, labels),
+        ncd.Concepts.from_sets({"a": [0, 1], "b": [1, 3]}, range(4)),
+    )
+    colours = [
+        {
+            dots.get_gid(): dots.get_edgecolor().tolist()
+            for dots in ncd.plot.tsne(found, layer).collections
+        }
+        for layer in layers
+    ]
+    assert len(colours[0]) < len(colours[1])
+    assert colours[0].items() <= colours[1].items()
