@@ -190,11 +190,14 @@ def align(corpus: Path, language: Language, out: Path | None, overwrite: bool = 
     recordings = read_corpus(corpus, None)
     aligner = Aligner(language)
     if out is None:
+        if overwrite:
+            raise ncd.NcdError(
+                "Alignments beside the audio are never replaced, as they may hold your own work. "
+                "Delete those to be redone, or write to another folder with --out."
+            )
         targets = {each: each.audio.with_suffix(".TextGrid") for each in recordings}
         targets = {
-            each: path
-            for each, path in targets.items()
-            if overwrite or not (each.alignment or path.exists())
+            each: path for each, path in targets.items() if not (each.alignment or path.exists())
         }
         if kept := len(recordings) - len(targets):
             log.info("%d recording(s) keep the alignment that they have", kept)

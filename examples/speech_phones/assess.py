@@ -16,13 +16,14 @@ from . import traits
 from .align import Aligner
 from .alignments import to_segments
 from .blocks import TooLittleSpeechError, speaker_blocks
-from .corpus import Recording, by_speaker, clean_name, read_corpus, speaker_folders
+from .corpus import Recording, by_speaker, checked, clean_name, list_recordings, speaker_folders
 from .features import utterances
 from .outputs import new_folder
 from .pages import Assessment, Pages
 from .run import Run
 from .scorer import Scorer
 from .scoring import explain, load_scorers
+from .screening import bandwidth_fault
 
 SHAPLEY_ORDERS = 8
 
@@ -39,10 +40,10 @@ def assess(
     """Write `speakers.csv` and a page per speaker, and return that table."""
     if run.dissection.detectors.empty:
         raise ncd.NcdError(f"{run.folder} has no detectors. Train for longer, then dissect again.")
-    scorers = load_scorers(run)
+    scorers, narrow_share = load_scorers(run)
     if not scorers:
         log.warning("%s has no scorers, so only traits are assessed; see `regress`", run.folder)
-    speakers = _speakers(corpus, run)
+    speakers = _speakers(corpus)
     if unknown := [name for pair in visits for name in pair if name not in speakers]:
         raise ncd.NcdError(
             f"The visit {unknown[0]!r} is not among {', '.join(list(speakers)[:10])}."
@@ -52,8 +53,10 @@ def assess(
         assessed, refused = {}, {}
         for name, recordings in speakers.items():
             try:
-                assessed[name] = _assess_speaker(run, name, recordings, scorers, aligner)
-            except TooLittleSpeechError as error:
+                assessed[name] = _assess_speaker(
+                    run, name, recordings, scorers, narrow_share, aligner
+                )
+            except ncd.NcdError as error:
                 refused[name] = str(error)
                 log.warning("%s is refused: %s", name, error)
         if not assessed:
@@ -70,8 +73,8 @@ def assess(
     return table.reset_index()
 
 
-def _speakers(corpus: Path, run: Run) -> dict[str, list[Recording]]:
-    speakers = by_speaker(read_corpus(corpus, run.language))
+def _speakers(corpus: Path) -> dict[str, list[Recording]]:
+    speakers = by_speaker(list_recordings(corpus))
     # A sub-folder without audio is refused like any other lack of speech, not passed over.
     for folder in speaker_folders(corpus) if corpus.is_dir() else ():
         speakers.setdefault(clean_name(folder.name), [])
@@ -83,11 +86,17 @@ def _assess_speaker(
     name: str,
     recordings: list[Recording],
     scorers: dict[str, Scorer],
+    narrow_share: float,
     aligner: Aligner | None,
 ) -> Assessment:
     if not recordings:
         raise TooLittleSpeechError("too little speech (the folder holds no audio)")
+    recordings = [checked(each, None) for each in recordings]
+    if len({each.name for each in recordings}) < len(recordings):
+        raise ncd.NcdError("a recording is listed twice, or in two formats")
     blocks = speaker_blocks(run, recordings)
+    if fault := bandwidth_fault(blocks.narrowband, narrow_share):
+        raise ncd.NcdError(fault)
     inputs = torch.from_numpy(blocks.detectors)
     scores = {
         rating: explain(scorer, inputs, run.dissection.detectors, SHAPLEY_ORDERS)
@@ -112,9 +121,11 @@ def _with_phones(
     run: Run, recording: Recording, aligner: Aligner | None, notes: list[str]
 ) -> Recording:
     """The recording with its alignment, made from the transcript if need be."""
-    if recording.segments or not aligner or not (recording.text or recording.transcript):
-        return recording
     try:
+        if recording.alignment:
+            return checked(recording, run.language)
+        if not aligner or not (recording.text or recording.transcript):
+            return recording
         phones = aligner.align(recording)["phones"]
         return replace(recording, segments=to_segments(phones, run.language))
     except ncd.NcdError as error:

@@ -16,12 +16,14 @@ from .corpus import Recording
 from .features import FRAMES_PER_SECOND, utterances
 from .network import LAYERS
 from .run import Run
+from .screening import LEAST_VARIETY_DB, is_narrowband, spectral_variety
 
 BLOCK = 100
 # A block is kept as the means of 50 ms slices: its mean is the same, in a fifth of the memory.
 SLICE = 5
-# In frames. A longer pause is a break between tasks, and a shorter sound a click.
-LONGEST_PAUSE = 200
+# In frames. A longer pause is left out, as silence at a file's edges is: else the score would
+# depend on where the audio was cut into files. A shorter sound is a click.
+LONGEST_PAUSE = 50
 SHORTEST_SOUND = 5
 SHORTEST_STRETCH = 25
 LEAST_SPEECH_SECONDS = 5.0
@@ -38,6 +40,7 @@ class Blocks:
     places: pd.DataFrame  # speaker, recording, start, end
     detectors: np.ndarray  # block × slice × detector
     all_neurons: np.ndarray  # block × neuron
+    narrowband: bool
     speech_seconds: float
     speaking_time: float  # seconds per recording, pauses within speech included
 
@@ -60,12 +63,13 @@ def block_frames(stretch: range) -> np.ndarray:
 def speaker_blocks(run: Run, recordings: Sequence[Recording]) -> Blocks:
     """Embed one speaker's speech, from the audio alone."""
     places, detectors, all_neurons = [], [], []
-    speech_frames, spans = 0, []
+    speech_frames, spans, spectra = 0, [], []
     for utterance in utterances(recordings):
         acts, speech = every_frame(run, utterance)
         if not (found := stretches(speech)):
             continue
         speech_frames += sum(speech[stretch].sum() for stretch in found)
+        spectra.append(utterance.energies[speech])
         spans.append(sum(map(len, found)))
         frames = np.concatenate([block_frames(stretch) for stretch in found])
         embedded = np.asarray(run.dissection.embed(acts), np.float32)[frames]
@@ -84,10 +88,13 @@ def speaker_blocks(run: Run, recordings: Sequence[Recording]) -> Blocks:
         raise TooLittleSpeechError(
             f"too little speech ({seconds:.1f} s, and a score needs {LEAST_SPEECH_SECONDS:.0f} s)"
         )
+    if spectral_variety(np.concatenate(spectra)) < LEAST_VARIETY_DB:
+        raise TooLittleSpeechError("too little speech (the sound keeps one timbre, as noise does)")
     return Blocks(
         pd.DataFrame(places, columns=["speaker", "recording", "start", "end"]),
         np.concatenate(detectors),
         np.concatenate(all_neurons),
+        is_narrowband(recordings),
         seconds,
         float(np.mean(spans)) / FRAMES_PER_SECOND,
     )

@@ -41,7 +41,7 @@ def compare(
 ) -> pd.DataFrame:
     """Compare each speaker with the reference. Returns Table 1, or without ratings the speakers."""
     found = run.dissection
-    speakers = _speakers(aligned(read_corpus(corpus, run.language)), patterns)
+    speakers = run.unheard(_speakers(aligned(read_corpus(corpus, run.language)), patterns))
     if ratings_file is None and (columns or subset or best_rated):
         raise ncd.NcdError("--rating, --subset and --best-rated need --ratings.")
     ratings = read_ratings(ratings_file, list(speakers), columns) if ratings_file else None

@@ -63,6 +63,26 @@ def read_corpus(path: Path, language: Language | None) -> list[Recording]:
 
     Alignments are read only if a language is given.
     """
+    recordings, problems = [], []
+    seen: dict[object, Path] = {}
+    for recording in list_recordings(path):
+        try:
+            for key in (recording.name, recording.audio.resolve()):
+                if key in seen:
+                    raise ncd.NcdError(
+                        f"{recording.audio}: listed twice, or in two formats ({seen[key]})"
+                    )
+                seen[key] = recording.audio
+            recordings.append(checked(recording, language))
+        except ncd.NcdError as error:
+            problems.append(str(error))
+    if problems:
+        raise ncd.NcdError("\n  ".join([f"{len(problems)} file(s) need mending:", *problems]))
+    return recordings
+
+
+def list_recordings(path: Path) -> list[Recording]:
+    """A corpus's recordings by name, before any file is opened."""
     if not path.exists():
         raise ncd.NcdError(f"{path} does not exist. Give a folder of speakers, or a manifest.")
     listed = list(_from_folder(path) if path.is_dir() else _from_manifest(path))
@@ -71,22 +91,7 @@ def read_corpus(path: Path, language: Language | None) -> list[Recording]:
             f"{path} holds no recordings. Give a folder with a sub-folder of "
             f"{', '.join(AUDIO_SUFFIXES)} files for each speaker, or a manifest."
         )
-    recordings, problems = [], []
-    seen: dict[object, Path] = {}
-    for recording in sorted(listed, key=lambda recording: recording.name):
-        try:
-            for key in (recording.name, recording.audio.resolve()):
-                if key in seen:
-                    raise ncd.NcdError(
-                        f"{recording.audio}: listed twice, or in two formats ({seen[key]})"
-                    )
-                seen[key] = recording.audio
-            recordings.append(_checked(recording, language))
-        except ncd.NcdError as error:
-            problems.append(str(error))
-    if problems:
-        raise ncd.NcdError("\n  ".join([f"{len(problems)} file(s) need mending:", *problems]))
-    return recordings
+    return sorted(listed, key=lambda recording: recording.name)
 
 
 def aligned(recordings: list[Recording]) -> list[Recording]:
@@ -129,10 +134,13 @@ def clean_name(text: str) -> str:
     return unicodedata.normalize("NFC", text.strip())
 
 
-def _checked(recording: Recording, language: Language | None) -> Recording:
+def checked(recording: Recording, language: Language | None) -> Recording:
+    """The recording with its length and, given a language, its phones."""
     audio, alignment = recording.audio, recording.alignment
     if not audio.is_file():
         raise ncd.NcdError(f"{audio}: no such file")
+    if not audio.stat().st_size:
+        raise ncd.NcdError(f"{audio}: the file is empty")
     try:
         seconds = soundfile.info(audio).duration
     except soundfile.LibsndfileError as error:

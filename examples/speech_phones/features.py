@@ -34,6 +34,7 @@ class Utterance:
     features: np.ndarray
     labels: np.ndarray
     audible: np.ndarray
+    energies: np.ndarray
 
 
 def mel_energies(samples: np.ndarray, hop: int = HOP) -> np.ndarray:
@@ -85,7 +86,7 @@ def utterances(
             labels = np.full(len(features), UNLABELLED)
         else:
             labels = recording.segments.at(frame_times(len(features)))
-        found.append(Utterance(recording, features, labels, _audible(energy)))
+        found.append(Utterance(recording, features, labels, _audible(energy), energy))
     return found
 
 

@@ -18,8 +18,13 @@ from .corpus import clean_name
 
 HIGHEST = 10
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-", "–", "—", "?", ".")
-# A column that is mostly ratings has typing errors; any other is not a rating at all.
+# A column whose numbers are mostly ratings has typing errors; any other is not a rating at all.
 MOSTLY = 0.7
+# Column names, in English and French, that settle whether small numbers are ratings.
+FACT = re.compile(
+    r"\b(person|id|[aâ]ge|sexe?|gender|genre|visite?|session|groupe?|fold|years?|stage)\b", re.I
+)
+SCALE = re.compile(r"intel|s[eé]v|total|score|rating|accura|fluen|prosod|phon", re.I)
 COMPARISONS = {
     ">=": operator.ge,
     "<=": operator.le,
@@ -77,7 +82,7 @@ class Ratings:
 
 
 def read_ratings(path: Path, speakers: Sequence[str], columns: Sequence[str] = ()) -> Ratings:
-    """Read the ratings of these speakers: the named columns, or all that hold 0 to 10."""
+    """Read the ratings of these speakers: the named columns, or those that are plainly ratings."""
     table = ncd.tables.read_table(path, columns=["speaker"])
     table = table.set_index(_corpus_names(path, table.pop("speaker"), speakers))
     table = table[table.index.notna()].sort_index()
@@ -85,21 +90,17 @@ def read_ratings(path: Path, speakers: Sequence[str], columns: Sequence[str] = (
     if unknown := [name for name in columns if name.lower() not in by_lower]:
         raise ncd.NcdError(f"{path} has no column {unknown[0]!r}. It has {list(table)}.")
     scores = {}
-    candidates = [name for name in table.columns if name and name.lower() != "person"]
-    for name in [by_lower[name.lower()] for name in columns] or candidates:
+    for name in [by_lower[name.lower()] for name in columns] or _rating_columns(path, table):
         values = _numbers(table[name])
         valid = values.between(0, HIGHEST)
         wrong = table[name][~valid & ~table[name].str.lower().isin(MISSING)]
-        if not columns and valid.sum() <= MOSTLY * (valid.sum() + len(wrong)):
-            log.info("Column %r is not a rating from 0 to %d", name, HIGHEST)
-        elif len(wrong):
+        if len(wrong):
             listed = ", ".join(f"{cell!r} for {who}" for who, cell in wrong.head(5).items())
             raise ncd.NcdError(
                 f"{path}: {name!r} must hold numbers from 0 to {HIGHEST}, but has {listed}. "
                 "Mend them, or name the rating columns with --rating."
             )
-        else:
-            scores[name] = values
+        scores[name] = values
     if not scores:
         raise ncd.NcdError(f"{path} has no column of ratings from 0 to {HIGHEST}.")
     rated = pd.DataFrame(scores).dropna(how="all")
@@ -114,6 +115,25 @@ def deal_folds(rating: pd.Series, persons: pd.Series, count: int, seed: int) -> 
     ranked = rating.groupby(persons).mean().sort_values(kind="stable").index
     dealt = np.concatenate([rng.permutation(count) for _ in range(0, len(ranked), count)])
     return persons[rating.index].map(dict(zip(ranked, dealt, strict=False)))
+
+
+def _rating_columns(path: Path, table: pd.DataFrame) -> list[str]:
+    found, doubtful = [], []
+    for name in table.columns:
+        numbers = _numbers(table[name]).dropna()
+        in_range = numbers.between(0, HIGHEST).sum() > MOSTLY * len(numbers)
+        if not in_range or (FACT.search(name.replace("_", " ")) and not SCALE.search(name)):
+            log.info("Column %r is not taken as a rating from 0 to %d", name, HIGHEST)
+            continue
+        found.append(name)
+        if (numbers % 1 == 0).all() and not SCALE.search(name):
+            doubtful.append(name)
+    if doubtful and len(found) > 1:
+        raise ncd.NcdError(
+            f"{path}: the whole numbers in {doubtful} could be ratings or codes. "
+            "Name the rating columns with --rating."
+        )
+    return found
 
 
 def _numbers(cells: pd.Series) -> pd.Series:

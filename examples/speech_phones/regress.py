@@ -62,12 +62,10 @@ def regress(
             f"{run.folder} has no detectors to score with. "
             "Train for longer, or dissect with a lower --threshold."
         )
-    speakers = by_speaker(read_corpus(corpus, None))
+    speakers = run.unheard(by_speaker(read_corpus(corpus, None)))
     ratings = read_ratings(ratings_file, list(speakers), columns)
     groups = ratings.groups(subset)
     _require_enough(ratings, list(speakers))
-    if heard := sorted(set(ratings.scores.index) & set(run.speakers("train"))):
-        log.warning("The phone network was trained on speakers named %s", ", ".join(heard[:10]))
     with new_folder(run.folder / "regress", overwrite) as out:
         log.info("Embedding %d speakers", len(ratings.scores))
         blocks = {}
@@ -90,7 +88,8 @@ def regress(
             summaries[column] = agreement(predictions, rating, groups)
         summary = pd.concat(summaries, names=["rating"]).droplevel(-1).reset_index()
         ncd.tables.write_csv(summary, out / "summary.csv")
-        save_scorers(scorers, run.dissection, out)
+        narrow_share = float(np.mean([each.narrowband for each in blocks.values()]))
+        save_scorers(scorers, run.dissection, narrow_share, out)
     return summary
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +19,8 @@ import ncd
 from .corpus import Recording, read_corpus
 from .language import Language
 from .network import PhoneNetwork, best_device
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,27 @@ class Run:
         """The speakers who train, validate or test."""
         return [name for name, given in self.plan["roles"].items() if given == role]
 
+    def unheard(self, speakers: dict[str, list[Recording]]) -> dict[str, list[Recording]]:
+        """Leave out the speakers with a recording that trained the network, whatever its name."""
+        digests = set(self.plan["heard"])
+        heard = [name for name, own in speakers.items() if digests & set(map(audio_digest, own))]
+        if len(heard) == len(speakers):
+            raise ncd.NcdError(
+                "The network was trained on all of these speakers, which would flatter them. "
+                "Give speakers that it has not heard."
+            )
+        if heard:
+            log.warning(
+                "Left out, as they trained the network (%d): %s", len(heard), ", ".join(heard[:10])
+            )
+        kept = {name: own for name, own in speakers.items() if name not in heard}
+        if namesakes := sorted(kept.keys() & self.speakers("train")):
+            log.warning(
+                "Taken for other people than the training speakers of the same name: %s",
+                ", ".join(namesakes[:10]),
+            )
+        return kept
+
     def recordings(self, *roles: str) -> list[Recording]:
         """The aligned recordings of some roles, from the corpus as it was at training."""
         return [each for each in self._corpus if self.plan["roles"][each.speaker] in roles]
@@ -83,6 +107,13 @@ class Run:
                 f"{self.folder} was trained. Restore them, or train a new run."
             )
         return recordings
+
+
+def audio_digest(recording: Recording) -> str:
+    """A digest of an audio file's size and first megabyte."""
+    with recording.audio.open("rb") as file:
+        head = file.read(2**20)
+    return f"{recording.audio.stat().st_size}-{hashlib.sha256(head).hexdigest()[:16]}"
 
 
 def fingerprint(recordings: Sequence[Recording]) -> str:

@@ -66,16 +66,21 @@ def per_trait(values: np.ndarray, detectors: pd.DataFrame) -> pd.Series:
     return shares.groupby(detectors["concept"].astype(str).to_numpy()).sum()
 
 
-def save_scorers(scorers: Mapping[str, Scorer], found: ncd.Dissection, folder: Path) -> None:
-    """Write the scorers, with a digest of the detectors that they read."""
+def save_scorers(
+    scorers: Mapping[str, Scorer], found: ncd.Dissection, narrow_share: float, folder: Path
+) -> None:
+    """Write the scorers, a digest of their detectors, and the share of narrowband speakers."""
     states = {rating: scorer.state() for rating, scorer in scorers.items()}
-    torch.save({"detectors": _digest(found), "scorers": states}, folder / SCORERS)
+    torch.save(
+        {"detectors": _digest(found), "narrow_share": narrow_share, "scorers": states},
+        folder / SCORERS,
+    )
 
 
-def load_scorers(run: Run) -> dict[str, Scorer]:
-    """The run's scorers by rating: none before `regress`."""
+def load_scorers(run: Run) -> tuple[dict[str, Scorer], float]:
+    """The run's scorers by rating (none before `regress`), and their narrowband share."""
     if not (path := run.folder / "regress" / SCORERS).exists():
-        return {}
+        return {}, np.nan
     saved = torch.load(path, "cpu", weights_only=True)
     if saved["detectors"] != _digest(run.dissection):
         raise ncd.NcdError(
@@ -83,7 +88,8 @@ def load_scorers(run: Run) -> dict[str, Scorer]:
             "Run `regress` again, with --overwrite."
         )
     neurons = len(run.dissection.detectors[["layer", "unit"]].drop_duplicates())
-    return {name: Scorer.from_state(state, neurons) for name, state in saved["scorers"].items()}
+    scorers = {name: Scorer.from_state(state, neurons) for name, state in saved["scorers"].items()}
+    return scorers, saved["narrow_share"]
 
 
 def _digest(found: ncd.Dissection) -> str:

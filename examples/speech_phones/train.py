@@ -21,7 +21,7 @@ from .features import utterances
 from .fit import fit
 from .language import SILENCE, Language
 from .outputs import new_folder
-from .run import Run, fingerprint
+from .run import Run, audio_digest, fingerprint
 from .settings import Settings
 from .split import masked, matching, reference_segments, split_speakers
 
@@ -54,6 +54,7 @@ def train(
         "corpus": str(corpus.resolve()),
         "recordings": [each.name for each in recordings],
         "reference": reference,
+        "heard": [audio_digest(each) for each in training],
     }
     _start(run, plan, language)
     if not (folder / "network.pt").exists():

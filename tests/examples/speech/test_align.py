@@ -29,6 +29,7 @@ def test_alignment_finds_the_synthesisers_phones(tiny, tmp_path, french, command
     before = (source / "000.TextGrid").read_bytes()
     assert command("align", source.parent) == ""
     assert command("align", source.parent, "--out", tmp_path / "out") == ""
+    assert "never replaced" in command("align", source.parent, "--overwrite")
     assert (source / "000.TextGrid").read_bytes() == before
     agree = []
     for real, found in zip(truth, read_corpus(tmp_path / "out/manifest.csv", french), strict=True):

@@ -22,6 +22,15 @@ def test_ratings_as_people_type_them(read):
     assert ratings.scores.to_dict() == {"severity": {"0006": 7.5, "bob": 10, "cy": 0}}
 
 
+def test_facts_are_not_ratings(read):
+    rows = "6,7,6,0,1\nAnn,3,7,1,2\n"
+    assert list(read("speaker,intel,Age,sex,visit\n" + rows).scores) == ["intel"]
+    with pytest.raises(ncd.NcdError, match="ratings or codes"):
+        read("speaker,intel,age,smoker,visit\n" + rows)
+    with pytest.raises(ncd.NcdError, match="'nd' for Ann"):
+        read("speaker,intel,sev\n6,7,1\nAnn,3,nd\nbob,4,nd\n")
+
+
 def test_subset(read):
     ratings = read("speaker,total,age\n6,1,8\nAnn,2,40\nbob,3,18\ncy,4,100\n")
     assert list(ratings.groups("Age >= 18")["Age >= 18"]) == ["Ann", "bob", "cy"]

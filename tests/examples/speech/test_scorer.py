@@ -80,7 +80,7 @@ def test_a_neuron_with_two_traits_gives_half_to_each():
 
 def test_blocks_keep_short_pauses_and_drop_breaks():
     speech = np.zeros(1500, bool)
-    speech[100:200] = speech[280:400] = speech[1000:1040] = speech[1400:1402] = True
+    speech[100:200] = speech[240:400] = speech[1000:1040] = speech[1400:1402] = True
     assert stretches(speech) == [range(100, 400), range(1000, 1040)]
     np.testing.assert_array_equal(block_frames(range(100, 400)).ravel(), np.arange(100, 400))
     assert set(block_frames(range(1000, 1040)).ravel()) == set(range(1000, 1040))

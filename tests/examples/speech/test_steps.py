@@ -6,9 +6,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import soundfile
+import soxr
 
 import ncd
+from examples.speech_phones.features import mel_energies
 from examples.speech_phones.outputs import new_folder, safe_name
+from examples.speech_phones.run import Run
+from examples.speech_phones.screening import LEAST_VARIETY_DB, spectral_variety
 
 
 def test_the_network_learns_and_has_detectors(tiny):
@@ -72,6 +76,62 @@ def test_assess(tiny, tmp_path, command):
     assert "Traits need" in (out / "speakers/audio.html").read_text("utf-8")
     assert "+0.0" in next((out / "visits").iterdir()).read_text("utf-8")
     assert "is not empty" in command(*arguments)
+
+
+def test_assess_cut_joined_and_faulty_audio(tiny, tmp_path, command):
+    source, new, out = tiny / "synthetic/new/synthetic_new_00", tmp_path / "new", tmp_path / "out"
+    clips = [
+        np.pad(soundfile.read(file)[0], 8000, "wrap") for file in sorted(source.glob("*.flac"))
+    ]
+    for clip in clips:
+        clip[:8000] = clip[-8000:] = np.random.default_rng(0).normal(0, 1e-4, 8000)
+    clips = [clip[: len(clip) // 160 * 160] for clip in clips]
+    joined = np.concatenate(clips)
+    audio = {"cut": clips, "joined": [joined], "narrow": [soxr.resample(joined, 2, 1)]}
+    for name, waves in audio.items():
+        (new / name).mkdir(parents=True)
+        for index, wave in enumerate(waves):
+            soundfile.write(new / name / f"{index}.wav", wave, 8000 if name == "narrow" else 16_000)
+    (new / "joined/0.TextGrid").write_text("damaged")
+    for name, share in (("truncated", 0.5), ("zero", 0)):
+        (new / name).mkdir()
+        data = (source / "000.flac").read_bytes()
+        (new / name / "0.flac").write_bytes(data[: int(share * len(data))])
+    assert command("assess", new, "--run", tiny / "run", "--out", out) == ""
+    scores = pd.read_csv(out / "speakers.csv", index_col="speaker")["simulated"]
+    assert scores["joined"] == pytest.approx(scores["cut"], abs=0.2)
+    seconds = pd.read_csv(out / "seconds.csv")["speaker"].value_counts()
+    assert seconds["joined"] == seconds["cut"]
+    assert "not for traits" in (out / "speakers/joined.html").read_text("utf-8")
+    reasons = pd.read_csv(out / "refused.csv", index_col="speaker")["reason"]
+    assert "8 kHz" in reasons["narrow"]
+    assert "damaged audio" in reasons["truncated"]
+    assert "empty" in reasons["zero"]
+
+
+def test_bursts_of_noise_lack_the_variety_of_speech(tiny):
+    speech = soundfile.read(tiny / "synthetic/new/synthetic_new_00/000.flac")[0]
+    gate = 0.02 + (np.arange(160_000) % 16_000 < 11_000)
+    bursts = np.random.default_rng(0).normal(0, 0.05, 160_000) * gate
+    assert spectral_variety(mel_energies(bursts)) < LEAST_VARIETY_DB
+    assert spectral_variety(mel_energies(speech[3200:-3200])) > LEAST_VARIETY_DB
+
+
+def test_training_speakers_are_known_under_any_name(tiny, tmp_path, command):
+    heard = Run(tiny / "run").speakers("train")[0]
+    shutil.copytree(tiny / "synthetic/plain" / heard, tmp_path / "in/alias")
+    message = command("compare", tmp_path / "in", "--run", tiny / "run", "--out", tmp_path / "out")
+    assert "trained on all of these speakers" in message
+
+
+@pytest.mark.parametrize("name", ["edited", "mine"])
+def test_overwriting_never_replaces_the_users_work(tmp_path, name):
+    with new_folder(out := tmp_path / "out", overwrite=False) as folder:
+        (folder / "edited").write_text("as written")
+    (out / name).write_text("by hand")
+    with pytest.raises(ncd.NcdError, match="made or edited"), new_folder(out, True) as folder:
+        (folder / name).write_text("new")
+    assert (out / name).read_text() == "by hand"
 
 
 def test_scorers_of_other_detectors_are_refused(tiny, tmp_path, command):
