@@ -12,7 +12,8 @@ from .corpus import RATE, Recording
 # Of a speaker's time, and of the rated speakers.
 NARROW_SHARE = 0.2
 NARROW_DB = -35
-LEAST_VARIETY_DB = 2.0
+# White noise has 0.5 and a plain melody 2.0. The least among 100 learners of English is 3.4.
+LEAST_VARIETY_DB = 2.5
 
 
 def spectral_variety(energies: np.ndarray) -> float:
