@@ -66,7 +66,10 @@ def run(setup: Setup) -> Iterator[Row]:
             np.testing.assert_allclose(np.asarray(rows[-100:]), expected, atol=1e-3)
 
     tidy = partial(shutil.rmtree, store, ignore_errors=True)
-    yield from race("Recording the papers' CNN", rivals, setup.rounds, check=same_rows, tidy=tidy)
+    # The small difference between the first two needs more rounds than the peers' large ones.
+    pair = dict(list(rivals.items())[:2])
+    yield from race("Recording the papers' CNN", pair, 2 * setup.rounds, check=same_rows, tidy=tidy)
+    yield from race("Recording, with peers", rivals, setup.rounds, check=same_rows, tidy=tidy)
 
 
 def throughput(setup: Setup) -> Iterator[Row]:
