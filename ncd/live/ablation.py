@@ -13,7 +13,7 @@ from ncd.analysis.detectors import ratio
 from ncd.analysis.dissection import Dissection, require_dissection
 from ncd.analysis.scores import lined_up
 from ncd.capture.model import Forward, Runner
-from ncd.checks import whole_number
+from ncd.checks import as_list, whole_number
 from ncd.errors import NcdError, NcdWarning, unknown
 from ncd.live.trials import MODES, Predict, Units, run_trials
 from ncd.names import class_names
@@ -64,7 +64,7 @@ def ablate(
     """
     require_dissection(dissection)
     draws, seed = whole_number("draws", draws, 1), whole_number("seed", seed, 0)
-    modes = [modes] if isinstance(modes, str) else list(modes)
+    modes = as_list(modes)
     if not modes or set(modes) - set(MODES):
         raise NcdError(f"`modes` are 'zero' and 'mean', not {modes!r}.")
     detectors = _chosen(dissection, concept=concepts, layer=layers)
@@ -125,10 +125,7 @@ def _chosen(dissection: Dissection, **wanted: Sequence[str] | None) -> pd.DataFr
     detectors = dissection.detectors
     for column, names in wanted.items():
         if names is not None:
-            listed, known = (
-                [names] if isinstance(names, str) else names,
-                dissection.evidence[column].values,
-            )
+            listed, known = as_list(names), dissection.evidence[column].values
             if missing := [name for name in listed if name not in known]:
                 raise unknown(f"dissected {column}", missing[0], known)
             detectors = detectors[detectors[column].isin(listed)]

@@ -11,7 +11,6 @@ from ncd.errors import NcdError, listing, unknown
 from ncd.names import check_class_count, class_name, natural_order
 
 OWN_COLUMNS = ("label", "item", "position")
-DROPPED = -1
 
 
 def as_array(values: Any) -> np.ndarray:
