@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from benchmarks import analysing, growth, recording, reducing
 from benchmarks.timing import Setup
-from ncd.threads import cores
+from ncd.core.threads import cores
 
 SUITES = {
     "recording": recording.run,

@@ -9,7 +9,7 @@ import numpy as np
 import ncd
 from benchmarks import data
 from benchmarks.timing import Row, Setup, race
-from ncd.threads import cores
+from ncd.core.threads import cores
 
 
 def run(setup: Setup) -> Iterator[Row]:

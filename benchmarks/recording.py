@@ -15,7 +15,7 @@ from torch import nn
 
 import ncd
 from benchmarks.timing import Row, Setup, race
-from ncd.threads import cores
+from ncd.core.threads import cores
 
 _LAYERS = ["8", "11", "14"]
 _BATCH = 256

@@ -8,8 +8,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ncd.errors import NcdError, unknown
-from ncd.names import class_name, class_names
+from ncd.core.errors import NcdError, unknown
+from ncd.core.names import class_name, class_names
 
 DROP = -100
 

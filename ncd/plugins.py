@@ -1,75 +1,11 @@
-"""The four plugin seams: views, reducers, scores and concepts.
+"""The five plugin seams: views, reducers, scores, nulls and concepts.
 
 A package adds a name through an entry point in the group `ncd.views`, `ncd.reducers`,
-`ncd.scores` or `ncd.concepts`. The built-ins are added the same way. A script can call
-`register`. Nothing is imported until its name is used.
+`ncd.scores`, `ncd.nulls` or `ncd.concepts`. The built-ins are added the same way. A script can
+call `register`. Nothing is imported until its name is used.
 """
 
-import dataclasses
-import functools
-from importlib.metadata import EntryPoint, entry_points
-from typing import Any
+from ncd.core.plugins import SEAMS, available, register, resolve
+from ncd.core.specs import Spec, describe
 
-from ncd.errors import NcdError, listing, unknown
-
-SEAMS = ("views", "reducers", "scores", "concepts")
-
-_registered: dict[str, dict[str, Any]] = {seam: {} for seam in SEAMS}
-
-
-def register(seam: str, name: str, plugin: Any) -> None:
-    """Make `plugin` usable as `name` in this process. An installed name cannot be taken."""
-    if _entry_points(seam, name):
-        raise NcdError(f"{name!r} is already installed in ncd.{seam}. Choose another name.")
-    _registered[seam][name] = plugin
-
-
-def available(seam: str) -> dict[str, str]:
-    """Map each name of a seam to where it comes from, without importing any plugin."""
-    _installed.cache_clear()
-    origins = {point.name: point.value for point in _installed(seam)}
-    return dict(sorted((origins | dict.fromkeys(_registered[seam], "this process")).items()))
-
-
-def resolve(seam: str, plugin: Any) -> Any:
-    """Return the object behind a name, or the object itself. A class is instantiated."""
-    found = _load(seam, plugin) if isinstance(plugin, str) else plugin
-    return found() if isinstance(found, type) else found
-
-
-def describe(plugin: Any) -> str:
-    """Name a plugin for the record of a result."""
-    if isinstance(plugin, str):
-        return plugin
-    if dataclasses.is_dataclass(plugin) and not isinstance(plugin, type):
-        return repr(plugin)
-    return getattr(plugin, "__qualname__", type(plugin).__qualname__)
-
-
-@functools.cache
-def _installed(seam: str) -> tuple[EntryPoint, ...]:
-    if seam not in SEAMS:
-        raise unknown("plugin seam", seam, SEAMS)
-    return tuple(entry_points(group=f"ncd.{seam}"))
-
-
-def _entry_points(seam: str, name: str) -> list[EntryPoint]:
-    return list({point.value: point for point in _installed(seam) if point.name == name}.values())
-
-
-def _load(seam: str, name: str) -> Any:
-    if name in _registered.get(seam, {}):
-        return _registered[seam][name]
-    if not _entry_points(seam, name) and name not in (names := available(seam)):
-        raise NcdError(
-            f"There is no {name!r} in ncd.{seam}. Installed: {listing(names, 30)}. Install the "
-            f"package that has it, or call ncd.plugins.register({seam!r}, {name!r}, plugin)."
-        )
-    first, *others = _entry_points(seam, name)
-    if others:
-        origins = listing(point.value for point in (first, *others))
-        raise NcdError(f"Several packages add {name!r} to ncd.{seam}: {origins}. Uninstall one.")
-    try:
-        return first.load()
-    except (ImportError, AttributeError) as error:
-        raise NcdError(f"The plugin {name!r} ({first.value}) does not load: {error}") from error
+__all__ = ["SEAMS", "Spec", "available", "describe", "register", "resolve"]

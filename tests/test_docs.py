@@ -12,8 +12,8 @@ import pytest
 import torch
 from torch import nn
 
-from ncd import plugins
 from ncd.cli import main
+from ncd.core import plugins
 
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if "```python" in page.read_text("utf-8")]

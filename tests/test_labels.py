@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ncd.errors import NcdError
+from ncd.core.errors import NcdError
 from ncd.labels import frame_count, from_intervals, from_mask, from_word_ids
 
 X = -100

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from ncd import tables
-from ncd.errors import LimitError, NcdError
+from ncd.core.errors import LimitError, NcdError
 from ncd.tables import numbers, read_rows, read_table, write_csv
 
 

@@ -11,8 +11,8 @@ import xarray as xr
 from ncd.analysis.detectors import ratio
 from ncd.analysis.permutations import RandomTables
 from ncd.analysis.scores import Scoring
-from ncd.progress import progress_bar
-from ncd.threads import cores, one_blas_thread
+from ncd.core.progress import progress_bar
+from ncd.core.threads import cores, one_blas_thread
 
 BAND = (0.025, 0.975)
 _MEASURES = ("chance", "chance_low", "chance_high", "p_value")

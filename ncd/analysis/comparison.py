@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ncd import budget
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.healthy import healthy_band
 from ncd.analysis.overlap import DIMS, SIGNS, Overlap
 from ncd.analysis.parts import Parts, groups_of
-from ncd.checks import whole_number
-from ncd.errors import NcdWarning, listing
-from ncd.progress import progress_bar
+from ncd.core import budget
+from ncd.core.checks import whole_number
+from ncd.core.errors import NcdWarning, listing
+from ncd.core.progress import progress_bar
 from ncd.store.activations import Activations
 
 

@@ -10,8 +10,8 @@ from ncd.analysis.chance import beside_chance
 from ncd.analysis.detectors import choices
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.parts import Parts
-from ncd.checks import whole_number
-from ncd.progress import progress_bar
+from ncd.core.checks import whole_number
+from ncd.core.progress import progress_bar
 from ncd.store.activations import Activations
 
 

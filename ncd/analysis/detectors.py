@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ncd.checks import non_negative
-from ncd.errors import NcdError
+from ncd.core.checks import non_negative
+from ncd.core.errors import NcdError
 
 
 def detect(scores: xr.DataArray, threshold: float | xr.DataArray = 0.25) -> pd.DataFrame:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from ncd.names import printable
+from ncd.core.names import printable
 
 if TYPE_CHECKING:
     from ncd.analysis.dissection import Dissection

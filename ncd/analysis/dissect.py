@@ -3,14 +3,15 @@
 from concurrent.futures import Executor
 from typing import Any
 
-from ncd import budget, plugins
 from ncd._version import __version__
 from ncd.analysis.chance import FAMILIES_AT_ONCE, evidence
 from ncd.analysis.dissection import Dissection, layer_runs
 from ncd.analysis.scores import Scoring, lined_up, resolve_score, score_array
-from ncd.checks import non_negative, share, whole_number
 from ncd.concepts import as_concepts
-from ncd.errors import NcdError
+from ncd.core import budget
+from ncd.core.checks import non_negative, share, whole_number
+from ncd.core.errors import NcdError
+from ncd.core.specs import describe
 from ncd.reduce.profile import profile
 from ncd.reduce.reducers import Histogram
 from ncd.store.activations import Activations, require_activations
@@ -55,8 +56,8 @@ def dissect(
     settings = {
         "threshold": non_negative("threshold", threshold),
         "fdr": None if fdr is None else share("fdr", fdr),
-        "method": plugins.describe(method),
-        "scale": plugins.describe(scale),
+        "method": describe(method),
+        "scale": describe(scale),
         "min_count": whole_number("min_count", min_count, 1),
         "permutations": whole_number("permutations", permutations, 0, MAX_PERMUTATIONS),
         "seed": whole_number("seed", seed, 0),

@@ -12,7 +12,6 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ncd import budget
 from ncd.analysis import display, saved
 from ncd.analysis.chance import beside_chance
 from ncd.analysis.detectors import detect
@@ -20,13 +19,15 @@ from ncd.analysis.notes import notes
 from ncd.analysis.permutations import RandomTables
 from ncd.analysis.scores import Scoring
 from ncd.concepts import Concepts
-from ncd.errors import NcdError, NcdWarning, listing
+from ncd.core import budget
+from ncd.core.errors import NcdError, NcdWarning, listing
+from ncd.core.provenance import Provenance
+from ncd.core.threads import one_blas_thread
 from ncd.reduce.block import span_of
 from ncd.reduce.profile import representation_vectors
 from ncd.reduce.reducers import QuantileScale
 from ncd.store.activations import Activations, require_activations
 from ncd.store.sources import read_cells
-from ncd.threads import one_blas_thread
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -170,7 +171,7 @@ class Dissection:
             "scores": self.scores.to_dataset(),
             "evidence": self.evidence,
         }
-        facts = {"settings": self.settings, "provenance": self.provenance}
+        facts = {"settings": self.settings, "provenance": dict(self.provenance)}
         saved.write(path, datasets, self.concepts, facts, overwrite=overwrite)
 
     def report(self, path: str | os.PathLike[str], **options: Any) -> None:
@@ -208,7 +209,7 @@ class Dissection:
                 raise NcdError(
                     f"Layer {layer!r} has {units} units here, and {wanted} in the dissection."
                 )
-        if "weights" in acts.provenance and "weights" in self.provenance:
+        if acts.provenance.weights and self.provenance.weights:
             made = [
                 (p["weights"], [p["views"][layer].split(":")[0] for layer in layers])
                 for p in (acts.provenance, self.provenance)
@@ -242,7 +243,7 @@ def load(path: str | os.PathLike[str]) -> Dissection:
         scores,
         datasets["evidence"],
         facts["settings"],
-        facts["provenance"],
+        Provenance.from_stored(facts["provenance"]),
     )
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from ncd.analysis.chance import BAND
 from ncd.analysis.overlap import DIMS, Overlap
 from ncd.analysis.parts import Part, Parts
-from ncd.progress import progress_bar
+from ncd.core.progress import progress_bar
 
 MEASURES = ("dice", "concept_dice", "anps", "anps_global")
 # Groups that need about the same share set aside use the same rest, which saves most of the work.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ncd.concepts import Concepts
-from ncd.errors import listing
+from ncd.core.errors import listing
 
 if TYPE_CHECKING:
     from ncd.analysis.dissection import Dissection

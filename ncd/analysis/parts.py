@@ -6,16 +6,16 @@ from concurrent.futures import Executor
 import numpy as np
 import pandas as pd
 
-from ncd import budget
 from ncd.analysis.dissection import Dissection, require_dissection
-from ncd.errors import NcdError, listing
-from ncd.names import natural_order, unmatched
+from ncd.core import budget
+from ncd.core.errors import NcdError, listing
+from ncd.core.names import natural_order, unmatched
+from ncd.core.threads import cores
 from ncd.reduce.block import span_of
 from ncd.reduce.engine import Reduction, Slab
 from ncd.reduce.task import Arrangement, Job
 from ncd.store.activations import Activations
 from ncd.store.sources import TILE, read_cells
-from ncd.threads import cores
 
 # Some samples, and for each its class in the dissection.
 Part = tuple[np.ndarray, np.ndarray]

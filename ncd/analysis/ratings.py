@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ncd.checks import share
-from ncd.errors import NcdError, NcdWarning, listing, unknown
-from ncd.names import class_name
+from ncd.core.checks import share
+from ncd.core.errors import NcdError, NcdWarning, listing, unknown
+from ncd.core.names import class_name
 
 _FEWEST = 4
 _ENUMERATED = 8

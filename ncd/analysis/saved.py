@@ -13,10 +13,10 @@ import pandas as pd
 import xarray as xr
 
 from ncd.concepts import Concepts
-from ncd.errors import StoreError
+from ncd.core.errors import StoreError
+from ncd.core.files import write_file
 from ncd.store.folders import reported
 from ncd.store.manifest import FORMAT, check_format
-from ncd.tables import write_file
 
 _MANIFEST = "ncd_dissection"
 

@@ -9,10 +9,11 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 import xarray as xr
 
-from ncd import plugins
 from ncd.concepts import Concepts, as_concepts
-from ncd.errors import NcdError, listing
-from ncd.names import unmatched
+from ncd.core import plugins
+from ncd.core.errors import NcdError, listing
+from ncd.core.names import unmatched
+from ncd.core.specs import describe
 from ncd.reduce.profile import CLASS_DIMS
 
 Arrays = Mapping[str, np.ndarray]
@@ -136,7 +137,7 @@ class Scoring:
         ):
             profile = profile.sel(other_label=profile["label"].values)
         profile = profile.transpose("neuron", *CLASS_DIMS, ..., missing_dims="ignore")
-        self.method_name, self.method = plugins.describe(method), resolve_score(method)
+        self.method_name, self.method = describe(method), resolve_score(method)
         labels = [str(label) for label in profile["label"].values]
         self.membership, self.names, self.family_of = lined_up(concepts, labels)
         sizes = Counter(self.family_of)

@@ -9,8 +9,8 @@ import xarray as xr
 
 from ncd.analysis.detectors import chance_dice, dice_of
 from ncd.analysis.dissection import Dissection, require_dissection
-from ncd.checks import as_list
-from ncd.errors import NcdError
+from ncd.core.checks import as_list
+from ncd.core.errors import NcdError
 
 
 def track(dissections: Sequence[Dissection] | Mapping[Any, Dissection]) -> xr.Dataset:

@@ -10,9 +10,9 @@ import pandas as pd
 from ncd.analysis.detectors import choices
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.parts import Part, Parts, groups_of
-from ncd.checks import whole_number
-from ncd.errors import NcdError, NcdWarning
-from ncd.progress import progress_bar
+from ncd.core.checks import whole_number
+from ncd.core.errors import NcdError, NcdWarning
+from ncd.core.progress import progress_bar
 from ncd.store.activations import Activations
 
 

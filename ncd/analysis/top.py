@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from ncd.checks import whole_number
-from ncd.errors import NcdError
+from ncd.core.checks import whole_number
+from ncd.core.errors import NcdError
 from ncd.store.activations import Activations, require_activations
 
 

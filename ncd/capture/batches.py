@@ -9,7 +9,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from ncd.capture.outputs import is_ragged, like, padded
-from ncd.errors import NcdError, listing, unknown
+from ncd.core.errors import NcdError, listing, unknown
 from ncd.labels import DROP
 from ncd.store import columns
 

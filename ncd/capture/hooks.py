@@ -13,7 +13,7 @@ from ncd.capture.axes import MASKED
 from ncd.capture.model import Runner
 from ncd.capture.outputs import Leaf, arguments, element, replaced
 from ncd.capture.taps import Tap
-from ncd.errors import NcdError
+from ncd.core.errors import NcdError
 
 Handler = Callable[[Tap, Leaf], Leaf | None]
 

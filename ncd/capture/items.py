@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from ncd.errors import NcdError
+from ncd.core.errors import NcdError
 
 
 class Items:

@@ -19,8 +19,8 @@ from ncd.capture.dry_run import Calls, Seen, dry_run
 from ncd.capture.model import Forward, Runner
 from ncd.capture.outputs import Path
 from ncd.capture.state import is_script
-from ncd.checks import as_list
-from ncd.errors import NcdError, NcdWarning, listing, unknown
+from ncd.core.checks import as_list
+from ncd.core.errors import NcdError, NcdWarning, listing, unknown
 
 _NAME = re.compile(r"(.*?)(?:#(\d+|\*))?(:(input|output)((?:\.[^.]+)*))?", re.DOTALL)
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")

@@ -2,7 +2,7 @@
 
 from ncd.capture.batches import Batch
 from ncd.capture.layers import Site
-from ncd.errors import NcdError
+from ncd.core.errors import NcdError
 
 # For each layout, the axes of the items and of the units.
 LAYOUTS = {"channels_first": (0, 1), "channels_last": (0, -1), "sequence_first": (1, -1)}

@@ -9,7 +9,7 @@ from ncd.capture.axes import MASKED, REORDERED
 from ncd.capture.batches import POSITION_MASK, Batch
 from ncd.capture.hooks import Hooks
 from ncd.capture.taps import Tap
-from ncd.errors import NcdError
+from ncd.core.errors import NcdError
 
 
 def mask_for(tap: Tap, grid: tuple[int, ...], batch: Batch, hooks: Hooks) -> torch.Tensor | None:

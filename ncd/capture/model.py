@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import PackedSequence
 from ncd.capture.fingerprints import fingerprint
 from ncd.capture.outputs import children, like
 from ncd.capture.state import evaluating, state_kept
-from ncd.errors import NcdError
+from ncd.core.errors import NcdError
 
 Forward = Callable[[Any, Any], Any]
 

@@ -11,7 +11,7 @@ from ncd.capture.hooks import Hooks
 from ncd.capture.outputs import Leaf
 from ncd.capture.state import state_kept
 from ncd.capture.taps import Tap
-from ncd.errors import NcdError
+from ncd.core.errors import NcdError
 
 _CHANGE = 0.05
 

@@ -12,7 +12,7 @@ from ncd.capture.model import map_tensors
 from ncd.capture.outputs import Leaf
 from ncd.capture.state import state_kept
 from ncd.capture.taps import Tap
-from ncd.errors import NcdError, NcdWarning
+from ncd.core.errors import NcdError, NcdWarning
 
 _REFUSED_CHANGE = 0.1
 # A waveform that ends in this many exact zeros is taken to be padded.

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from ncd.capture.items import distributed_sampler
 from ncd.capture.run import Run
-from ncd.errors import NcdError, StoreError
+from ncd.core.errors import NcdError, StoreError
 from ncd.store import manifest
 from ncd.store.claim import claim
 from ncd.store.folders import Folder, reported

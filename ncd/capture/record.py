@@ -17,9 +17,9 @@ from ncd.capture.model import Forward, Runner
 from ncd.capture.ranks import rank_of, write_part
 from ncd.capture.run import Run
 from ncd.capture.taps import make_taps
-from ncd.checks import as_list
-from ncd.errors import NcdError
-from ncd.names import class_names
+from ncd.core.checks import as_list
+from ncd.core.errors import NcdError
+from ncd.core.names import class_names
 from ncd.store.activations import Activations
 from ncd.store.claim import claim
 from ncd.store.columns import check_group_names

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from ncd._version import __version__
-from ncd.budget import size_text
 from ncd.capture.batches import Batch
 from ncd.capture.courier import Courier
 from ncd.capture.fingerprints import fingerprint
@@ -22,8 +21,10 @@ from ncd.capture.padding import PaddingCheck
 from ncd.capture.samples import Samples
 from ncd.capture.state import state_kept
 from ncd.capture.taps import Tap
-from ncd.errors import LimitError, NcdError, StoreError, listing
-from ncd.progress import progress_bar
+from ncd.core.budget import size_text
+from ncd.core.errors import LimitError, NcdError, StoreError, listing
+from ncd.core.progress import progress_bar
+from ncd.core.provenance import Provenance
 from ncd.store import columns
 from ncd.store.folders import Folder
 from ncd.store.journal import Columns, remove_progress
@@ -62,19 +63,19 @@ class Run:
         self._first_columns = self._forward(first, items.numbers(len(first.labels)), None, 0)
         self._widths = {tap.name: self._first_rows[tap.name].shape[1] for tap in hooks.taps}
         model = hooks.runner.model
-        provenance = {
-            "created": datetime.now(UTC).isoformat(timespec="seconds"),
-            "ncd": __version__,
-            "torch": str(torch.__version__),
-            "model": f"{type(model).__module__}.{type(model).__qualname__}",
-            "weights": weights,
-            "views": {tap.name: tap.view_name for tap in hooks.taps},
-            "classes": classes and list(classes),
-            "groups": list(first.groups),
-            "batches": items.count(),
-            "rank": [items.rank, items.ranks],
-        }
-        self.plan = plan_store(self._widths, list(first.groups), provenance)
+        provenance = Provenance(
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            ncd=__version__,
+            torch=str(torch.__version__),
+            model=f"{type(model).__module__}.{type(model).__qualname__}",
+            weights=weights,
+            views={tap.name: tap.view_spec for tap in hooks.taps},
+            classes=None if classes is None else tuple(classes),
+            groups=tuple(first.groups),
+            batches=items.count(),
+        )
+        stored = {**provenance, "rank": [items.rank, items.ranks]}
+        self.plan = plan_store(self._widths, list(first.groups), stored)
         self.plan["signature"] = [_signature(self._first_rows[name]) for name in self._widths]
 
     def write(self, folder: Folder, earlier: Manifest | None, *, resumable: bool = True) -> None:

@@ -12,7 +12,7 @@ from ncd.capture.masks import mask_for
 from ncd.capture.outputs import Leaf
 from ncd.capture.taps import Tap
 from ncd.capture.views import First, Last, Max, Mean, Positions
-from ncd.errors import NcdError
+from ncd.core.errors import NcdError
 from ncd.store.columns import labelled
 from ncd.store.journal import Columns
 
@@ -91,7 +91,7 @@ class Samples:
         result = tap.view(values, None if mask is None else mask.to(values.device))
         if not isinstance(result, torch.Tensor) or result.ndim < 2 or len(result) != self.items:
             raise NcdError(
-                f"The view {tap.view_name} must return a tensor of {self.items} items × units, "
+                f"The view {tap.view_spec} must return a tensor of {self.items} items × units, "
                 "or items × positions × units."
             )
         return result.float()
@@ -143,7 +143,7 @@ def _mismatch(tap: Tap, labels: tuple[int, ...], grid: tuple[int, ...]) -> NcdEr
         mend = "To bring a class mask to the layer's grid, pass view='pixels'."
     else:
         mend = "Give one label per position: see ncd.labels.from_word_ids and from_intervals."
-    gives = f"the positions {grid}" if grid else f"one row per item (view {tap.view_name!r})"
+    gives = f"the positions {grid}" if grid else f"one row per item (view {str(tap.view_spec)!r})"
     return NcdError(
         f"The labels have the shape {labels}, and layer {tap.name!r} has {gives}. {mend}"
     )

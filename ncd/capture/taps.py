@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from ncd import plugins
 from ncd.capture.batches import Batch
 from ncd.capture.dry_run import with_items
 from ncd.capture.layers import Site, find_sites
@@ -18,7 +17,10 @@ from ncd.capture.layouts import LAYOUTS, Unsettled, no_item_axis, settle_axes
 from ncd.capture.model import Runner
 from ncd.capture.outputs import Leaf, is_ragged, padded
 from ncd.capture.views import View
-from ncd.errors import NcdError, listing
+from ncd.core import plugins
+from ncd.core.errors import NcdError, listing
+from ncd.core.provenance import ViewSpec
+from ncd.core.specs import Spec
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +31,7 @@ class Tap:
     item_axis: int
     unit_axis: int
     view: View
-    view_name: str
+    view_spec: ViewSpec
 
     @property
     def name(self) -> str:
@@ -100,8 +102,8 @@ def _taps(sites: list[Site], views: dict[str, Any], batch: Batch) -> list[Tap]:
                 f"A view is a name or a function of (values, mask), not {chosen!r}."
             ) from error
         layout = layout or getattr(resolved, "layout", None)
-        name = plugins.describe(chosen) + (f":{layout}" if layout else "")
-        taps.append(Tap(site, *settle_axes(site, layout, batch), resolved, name))
+        spec = ViewSpec(Spec.of("views", chosen), layout)
+        taps.append(Tap(site, *settle_axes(site, layout, batch), resolved, spec))
     return taps
 
 
@@ -111,6 +113,8 @@ def _matches(layer: str, key: str) -> bool:
 
 def _split(view: Any) -> tuple[Any, str | None]:
     """Read "max", "channels_last" or "max:channels_last"."""
+    if isinstance(view, ViewSpec):
+        return view.plugin.load("views"), view.layout
     if not isinstance(view, str):
         return view, None
     name, _, layout = view.rpartition(":")

@@ -7,8 +7,8 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from ncd.errors import NcdError
-from ncd.names import printable
+from ncd.core.errors import NcdError
+from ncd.core.names import printable
 
 # The library's messages name its arguments; here they are options.
 _OPTIONS = {

@@ -57,7 +57,7 @@ def demo(
     names = (Path(f"ncd-demo{f'-{index}' * (index > 1)}.html") for index in count(1))
     out = out or next(name for name in names if overwrite or not name.exists())
     check_outputs([out], overwrite)
-    from ncd.demo import run
+    from ncd.cli.demo import run
 
     run(out, overwrite=overwrite)
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import ncd
-from ncd.errors import NcdError, listing
+from ncd.core.errors import NcdError, listing
 from ncd.store.columns import OWN_COLUMNS
 from ncd.tables import check_target, read_rows, read_table
 from ncd.tables.rows import HEADER_ROWS

@@ -10,8 +10,8 @@ import pandas as pd
 import xarray as xr
 
 import ncd
-from ncd.errors import NcdError, unknown
-from ncd.names import printable
+from ncd.core.errors import NcdError, unknown
+from ncd.core.names import printable
 from ncd.tables import write_csv
 
 _TABLES = ("family", "concept", "detectors")
@@ -56,14 +56,14 @@ def show_recording(acts: "ncd.Activations", as_json: bool) -> None:
         layers = {layer: acts.source(layer).units for layer in acts.layers}
         classes = dict(zip(acts.classes, counts, strict=True))
         facts = {"samples": len(acts), "layers": layers, "classes": classes, "groups": acts.groups}
-        print_json(facts | {"provenance": acts.provenance})
+        print_json(facts | {"provenance": dict(acts.provenance)})
         return
     made = acts.provenance
     print(acts)
     print(f"  samples per class: {counts.min():,} to {counts.max():,}")
-    print(printable(f"  views: {', '.join(dict.fromkeys(made['views'].values()))}"))
-    print(printable(f"  model: {made['model']}, weights {made['weights']}"))
-    print(printable(f"  recorded: {made['created']}, by ncd {made['ncd']}, torch {made['torch']}"))
+    print(printable(f"  views: {', '.join(dict.fromkeys(map(str, made.views.values())))}"))
+    print(printable(f"  model: {made.model}, weights {made.weights}"))
+    print(printable(f"  recorded: {made.created}, by ncd {made.ncd}, torch {made.torch}"))
 
 
 def show_dissection(

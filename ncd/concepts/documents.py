@@ -16,8 +16,8 @@ import yaml
 from ncd import tables
 from ncd.concepts.grid import UNKNOWN, Grid, Places, check_size, concept_name, from_cells, mark_of
 from ncd.concepts.sources import CLASS_HEADERS, sets_grid
-from ncd.errors import LimitError, NcdError, listing
-from ncd.names import class_name
+from ncd.core.errors import LimitError, NcdError, listing
+from ncd.core.names import class_name
 from ncd.tables.rows import MAX_BYTES
 
 MAX_YAML_BYTES = 16 * 2**20

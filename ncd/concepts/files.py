@@ -12,7 +12,7 @@ from ncd import tables
 from ncd.concepts import documents
 from ncd.concepts.grid import BLANK, UNKNOWN, Grid, Places, check_size, from_cells, mark_of
 from ncd.concepts.sources import CLASS_HEADERS
-from ncd.errors import LimitError, NcdError
+from ncd.core.errors import LimitError, NcdError
 from ncd.tables import Row
 from ncd.tables.rows import HEADER_ROWS, MAX_XLSX_BYTES
 

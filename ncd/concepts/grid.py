@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ncd.errors import LimitError, NcdError
-from ncd.names import check_class_count, class_name
+from ncd.core.errors import LimitError, NcdError
+from ncd.core.names import check_class_count, class_name
 from ncd.tables.rows import MAX_CELLS
 
 MAX_CONCEPTS = 10_000

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from ncd.concepts.grid import UNKNOWN, Grid, Places, check_size, checked, from_cells, mark_of
-from ncd.errors import NcdError, listing, unknown
-from ncd.names import class_name, class_names, natural_order
+from ncd.core.errors import NcdError, listing, unknown
+from ncd.core.names import class_name, class_names, natural_order
 
 CLASS_HEADERS = ("class", "classes", "label")
 

@@ -12,11 +12,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
-from ncd import plugins
 from ncd.concepts.grid import Grid, Places, checked, family_of
 from ncd.concepts.sources import frame_grid, sets_grid
-from ncd.errors import NcdError, NcdWarning, listing
-from ncd.names import printable
+from ncd.core import plugins
+from ncd.core.errors import NcdError, NcdWarning, listing
+from ncd.core.names import printable
 
 Twin = tuple[str, str, Literal["identical", "complementary"]]
 

@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
 from ncd.analysis.dissection import Dissection, require_dissection
-from ncd.errors import unknown
+from ncd.core.errors import unknown
 from ncd.plot import canvas
 from ncd.plot.selection import Names, detectors_in, narrow
 

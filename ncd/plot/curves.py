@@ -11,7 +11,7 @@ from matplotlib.patches import Patch
 
 from ncd.analysis.dissection import Dissection, require_dissection
 from ncd.concepts.grid import family_of
-from ncd.errors import unknown
+from ncd.core.errors import unknown
 from ncd.plot import canvas
 from ncd.plot.selection import Names, cell_name, narrow, require_result
 

@@ -5,7 +5,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from ncd.analysis.dissection import Dissection, require_dissection
-from ncd.checks import whole_number
+from ncd.core.checks import whole_number
 from ncd.plot import canvas
 from ncd.plot.selection import Names, detectors_in, pick
 

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
 from ncd.concepts.grid import family_of
-from ncd.errors import unknown
+from ncd.core.errors import unknown
 from ncd.plot import canvas
 from ncd.plot.selection import Names, Order, cell_name, narrow, ordered, require_result
 

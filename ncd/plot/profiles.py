@@ -8,7 +8,7 @@ from matplotlib.colors import to_rgba_array
 from matplotlib.patches import Patch
 
 from ncd.analysis.dissection import Dissection, require_dissection
-from ncd.checks import whole_number
+from ncd.core.checks import whole_number
 from ncd.plot import canvas
 from ncd.plot.selection import Names, detectors_in, pick, sides
 

@@ -8,8 +8,8 @@ import pandas as pd
 import xarray as xr
 
 from ncd.analysis.dissection import Dissection
-from ncd.errors import NcdError, listing, unknown
-from ncd.names import class_name
+from ncd.core.errors import NcdError, listing, unknown
+from ncd.core.names import class_name
 from ncd.plot.canvas import short
 
 Names = str | Sequence[str] | None

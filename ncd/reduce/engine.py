@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from ncd import budget
-from ncd.errors import NcdError
+from ncd.core import budget
+from ncd.core.errors import NcdError
+from ncd.core.threads import cores, one_blas_thread
 from ncd.reduce.block import Statistics
 from ncd.reduce.task import Arrangement, Job, NotFinite, Task
 from ncd.store.activations import Activations
 from ncd.store.sources import TILE, Source
-from ncd.threads import cores, one_blas_thread
 
 Scale = tuple[np.ndarray, np.ndarray]
 

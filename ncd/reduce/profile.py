@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ncd import plugins
-from ncd.checks import whole_number
-from ncd.errors import NcdError
-from ncd.progress import progress_bar
+from ncd.core.checks import whole_number
+from ncd.core.errors import NcdError
+from ncd.core.progress import progress_bar
+from ncd.core.specs import describe
 from ncd.reduce.engine import Reduction
 from ncd.reduce.reducers import Histogram
 from ncd.reduce.task import Arrangement, Job
@@ -80,7 +80,7 @@ def profile(
         "unit": ("neuron", np.concatenate([np.arange(width) for width in widths])),
         **{dim: np.array(acts.classes, object) for dim in CLASS_DIMS if dim in used},
     }
-    settings = {"min_count": min_count, "scale": plugins.describe(scale)}
+    settings = {"min_count": min_count, "scale": describe(scale)}
     return xr.Dataset(variables, coordinates, settings)
 
 

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from ncd.checks import share, whole_number
+from ncd.core.checks import share, whole_number
 from ncd.reduce.block import Block, Statistics
 from ncd.store.sources import TILE
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ncd import plugins
-from ncd.errors import NcdError
+from ncd.core import plugins
+from ncd.core.errors import NcdError
+from ncd.core.specs import describe
 from ncd.reduce.block import Block, Reducer, Statistics
 from ncd.reduce.reducers import Dominance, MaxScale, QuantileScale
 from ncd.store.activations import Activations
@@ -101,7 +102,7 @@ class Job:
         if self.scale:
             if set(self.scale(block)) != {"low", "high"}:
                 raise NcdError(
-                    f"{plugins.describe(self.scale)} is no scale: it must give `low` and `high`. "
+                    f"{describe(self.scale)} is no scale: it must give `low` and `high`. "
                     'The built-in scales are "max" and "quantile".'
                 )
             outputs |= MaxScale()(block)

@@ -7,7 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from ncd.analysis.dissection import Dissection
-from ncd.errors import NcdError
+from ncd.core.errors import NcdError
 from ncd.plot.selection import require_result
 
 DETECTOR = ["layer", "unit", "concept", "sign"]

@@ -11,7 +11,8 @@ import pandas as pd
 import xarray as xr
 
 from ncd.analysis.dissection import Dissection, require_dissection
-from ncd.errors import NcdError
+from ncd.core.errors import NcdError
+from ncd.core.files import check_target, write_file
 from ncd.plot.selection import Order, ordered
 from ncd.report import methods, sections
 from ncd.report.explorer import explorer
@@ -20,7 +21,6 @@ from ncd.report.figures import figures
 from ncd.report.samples import Show
 from ncd.report.verdict import verdict
 from ncd.store.activations import Activations
-from ncd.tables import check_target, write_file
 
 
 def write_report(

@@ -11,7 +11,7 @@ import pandas as pd
 from PIL import Image
 
 from ncd.analysis.top import top_samples
-from ncd.errors import NcdError
+from ncd.core.errors import NcdError
 from ncd.store.activations import Activations
 
 Show = Callable[[int, int], Any]

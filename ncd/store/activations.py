@@ -11,8 +11,10 @@ import xarray as xr
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
-from ncd.errors import NcdError, listing, unknown
-from ncd.names import class_name, class_names, printable
+from ncd.core.checks import as_list
+from ncd.core.errors import NcdError, listing, unknown
+from ncd.core.names import class_name, class_names, printable
+from ncd.core.provenance import Provenance
 from ncd.store import columns
 from ncd.store.sources import ArraySource, Source, read_cells
 
@@ -38,7 +40,7 @@ class Activations:
     _read_column: Callable[[str], np.ndarray]
     # The stored row of each sample; None if the samples are all rows, in order.
     _rows: np.ndarray | None
-    provenance: dict[str, Any]
+    provenance: Provenance
 
     @property
     def layers(self) -> list[str]:
@@ -86,8 +88,15 @@ class Activations:
         `acts.relabel({"e": "E", "ɛ": "E"}, drop=["sil"])` merges two classes and drops a third.
         A class that `merge` maps to None is dropped too.
         """
-        changes = {class_name(old): new for old, new in (merge or {}).items()}
-        changes |= dict.fromkeys(map(class_name, [drop] if isinstance(drop, str) else drop))
+        if not isinstance(merge, Mapping | pd.Series | None):
+            raise NcdError(
+                f"`merge` maps old classes to new ones, such as {{'e': 'E'}}, and is not "
+                f"{merge!r:.60}. To leave classes out, pass them as `drop`."
+            )
+        changes = {
+            class_name(old): new for old, new in dict({} if merge is None else merge).items()
+        }
+        changes |= dict.fromkeys(map(class_name, as_list(drop)))
         for old, new in changes.items():
             if old not in self.classes:
                 raise unknown("class", old, self.classes)
@@ -98,9 +107,9 @@ class Activations:
         names = class_names([new for new in dict.fromkeys(renamed.values()) if new is not None])
         index = {name: code for code, name in enumerate(names)}
         codes = np.array([index.get(new, -1) for new in renamed.values()], np.int16)[self.codes]
-        earlier = self.provenance.get("relabelled") or {name: name for name in self.classes}
+        earlier = self.provenance.relabelled or {name: name for name in self.classes}
         history = {first: renamed.get(last) for first, last in earlier.items()}
-        provenance = self.provenance | {"relabelled": history}
+        provenance = replace(self.provenance, relabelled=history)
         result = replace(self, codes=codes, classes=names, provenance=provenance)
         return result.select(codes >= 0) if None in renamed.values() else result
 

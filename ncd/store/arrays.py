@@ -1,5 +1,6 @@
 """Activations from arrays that any framework made."""
 
+import uuid
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ncd.errors import LimitError, NcdError
-from ncd.names import class_names
+from ncd.core.errors import LimitError, NcdError
+from ncd.core.names import class_names
+from ncd.core.provenance import Provenance
 from ncd.store import columns
 from ncd.store.activations import Activations
 from ncd.store.sources import MAX_NEURONS, MAX_SAMPLES, ArraySource, Source
@@ -20,6 +22,8 @@ def from_arrays(
     *,
     classes: Sequence[Any] | None = None,
     groups: Mapping[str, Any] | None = None,
+    items: Any = None,
+    positions: Any = None,
 ) -> Activations:
     """Wrap arrays or memmaps as `Activations`, without copying them.
 
@@ -29,6 +33,10 @@ def from_arrays(
             `classes`, 3 is the class named `"3"`. A sample with a negative label is left out.
         classes: The class names.
         groups: For each group's name, one value per sample.
+        items: For each sample, the number or name of the clip, sentence or image that it comes
+            from. Pass it whenever several samples share one, as the tests then move them
+            together. By default, each sample is an item of its own.
+        positions: For each sample, its place in its item, such as the number of its frame.
     """
     if not isinstance(layers, Mapping) or not layers:
         raise NcdError("Pass the activations as {layer name: samples × units array}.")
@@ -46,9 +54,15 @@ def from_arrays(
     groups = {} if groups is None else dict(groups)
     columns.check_group_names(groups)
     table = {name: columns.plain_column(each, f"Group {name!r}") for name, each in groups.items()}
+    for name, values in (("item", items), ("position", positions)):
+        if values is not None:
+            table[name] = columns.plain_column(values, f"`{name}s`")
     for name, column in table.items():
         if column.shape != raw.shape:
-            raise NcdError(f"Group {name!r} has the shape {column.shape}, for {len(raw)} samples.")
+            what = f"Group {name!r}" if name in groups else f"`{name}s`"
+            raise NcdError(f"{what} has the shape {column.shape}, for {len(raw)} samples.")
+    if positions is not None and (items is None or table["position"].dtype.kind != "i"):
+        raise NcdError("`positions` are whole numbers that count within `items`. Pass both.")
 
     keep = columns.labelled(raw)
     rows = None if keep.all() else np.flatnonzero(keep).astype(np.int32)
@@ -58,7 +72,8 @@ def from_arrays(
     names = columns.found_classes(pd.unique(kept)) if classes is None else class_names(classes)
     codes = columns.class_codes(kept, names, indexed=classes is not None)
     read_column = partial(_column, table, len(raw))
-    return Activations(sources, codes, names, tuple(table), read_column, rows, {})
+    provenance = Provenance(recording=uuid.uuid4().hex)
+    return Activations(sources, codes, names, tuple(groups), read_column, rows, provenance)
 
 
 def _column(table: dict[str, np.ndarray], samples: int, name: str) -> np.ndarray:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from filelock import FileLock, Timeout
 
-from ncd.errors import StoreError, listing
+from ncd.core.errors import StoreError, listing
 from ncd.store import manifest
 from ncd.store.folders import Folder, LocalFolder, RemoteFolder, reported
 from ncd.store.manifest import LITTER, PROGRESS, ROOT, Manifest

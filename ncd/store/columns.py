@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ncd.errors import NcdError, listing, unknown
-from ncd.names import check_class_count, class_name, natural_order
+from ncd.core.errors import NcdError, listing, unknown
+from ncd.core.names import check_class_count, class_name, natural_order
 
 OWN_COLUMNS = ("label", "item", "position")
 

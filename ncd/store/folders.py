@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ncd.errors import StoreError
+from ncd.core.errors import StoreError
 
 Location = str | os.PathLike[str]
 

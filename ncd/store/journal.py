@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ncd.errors import StoreError
+from ncd.core.errors import StoreError
 from ncd.store.folders import Folder, RemoteFolder
 from ncd.store.manifest import PROGRESS, checksum, foreign_files
 

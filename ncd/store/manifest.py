@@ -6,7 +6,7 @@ from typing import Any
 
 from fastcrc import crc64
 
-from ncd.errors import StoreError
+from ncd.core.errors import StoreError
 from ncd.store.folders import Folder, reported
 
 FORMAT = 1

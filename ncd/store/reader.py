@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ncd.errors import StoreError
-from ncd.progress import progress_bar
+from ncd.core.errors import StoreError
+from ncd.core.progress import progress_bar
+from ncd.core.provenance import Provenance
 from ncd.store import columns, manifest
 from ncd.store.activations import Activations
 from ncd.store.folders import Folder, Location, folder_at, reported
@@ -67,7 +68,7 @@ def open_folder(folder: Folder, owner: object = None) -> Activations:
         rows = np.argsort(read_column("item"), kind="stable").astype(np.int32)
         codes = codes[rows]
     groups = tuple(name for name in first["columns"] if name not in columns.OWN_COLUMNS)
-    provenance = {key: value for key, value in first["provenance"].items() if key != "rank"}
+    provenance = Provenance.from_stored({**first["provenance"], "recording": first["id"]})
     return Activations(sources, codes, tuple(classes), groups, read_column, rows, provenance)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from fastcrc import crc32
 
-from ncd.errors import StoreError
+from ncd.core.errors import StoreError
 from ncd.store.folders import Folder
 from ncd.store.manifest import ROOT
 from ncd.store.sources import Band, occupied_bands

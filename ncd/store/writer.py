@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from ncd import budget
-from ncd.errors import LimitError, NcdError, StoreError
+from ncd.core import budget
+from ncd.core.errors import LimitError, NcdError, StoreError
 from ncd.store import manifest
 from ncd.store.columns import OWN_COLUMNS
 from ncd.store.finish import finish_store

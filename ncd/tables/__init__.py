@@ -4,10 +4,11 @@ table = ncd.tables.read_table("ratings.xlsx", columns=["speaker", "severity"])
 severity = ncd.tables.numbers(table["severity"])
 """
 
+from ncd.core.files import check_target, write_file
 from ncd.tables.numeric import numbers
 from ncd.tables.reading import read_rows, read_table, used_columns
 from ncd.tables.rows import Row, about, read_text
-from ncd.tables.writing import check_target, write_csv, write_file
+from ncd.tables.writing import write_csv
 
 __all__ = [
     "Row",

@@ -8,8 +8,8 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from ncd.errors import NcdError
-from ncd.names import class_name
+from ncd.core.errors import NcdError
+from ncd.core.names import class_name
 from ncd.tables.rows import (
     HEADER_ROWS,
     MAX_CELLS,

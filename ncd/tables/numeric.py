@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from ncd.errors import NcdError
+from ncd.core.errors import NcdError
 
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
 _SIGNS = str.maketrans("−–－＋．，", "---+.,")

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from ncd.errors import NcdError, listing
-from ncd.names import class_name
+from ncd.core.errors import NcdError, listing
+from ncd.core.names import class_name
 from ncd.tables.delimited import text_rows
 from ncd.tables.numeric import number_readings
 from ncd.tables.rows import (

@@ -1,6 +1,5 @@
 """What every table reader shares: rows, limits, and reading a file's bytes or text."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,14 +7,14 @@ from typing import NamedTuple
 
 import webencodings
 
-from ncd.errors import LimitError, NcdError
+from ncd.core.errors import LimitError, NcdError
+from ncd.core.files import FilePath
 
 MAX_BYTES = 64 * 2**20
 MAX_XLSX_BYTES = 128 * 2**20  # once unpacked
 MAX_CELLS = 10_000_000
 MAX_ROWS = 2**20
 HEADER_ROWS = 100  # a header is sought among this many non-empty rows
-FilePath = str | os.PathLike[str]
 
 
 class Row(NamedTuple):

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any
 
-from ncd.errors import NcdError, listing, unknown
-from ncd.names import class_name
+from ncd.core.errors import NcdError, listing, unknown
+from ncd.core.names import class_name
 from ncd.tables.rows import (
     MAX_CELLS,
     MAX_ROWS,

@@ -1,20 +1,15 @@
-"""Writes files whole or not at all, and CSV that holds no formula."""
+"""Writes CSV that holds no formula."""
 
 import itertools
 import os
 import re
-import secrets
 from collections.abc import Iterable
 from numbers import Real
-from pathlib import Path
 from typing import Any, TextIO
 
 import pandas as pd
 
-from ncd.errors import NcdError
-from ncd.tables.rows import (
-    FilePath,
-)
+from ncd.core.files import FilePath, write_file
 
 FORMULA = re.compile(r"'*\s*[=+\-@]")
 
@@ -42,37 +37,6 @@ def write_csv(
         write_file(path_or_file, data, overwrite=overwrite)
     else:
         path_or_file.write(text)
-
-
-def check_target(path: FilePath, *, overwrite: bool = False) -> Path:
-    """Refuse, before any long work, a path that `write_file` would refuse after it."""
-    target = Path(os.path.realpath(Path(path).expanduser()))
-    if os.path.exists(target) and not os.path.isfile(target):
-        raise NcdError(f"{path} is not a plain file. Choose another path.")
-    if os.path.exists(target) and not overwrite:
-        raise NcdError(f"{path} exists. Choose another path, or pass overwrite=True.")
-    if not os.path.isdir(target.parent):
-        raise NcdError(f"{path} cannot be written: there is no folder {target.parent}.")
-    return target
-
-
-def write_file(path: FilePath, data: bytes, *, overwrite: bool = False) -> None:
-    """Write a whole file or nothing. An existing one is replaced only with `overwrite`."""
-    target = check_target(path, overwrite=overwrite)
-    draft = target.parent / f".ncd-{secrets.token_hex(8)}.tmp"
-    try:
-        try:
-            with draft.open("xb") as file:
-                if target.exists():
-                    draft.chmod(target.stat().st_mode)
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(draft, target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise NcdError(f"{path} cannot be written: {error.strerror}.") from error
 
 
 def _csv_cell(value: Any) -> str:

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ncd import plugins
 from ncd.analysis.scores import OnClasses, Scoring, resolve_score
 from ncd.concepts import Concepts
-from ncd.errors import NcdError
+from ncd.core import plugins
+from ncd.core.errors import NcdError
 from ncd.reduce.block import Block
 from ncd.reduce.profile import CLASS_DIMS, profile
 from ncd.reduce.task import Job

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from ncd.checks import whole_number
 from ncd.concepts import Concepts
-from ncd.errors import NcdError
+from ncd.core.checks import whole_number
+from ncd.core.errors import NcdError
 from ncd.store.activations import Activations
 from ncd.store.arrays import from_arrays
 

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ncd.concepts import Concepts
-from ncd.errors import LimitError, NcdError
-from ncd.names import class_name
+from ncd.core.errors import LimitError, NcdError
+from ncd.core.names import class_name
 
 FORMATS = [".csv", ".tsv", ".xlsx", ".json", ".yaml"]
 AWKWARD = ["=1+1", "-", "+x", "@", "'=a", "NA", "007", "null", "no", "1", "#N/A", "a;b", 'q"', "~"]
@@ -177,7 +177,7 @@ def concept_tables(draw):
     return Concepts(classes, names, np.transpose(columns))
 
 
-@pytest.mark.filterwarnings("ignore::ncd.errors.NcdWarning")
+@pytest.mark.filterwarnings("ignore::ncd.core.errors.NcdWarning")
 @pytest.mark.parametrize("suffix", FORMATS)
 @settings(max_examples=30, derandomize=True, deadline=None, database=None)
 @given(table=concept_tables())

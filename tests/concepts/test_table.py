@@ -5,9 +5,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ncd import plugins
 from ncd.concepts import Concepts, as_concepts
-from ncd.errors import LimitError, NcdError, NcdWarning
+from ncd.core import plugins
+from ncd.core.errors import LimitError, NcdError, NcdWarning
 
 NAN = np.nan
 

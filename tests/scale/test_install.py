@@ -59,7 +59,7 @@ print(len(kernel.stats.cache_hits), len(kernel.stats.cache_misses))
 
 
 def test_the_memory_budget_is_read_and_restored(monkeypatch):
-    from ncd.budget import budget
+    from ncd.core.budget import budget
 
     monkeypatch.setenv("NCD_MEMORY", "2 GiB")
     with ncd.memory_budget("1.5gb"):

@@ -4,7 +4,7 @@ import os
 import re
 from contextlib import ExitStack
 
-from ncd.errors import LimitError, NcdError
+from ncd.core.errors import LimitError, NcdError
 
 DEFAULT = "1GB"
 SMALLEST = 8_000_000

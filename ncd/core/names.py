@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from ncd.errors import LimitError, NcdError, listing
+from ncd.core.errors import LimitError, NcdError, listing
 
 MAX_CLASSES = 30_000
 

@@ -10,15 +10,14 @@ import pandas as pd
 import torch
 from torch import nn
 
-from ncd import plugins
 from ncd.analysis.controls import control_table
 from ncd.analysis.detectors import detect
 from ncd.analysis.dissection import Dissection, require_dissection
 from ncd.analysis.scores import resolve_score, score
 from ncd.capture.model import Runner
 from ncd.capture.record import record
-from ncd.checks import whole_number
-from ncd.errors import NcdError, listing
+from ncd.core.checks import whole_number
+from ncd.core.errors import NcdError
 from ncd.reduce.profile import profile
 
 _DERIVED = re.compile(r"parametrizations\.|weight_(g|v|orig)$")
@@ -51,14 +50,7 @@ def untrained_control(
     require_dissection(dissection)
     repeats, seed = whole_number("repeats", repeats, 1), whole_number("seed", seed, 0)
     made, method = dissection.provenance, dissection.plugin("method")
-    options = {
-        "classes": made.get("classes"),
-        "groups": made.get("groups", ()),
-        "view": made.get("views"),
-    }
-    views = {name.rpartition(":")[0] or name for name in (options["view"] or {}).values()}
-    if "view" not in recording and (own := views - plugins.available("views").keys()):
-        raise NcdError(f"The dissection has a view of your own, {listing(own)}. Pass it as `view`.")
+    options = {"classes": made.classes, "groups": made.groups, "view": made.views or None}
     batches = list(batches) if isinstance(batches, Iterator) else batches
     cells = pd.MultiIndex.from_frame(dissection.summary()[["layer", "family"]])
     found = []
@@ -67,11 +59,9 @@ def untrained_control(
             torch.manual_seed(int(draw))
             fresh = _initialised(model) if isinstance(model, nn.Module) else model()
             acts = record(fresh, batches, list(dissection.layers), **(options | recording))
-        if acts.provenance["weights"] == made.get("weights"):
+        if acts.provenance.weights == made.weights:
             raise NcdError("The function gave the trained model. It must build an untrained one.")
-        merges = {
-            old: new for old, new in made.get("relabelled", {}).items() if old in acts.classes
-        }
+        merges = {old: new for old, new in made.relabelled.items() if old in acts.classes}
         statistics = profile(
             acts.relabel(merges),
             reducers=resolve_score(method).reducers,

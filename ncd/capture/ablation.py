@@ -13,10 +13,10 @@ from ncd.analysis.detectors import ratio
 from ncd.analysis.dissection import Dissection, require_dissection
 from ncd.analysis.scores import lined_up
 from ncd.capture.model import Forward, Runner
-from ncd.checks import as_list, whole_number
-from ncd.errors import NcdError, NcdWarning, unknown
-from ncd.live.trials import MODES, Predict, Units, run_trials
-from ncd.names import class_names
+from ncd.capture.trials import MODES, Predict, Units, run_trials
+from ncd.core.checks import as_list, whole_number
+from ncd.core.errors import NcdError, NcdWarning, unknown
+from ncd.core.names import class_names
 
 
 def ablate(
@@ -69,11 +69,11 @@ def ablate(
         raise NcdError(f"`modes` are 'zero' and 'mean', not {modes!r}.")
     detectors = _chosen(dissection, concept=concepts, layer=layers)
     made = dissection.provenance
-    names = made.get("classes") if classes is None else class_names(classes)
-    keys = made.get("groups", ()) if groups is None else groups
+    names = made.classes if classes is None else class_names(classes)
+    keys = made.groups if groups is None else groups
     batches = list(batches) if isinstance(batches, Iterator) else batches
     runner = Runner(model, forward)
-    if made.get("weights") not in (None, runner.weights()):
+    if made.weights not in (None, runner.weights()):
         warnings.warn(
             "This model has other weights than the dissected one.", NcdWarning, stacklevel=2
         )
@@ -85,7 +85,7 @@ def ablate(
     correct, counts = run_trials(runner, batches, keys, dissection, trials, names, predict)
 
     outputs = names or [str(index) for index in range(len(counts))]
-    merged = made.get("relabelled") or {}
+    merged = made.relabelled
     labels = [str(label) for label in dissection.profile["label"].values]
     membership, concept_names, _ = lined_up(dissection.concepts, labels)
     place = pd.Index(labels).get_indexer(pd.Index([merged.get(name, name) for name in outputs]))

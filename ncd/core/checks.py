@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
-from ncd.errors import NcdError
+from ncd.core.errors import NcdError
 
 
 def whole_number(name: str, value: object, least: int, most: float = math.inf) -> int:

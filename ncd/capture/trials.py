@@ -13,14 +13,13 @@ from ncd.analysis.dissection import Dissection
 from ncd.capture.batches import Batch, read_batch
 from ncd.capture.fingerprints import fingerprint
 from ncd.capture.hooks import Hooks
-from ncd.capture.layouts import LAYOUTS
 from ncd.capture.model import Runner
 from ncd.capture.outputs import Leaf, element, leaves
 from ncd.capture.samples import Samples
 from ncd.capture.taps import Tap, make_taps
 from ncd.capture.views import Mean
-from ncd.errors import NcdError
-from ncd.progress import progress_bar
+from ncd.core.errors import NcdError
+from ncd.core.progress import progress_bar
 from ncd.store.columns import class_codes, label_column, labelled
 
 MODES = ("zero", "mean")
@@ -75,9 +74,9 @@ def run_trials(
 
 def _taps(runner: Runner, dissection: Dissection, layers: list[str], first: Batch) -> list[Tap]:
     """The dissected layers, with the layouts that they were recorded in."""
-    recorded = dissection.provenance.get("views", {})
-    layouts = {layer: recorded.get(layer, "").rpartition(":")[2] for layer in layers}
-    taps = make_taps(runner, layers, {k: v for k, v in layouts.items() if v in LAYOUTS}, first)
+    views = dissection.provenance.views
+    layouts = {layer: view.layout for layer, view in views.items() if layer in layers}
+    taps = make_taps(runner, layers, {k: v for k, v in layouts.items() if v}, first)
     for tap in taps:
         run = dissection.layers.get(tap.name)
         if run is None or tap.site.seen.shape[tap.unit_axis] != run.stop - run.start:

@@ -1,0 +1,98 @@
+"""`Provenance`: how some activations were made."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Self
+
+from ncd.core.specs import Spec
+
+
+@dataclass(frozen=True)
+class ViewSpec:
+    """The view that turned a layer's output into samples, and the layout if one was named."""
+
+    plugin: Spec
+    layout: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.plugin}:{self.layout}" if self.layout else str(self.plugin)
+
+
+@dataclass(frozen=True)
+class Provenance(Mapping[str, Any]):
+    """How some activations were made. What is not known is None or empty.
+
+    Read as a mapping, it has the plain form in which it is stored.
+
+    Attributes:
+        created: When the recording began.
+        ncd: The version of ncd that recorded.
+        torch: The version of torch.
+        model: The model's class.
+        weights: A checksum of its weights.
+        views: Each layer's view.
+        classes: The names that the integer labels indexed.
+        groups: The groups that the batches had.
+        batches: How many batches there were.
+        recording: A random name, which selections of one recording share.
+        relabelled: For each recorded class, its name after `relabel`, or None if it was dropped.
+    """
+
+    created: str | None = None
+    ncd: str | None = None
+    torch: str | None = None
+    model: str | None = None
+    weights: str | None = None
+    views: Mapping[str, ViewSpec] = field(default_factory=dict)
+    classes: tuple[str, ...] | None = None
+    groups: tuple[str, ...] = ()
+    batches: int | None = None
+    recording: str | None = None
+    relabelled: Mapping[str, str | None] = field(default_factory=dict)
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> Self:
+        """Read the stored form."""
+        known = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
+        specs = stored.get("view_specs", {})
+        known["views"] = {
+            layer: _view(text, specs.get(layer)) for layer, text in known.get("views", {}).items()
+        }
+        return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in known.items()})
+
+    def differences(self, other: "Provenance", layers: Iterable[str]) -> list[str]:
+        """Which of `"weights"` and `"views"` are known to differ, on some layers."""
+        both = [layer for layer in layers if layer in self.views and layer in other.views]
+        differs = {
+            "weights": self.weights and other.weights and self.weights != other.weights,
+            "views": not all(self.views[k].plugin.agrees_with(other.views[k].plugin) for k in both),
+        }
+        return [name for name, found in differs.items() if found]
+
+    def _stored(self) -> dict[str, Any]:
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        values = {k: list(v) if isinstance(v, tuple) else v for k, v in values.items()}
+        values["views"] = {layer: str(view) for layer, view in self.views.items()}
+        values["view_specs"] = {
+            layer: asdict(view.plugin)
+            for layer, view in self.views.items()
+            if view.plugin != Spec(view.plugin.name)
+        }
+        return values
+
+    def __getitem__(self, key: str) -> Any:
+        return self._stored()[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored())
+
+    def __len__(self) -> int:
+        return len(self._stored())
+
+
+def _view(text: str, spec: Mapping[str, Any] | None) -> ViewSpec:
+    """Read `"max"` or `"max:channels_last"`, with the spec where the name does not say all."""
+    name, _, layout = text.rpartition(":")
+    if not (name and layout.isidentifier()):
+        name, layout = text, ""
+    return ViewSpec(Spec(**spec) if spec else Spec(name), layout or None)

@@ -1,1 +1,0 @@
-"""Evidence that needs the live model."""
