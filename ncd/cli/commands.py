@@ -156,6 +156,9 @@ def dissect(
     permutations: Annotated[int, Option(help="Random tables for the chance level.")] = 999,
     seed: Annotated[int, Option(help="Seeds the random tables.")] = 0,
     sheet: Annotated[str | None, Option(help="The concept table's sheet in a workbook.")] = None,
+    absent: Annotated[
+        str | None, Option(help="What marks absence in an ambiguous table: 0, -, no, or 0,-.")
+    ] = None,
     encoding: Annotated[str, Option(help="Of the tables, if not UTF-8 or UTF-16.")] = "utf-8",
     out: Annotated[Path | None, Option("--out", "-o", help="Save the dissection here.")] = None,
     report: Annotated[Path | None, Option(help="Write an HTML report here.")] = None,
@@ -172,7 +175,11 @@ def dissect(
     inputs.check_outputs([out, report], overwrite, [source, concepts, labels, classes])
     output.check_choice(table, json, csv)
     is_file = Path(concepts).is_file()
-    traits = ncd.Concepts.read(concepts, sheet=sheet, encoding=encoding) if is_file else concepts
+    traits = (
+        ncd.Concepts.read(concepts, sheet=sheet, encoding=encoding, absent=absent)
+        if is_file
+        else concepts
+    )
     acts = inputs.activations(source, labels, inputs.class_list(classes), encoding)
     found = ncd.dissect(
         acts,

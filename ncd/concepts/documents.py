@@ -30,11 +30,11 @@ _SHAPES = (
 )
 
 
-def read_document(path: Path, encoding: str) -> Grid:
+def read_document(path: Path, encoding: str, absent: str | None) -> Grid:
     """Read a JSON or YAML file that holds sets of classes, or a row per class."""
     if path.suffix.lower() == ".json":
-        return _grid(_json(tables.read_text(path, encoding=encoding)))
-    return _grid(_yaml(tables.read_text(path, encoding=encoding, limit=MAX_YAML_BYTES)))
+        return _grid(_json(tables.read_text(path, encoding=encoding)), absent)
+    return _grid(_yaml(tables.read_text(path, encoding=encoding, limit=MAX_YAML_BYTES)), absent)
 
 
 def document_bytes(grid: Grid, suffix: str) -> bytes:
@@ -134,18 +134,18 @@ def _mapping(pairs: Iterable[tuple[Any, Any]], where: str = "") -> dict[str, Any
     return mapping
 
 
-def _grid(document: Any) -> Grid:
+def _grid(document: Any, absent: str | None) -> Grid:
     if document and isinstance(document, list):
-        return _records_grid(document)
+        return _records_grid(document, absent)
     if not document or not isinstance(document, dict):
         raise NcdError(f"The file holds no table. {_SHAPES}")
     if all(isinstance(row, dict) and _is_flat(row) for row in document.values() if row != ""):
-        return _by_class_grid(document)
+        return _by_class_grid(document, absent)
     rest = dict(document)
     classes = _take(rest, ("classes",))
     concepts = _take(rest, ("concepts", "sets"), dict)
     if classes and not rest and concepts is None:
-        return _grid(classes)
+        return _grid(classes, absent)
     if concepts is not None:
         # Text beside the concepts is a title or a note. Anything more may be a misplaced concept.
         if stray := [key for key, value in rest.items() if isinstance(value, list | dict)]:
@@ -175,15 +175,15 @@ def _full_names(sets: dict[str, Any]) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
-def _by_class_grid(document: dict[str, Any]) -> Grid:
+def _by_class_grid(document: dict[str, Any], absent: str | None) -> Grid:
     if all(re.fullmatch(r"[^:]+:.+", name) for name in document) and not any(
         ":" in name for row in document.values() for name in row
     ):
         raise NcdError(f"The outer keys look like concepts, not classes. {_SHAPES}")
-    return _marks_grid(list(document), [row or {} for row in document.values()])
+    return _marks_grid(list(document), [row or {} for row in document.values()], absent)
 
 
-def _records_grid(records: list[Any]) -> Grid:
+def _records_grid(records: list[Any], absent: str | None) -> Grid:
     if all(isinstance(row, list) for row in records):
         header, *body = records
         if ragged := [index for index, row in enumerate(records, 1) if len(row) != len(header)]:
@@ -198,7 +198,9 @@ def _records_grid(records: list[Any]) -> Grid:
     classes = [row.get(key) for row in records]
     if nameless := [index for index, name in enumerate(classes, 1) if not isinstance(name, str)]:
         raise NcdError(f"Entry {nameless[0]} needs its class's name, as text, under {key!r}.")
-    return _marks_grid(classes, [{k: v for k, v in row.items() if k != key} for row in records])
+    return _marks_grid(
+        classes, [{k: v for k, v in row.items() if k != key} for row in records], absent
+    )
 
 
 def _class_key(records: list[dict[str, Any]]) -> str:
@@ -210,11 +212,11 @@ def _class_key(records: list[dict[str, Any]]) -> str:
     return max(names, key=lambda key: (key.casefold() in CLASS_HEADERS, names[key]))
 
 
-def _marks_grid(classes: list[Any], rows: list[dict[str, Any]]) -> Grid:
+def _marks_grid(classes: list[Any], rows: list[dict[str, Any]], absent: str | None) -> Grid:
     rows = [_mapping((concept_name(key), cell) for key, cell in row.items()) for row in rows]
     names = list(dict.fromkeys(name for row in rows for name in row))
     check_size(len(rows), len(names))
     if nested := [name for name, row in zip(classes, rows, strict=True) if not _is_flat(row)]:
         raise NcdError(f"The class {nested[0]!r} has a list or mapping for a mark. {_SHAPES}")
     cells = [[row.get(name) for name in names] for row in rows]
-    return from_cells(classes, names, cells, Places())
+    return from_cells(classes, names, cells, Places(), absent)

@@ -22,14 +22,14 @@ _NOTES = re.compile(r"(note|comment|remark|description|example)s?", re.IGNORECAS
 _LAYOUT = "Put the concepts' names in one row, and under it a row per class, its name first."
 
 
-def read_grid(path: Path, sheet: str | None, encoding: str) -> Grid:
+def read_grid(path: Path, sheet: str | None, encoding: str, absent: str | None) -> Grid:
     """Read a concept table in the format that its extension names."""
     if path.suffix.lower() in _DOCUMENTS:
         with tables.about(path):
-            return documents.read_document(path, encoding)
+            return documents.read_document(path, encoding, absent)
     rows = tables.read_rows(path, sheet=sheet, encoding=encoding, is_table=_has_marks)
     with tables.about(path):
-        return _rows_grid(rows)
+        return _rows_grid(rows, absent)
 
 
 def write_grid(grid: Grid, path: Path, overwrite: bool) -> None:
@@ -55,7 +55,7 @@ def _has_marks(rows: list[Row]) -> bool:
     return any(marked) or _is_class_header(rows[0]) if rows else False
 
 
-def _rows_grid(rows: list[Row]) -> Grid:
+def _rows_grid(rows: list[Row], absent: str | None) -> Grid:
     start = _header_index(rows[:HEADER_ROWS])
     header, body = rows[start], rows[start + 1 :]
     check_size(len(body), sum(map(bool, header.cells)) - 1)
@@ -71,6 +71,7 @@ def _rows_grid(rows: list[Row]) -> Grid:
         [header.cells[column] for column in used],
         [[row.cells[column] for column in used] for row in body],
         Places(lambda row: f"row {body[row].number}", lambda column: f"column {used[column] + 1}"),
+        absent,
     )
 
 

@@ -15,13 +15,16 @@ from ncd.tables.rows import MAX_CELLS
 
 MAX_CONCEPTS = 10_000
 
-# What a cell says before the rest of the table is known: the meaning of ZERO depends on it.
-PRESENT, ABSENT, MINUS, ZERO, BLANK, UNKNOWN = range(6)
+# What a cell spells. The meaning of a minus and of 0 depends on the rest of the table.
+PLUS, ONE, YES, MINUS, MINUS_ONE, ZERO, NO, BLANK, UNKNOWN = range(9)
 _SPELLINGS = {
-    PRESENT: ("+", "1", "+1", "yes", "true"),
-    ABSENT: ("no", "false"),
-    MINUS: ("-", "-1"),
+    PLUS: ("+",),
+    ONE: ("1", "+1"),
+    YES: ("yes", "true"),
+    MINUS: ("-",),
+    MINUS_ONE: ("-1",),
     ZERO: ("0", "-0"),
+    NO: ("no", "false"),
     BLANK: ("", "na", "n/a", "#n/a", "nan", "null", "~"),
 }
 _MARKS = {text: mark for mark, texts in _SPELLINGS.items() for text in texts}
@@ -73,29 +76,67 @@ def check_size(classes: int, concepts: int) -> None:
 
 
 def from_cells(
-    classes: Sequence[object], names: Sequence[object], cells: object, places: Places
+    classes: Sequence[object],
+    names: Sequence[object],
+    cells: object,
+    places: Places,
+    absent: str | None,
 ) -> Grid:
     """Build a table from cells as people type them, a row per class."""
     check_size(len(classes), len(names))
-    flat = np.asarray(cells, dtype=object).ravel()
-    codes, spellings = pd.factorize(np.fromiter(map(str, flat), object, len(flat)))
-    marks = np.array([mark_of(text) for text in spellings], np.int8)[codes]
-    marks[pd.isna(flat)] = BLANK
-    marks = marks.reshape(len(classes), len(names))
-    if (bad := np.flatnonzero(marks == UNKNOWN)).size:
-        row, column = divmod(int(bad[0]), len(names))
-        raise NcdError(
-            f"The cell {str(flat[bad[0]])[:60]!r} in {places.row(row)} (class "
+    typed = np.asarray(cells, dtype=object).reshape(len(classes), len(names))
+    codes, spellings = pd.factorize(np.fromiter(map(str, typed.flat), object, typed.size))
+    marks = np.array([mark_of(text) for text in spellings], np.int8)[codes].reshape(typed.shape)
+    marks[pd.isna(typed)] = BLANK
+
+    def first(found: NDArray[np.bool_]) -> str:
+        row, column = divmod(int(found.argmax()), len(names))
+        return (
+            f"{str(typed[row, column])[:60]!r} in {places.row(row)} (class "
             f"{class_name(classes[row])!r}), {places.column(column)} (concept "
-            f"{concept_name(names[column])!r}) is unknown. Write +, 1, yes or true for present; "
+            f"{concept_name(names[column])!r})"
+        )
+
+    if (marks == UNKNOWN).any():
+        raise NcdError(
+            f"The cell {first(marks == UNKNOWN)} is unknown. Write +, 1, yes or true for present; "
             "-, 0, no or false for absent; nothing or NA for not applicable."
         )
-    minus = bool((marks == MINUS).any())
-    matrix = np.array([1, 0, 0, np.nan if minus else 0, np.nan])[marks]
-    hint = ""
-    if minus and (marks == ZERO).any():
-        hint = " This table marks absence with a minus, so 0 means not applicable."
-    return checked(classes, names, matrix, places, hint)
+    if absent is None and (rivals := _rivals_for_absent(marks)):
+        a, b = (_SPELLINGS[marks.flat[found.argmax()]][0] for found in rivals)
+        raise NcdError(
+            f"The table is ambiguous: it has {first(rivals[0])} and {first(rivals[1])}, and one "
+            f'of them may mean "not applicable". Say which means absent: read the table with '
+            f'absent="{a}", absent="{b}", or absent="{a},{b}" for both. Or use one spelling for '
+            "absent in all columns, and leave the cells that do not apply empty."
+        )
+    if absent is None:
+        absent = "-" if np.isin(marks, (MINUS, MINUS_ONE)).any() else "0"
+    meanings = np.full(UNKNOWN, np.nan)
+    meanings[[PLUS, ONE, YES]] = 1
+    meanings[_absent_marks(absent)] = 0
+    return checked(classes, names, meanings[marks], places)
+
+
+def _rivals_for_absent(marks: NDArray[np.int8]) -> list[NDArray[np.bool_]]:
+    """Find the cells of two spellings of "absent", of which one may mean "not applicable"."""
+    minus, zero, no = (marks == MINUS) | (marks == MINUS_ONE), marks == ZERO, marks == NO
+    # Only phonology's + - 0 has a settled meaning.
+    if minus.any() and zero.any() and np.isin(marks, (ONE, YES, MINUS_ONE, NO)).any():
+        return [zero, minus]
+    # In a column of yes and no, a minus or 0 without its own opposite may be a third value.
+    for cells, opposite in ((minus, PLUS), (zero, ONE)):
+        columns = no.any(axis=0) & cells.any(axis=0) & ~(marks == opposite).any(axis=0)
+        if columns.any():
+            return [no & columns, cells & columns]
+    return []
+
+
+def _absent_marks(absent: str) -> list[int]:
+    marks = {NO, *map(mark_of, str(absent).split(","))}
+    if not marks <= {MINUS, MINUS_ONE, ZERO, NO}:
+        raise NcdError(f'`absent` must be "0", "-", "no" or several, as in "0,-", not {absent!r}.')
+    return list(marks | {MINUS, MINUS_ONE} if marks & {MINUS, MINUS_ONE} else marks)
 
 
 def checked(

@@ -40,7 +40,7 @@ def sets_grid(sets: Mapping[Any, Any], classes: Iterable[object] | None) -> Grid
     return checked(rows, sets, matrix, Places(column=lambda index: f"entry {index + 1}"), hint)
 
 
-def frame_grid(frame: pd.DataFrame) -> Grid:
+def frame_grid(frame: pd.DataFrame, absent: str | None) -> Grid:
     """Build a table from a frame whose classes are in its index, or else in its first column."""
     if not isinstance(frame, pd.DataFrame):
         raise NcdError(f"Expected a DataFrame with a row per class, not a {type(frame).__name__}.")
@@ -59,7 +59,7 @@ def frame_grid(frame: pd.DataFrame) -> Grid:
         for name in frame.columns[skipped:]
     ]
     places = Places(column=lambda index: f"column {index + skipped + 1}")
-    return from_cells(classes, names, frame.iloc[:, skipped:].to_numpy(object), places)
+    return from_cells(classes, names, frame.iloc[:, skipped:].to_numpy(object), places, absent)
 
 
 def _classes_in_first_column(frame: pd.DataFrame) -> bool:

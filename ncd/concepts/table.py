@@ -56,22 +56,35 @@ class Concepts:
         return cls._announced(sets_grid(sets, classes))
 
     @classmethod
-    def from_frame(cls, frame: pd.DataFrame) -> Self:
-        """Build a table from a frame indexed by class, holding 1, 0, NaN or a file's spellings."""
-        return cls._announced(frame_grid(frame))
+    def from_frame(cls, frame: pd.DataFrame, *, absent: str | None = None) -> Self:
+        """Build a table from a frame indexed by class, holding 1, 0, NaN or a file's spellings.
+
+        `absent` settles an ambiguous frame, such as one of 1, 0 and -1, as it does in `read`.
+        """
+        return cls._announced(frame_grid(frame, absent))
 
     @classmethod
     def read(
-        cls, path: str | os.PathLike[str], *, sheet: str | None = None, encoding: str = "utf-8"
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        sheet: str | None = None,
+        encoding: str = "utf-8",
+        absent: str | None = None,
     ) -> Self:
         """Read a CSV, TSV, xlsx, JSON or YAML file.
 
-        `sheet` picks one of a workbook's sheets. `encoding` is that of a text file which has no
-        byte-order mark.
+        Args:
+            path: The file. Its extension names the format.
+            sheet: One of a workbook's sheets.
+            encoding: That of a text file which has no byte-order mark.
+            absent: Which cells mean absent, in a table that mixes 0, a minus and no: `"0"`,
+                `"-"` (or `"-1"`), `"no"`, or several, as in `"0,-"`. A 0 or a minus that is not
+                named means not applicable. `no` and `false` always mean absent.
         """
         from ncd.concepts.files import read_grid
 
-        return cls._announced(read_grid(Path(path).expanduser(), sheet, encoding))
+        return cls._announced(read_grid(Path(path).expanduser(), sheet, encoding, absent))
 
     @classmethod
     def named(cls, name: str) -> "Concepts":

@@ -51,7 +51,7 @@ def read(tmp_path):
         CLEAN.replace("+", "1.0").replace("-", "0").replace(",,", ",na,"),
         CLEAN.replace(",", ";").replace("+", "1,0").replace("-", "0,0"),
         CLEAN.replace("-", "−").replace(",,", ",0,"),
-        CLEAN.replace("-", "-1").replace("+", "1").replace(",,", ",0,"),
+        CLEAN.replace("-", "-1").replace("+", "1"),
         "stop,phone,v:nasal,Notes\n-,õ,+,as in bon\n-,NA,-,\n+,007,,\n-,no,,\n",
     ],
 )
@@ -66,7 +66,7 @@ def test_a_table_as_people_save_it_reads_the_same(read, content):
         ("c,x\na,maybe\nb,+\nc,-\n", "'maybe' in row 2"),
         ("c,x\na,+\nb,-\n a,+\n", "'a' is repeated, in row 2 and row 4"),
         ("c,x,x\na,+,-\nb,-,+\n", "'x' is repeated, in column 2 and column 3"),
-        ("c,x,y\na,+,1\nb,-,0\n", "'y' in column 3 has no absent class.*0 means not applicable"),
+        ("c,x,y\na,+,1\nb,-,0\n", "'0' in row 3 .* column 3 .* '-' in row 3 .* column 2"),
         ("c,x,y\na,+\nb,-,+\n", "Row 2 has 2 cells"),
         ("c,x\na,+,-\nb,-\n", "Row 2 has '-' in column 3"),
         ("c,,y\na,+,-\nb,-,+\n", "column 2 has no name"),
