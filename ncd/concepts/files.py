@@ -14,10 +14,11 @@ from ncd.concepts.grid import BLANK, UNKNOWN, Grid, Places, check_size, from_cel
 from ncd.concepts.sources import CLASS_HEADERS
 from ncd.core.errors import LimitError, NcdError
 from ncd.tables import Row
+from ncd.tables.delimited import SEPARATORS
 from ncd.tables.rows import HEADER_ROWS, MAX_XLSX_BYTES
 
 _DOCUMENTS = (".json", ".yaml", ".yml")
-_SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_DELIMITED = {".csv": ",", ".tsv": "\t"}
 _NOTES = re.compile(r"(note|comment|remark|description|example)s?", re.IGNORECASE)
 _LAYOUT = "Put the concepts' names in one row, and under it a row per class, its name first."
 
@@ -27,7 +28,9 @@ def read_grid(path: Path, sheet: str | None, encoding: str, absent: str | None) 
     if path.suffix.lower() in _DOCUMENTS:
         with tables.about(path):
             return documents.read_document(path, encoding, absent)
-    rows = tables.read_rows(path, sheet=sheet, encoding=encoding, is_table=_has_marks)
+    rows = tables.read_rows(
+        path, sheet=sheet, encoding=encoding, is_table=_has_marks, separators=SEPARATORS + " "
+    )
     with tables.about(path):
         return _rows_grid(rows, absent)
 
@@ -35,9 +38,9 @@ def read_grid(path: Path, sheet: str | None, encoding: str, absent: str | None) 
 def write_grid(grid: Grid, path: Path, overwrite: bool) -> None:
     """Write a concept table in the format that the extension names."""
     suffix = path.suffix.lower()
-    if suffix in _SEPARATORS:
+    if suffix in _DELIMITED:
         frame = pd.DataFrame(_cells(grid), columns=["class", *grid.names], dtype=object)
-        tables.write_csv(frame, path, overwrite=overwrite, separator=_SEPARATORS[suffix])
+        tables.write_csv(frame, path, overwrite=overwrite, separator=_DELIMITED[suffix])
     elif suffix == ".xlsx":
         tables.write_file(path, _workbook(grid), overwrite=overwrite)
     elif suffix in _DOCUMENTS:

@@ -29,6 +29,8 @@ _SPELLINGS = {
 }
 _MARKS = {text: mark for mark, texts in _SPELLINGS.items() for text in texts}
 _NUMBER = re.compile(r"([+-]?1)(?:[.,]0+)?(?:e[+-]?0+)?|(-?0)(?:[.,]0+)?(?:e[+-]?[0-9]+)?")
+# Feature tables give a segment that changes on its way, such as nd, several values: "+,-".
+_CONTOUR = re.compile(r"[-+0]( ?, ?[-+0])+")
 _DASHES = str.maketrans("−–—‐‑", "-----")
 
 
@@ -52,6 +54,8 @@ def mark_of(cell: object) -> int:
     text = unicodedata.normalize("NFKC", str(cell)).strip().casefold().translate(_DASHES)
     if number := _NUMBER.fullmatch(text):
         text = number[1] or number[2]
+    elif _CONTOUR.fullmatch(text) and len(set(text) - set(", ")) > 1:
+        return BLANK
     return _MARKS.get(text, UNKNOWN)
 
 
@@ -144,7 +148,6 @@ def checked(
     names: Iterable[object],
     matrix: object,
     places: Places,
-    hint: str = "",
 ) -> Grid:
     """Spell the names, copy the matrix, and refuse a table that cannot be scored."""
     rows, columns = tuple(map(class_name, classes)), tuple(map(concept_name, names))
@@ -158,13 +161,17 @@ def checked(
     _check_distinct("concept", columns, [n.removeprefix("all:") for n in columns], places.column)
     _check_families(columns, places)
     values = _values(matrix, (len(rows), len(columns)))
-    for side, value in (("present", 1), ("absent", 0)):
-        if (empty := np.flatnonzero(~(values == value).any(axis=0))).size:
-            raise NcdError(
-                f"The concept {columns[empty[0]]!r} in {places.column(int(empty[0]))} has no "
-                f"{side} class. Mark a class on each side, or remove the concept.{hint}"
-            )
+    if not two_sided(values).any():
+        raise NcdError(
+            "No concept has both a present and an absent class. Mark a class on each side; "
+            'an empty cell means "not applicable", not "absent".'
+        )
     return Grid(rows, columns, values)
+
+
+def two_sided(matrix: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """Say which concepts have a class on each side, and so can be scored."""
+    return np.asarray((matrix == 1).any(axis=0) & (matrix == 0).any(axis=0))
 
 
 def _values(matrix: object, shape: tuple[int, int]) -> NDArray[np.float64]:

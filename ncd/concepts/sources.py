@@ -36,8 +36,12 @@ def sets_grid(sets: Mapping[Any, Any], classes: Iterable[object] | None) -> Grid
             matrix[[row_of[c] for c in present], column] = 1
         except KeyError as error:
             raise NcdError(f"Concept {name!r}: {unknown('class', error.args[0], rows)}") from None
-    hint = " Give `classes`, the list of every class." if classes is None else ""
-    return checked(rows, sets, matrix, Places(column=lambda index: f"entry {index + 1}"), hint)
+        if classes is None and absent is None and matrix[:, column].all():
+            raise NcdError(
+                f"The concept {name!r} has no absent class. "
+                "Give `classes`, the list of every class."
+            )
+    return checked(rows, sets, matrix, Places(column=lambda index: f"entry {index + 1}"))
 
 
 def frame_grid(frame: pd.DataFrame, absent: str | None) -> Grid:

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
-from ncd.concepts.grid import Grid, Places, checked, family_of
+from ncd.concepts.grid import Grid, Places, checked, family_of, two_sided
 from ncd.concepts.sources import frame_grid, sets_grid
 from ncd.core import plugins
 from ncd.core.errors import NcdError, NcdWarning, listing
@@ -113,11 +113,13 @@ class Concepts:
         """List the concepts that split the classes just as an earlier one of their family does.
 
         Each is paired with the first of its kind: `(first, later, "identical" | "complementary")`.
+        A concept with an empty side is never scored, so it is nobody's twin.
         """
         signs = np.nan_to_num(2 * self.matrix.T - 1).astype(np.int8)
         firsts: dict[tuple[str, bytes], tuple[str, int]] = {}
         found: list[Twin] = []
-        for name, family, column in zip(self.names, self.families, signs, strict=True):
+        for index in np.flatnonzero(two_sided(self.matrix)):
+            name, family, column = self.names[index], self.families[index], signs[index]
             lead = int(column[np.flatnonzero(column)[0]])
             first, first_lead = firsts.setdefault((family, (column * lead).tobytes()), (name, lead))
             if first != name:
@@ -127,12 +129,20 @@ class Concepts:
     @classmethod
     def _announced(cls, grid: Grid) -> Self:
         table = cls(*grid)
+        if lopsided := [table.names[i] for i in np.flatnonzero(~two_sided(table.matrix))]:
+            warnings.warn(
+                f"These concepts lack a present or an absent class, so they will not be scored: "
+                f"{listing(lopsided)}. Mark a class on each side, or remove them.",
+                NcdWarning,
+                stacklevel=3,
+            )
         if twins := table.twins():
             pairs = "; ".join(f"{a!r} and {b!r} are {how}" for a, b, how in twins[:8])
             more = f" (and {len(twins) - 8} more pairs: see twins())" if len(twins) > 8 else ""
             warnings.warn(
-                f"The concepts {pairs}{more}. A neuron keeps one concept per family, so one "
-                "hides the other. Remove one, or move it to another family.",
+                f"The concepts {pairs}{more}. A neuron keeps one concept per family, so the "
+                "name that sorts first gets the detectors of both, and the other's count of 0 "
+                "means nothing. Remove one, or move it to another family.",
                 NcdWarning,
                 stacklevel=3,
             )

@@ -19,15 +19,15 @@ from ncd.tables.rows import (
 )
 from ncd.tables.writing import FORMULA
 
-_SEPARATORS = "\t;,|"  # in order of preference: a comma may be a decimal mark
+SEPARATORS = "\t;,|"  # in order of preference: a comma may be a decimal mark
 
 
-def text_rows(text: str, is_table: Callable[[list[Row]], bool]) -> list[Row]:
-    """Split text on the separator that fits it best."""
+def text_rows(text: str, separators: str, is_table: Callable[[list[Row]], bool]) -> list[Row]:
+    """Split text on the one of `separators` that fits it best."""
     check_limit(max(map(text.count, "\r\n")), MAX_ROWS, "rows")
-    check_limit(max(map(text.count, _SEPARATORS)) + text.count("\n"), MAX_CELLS, "cells")
+    check_limit(max(map(text.count, SEPARATORS)) + text.count("\n"), MAX_CELLS, "cells")
     if declared := re.match(r'"?sep=([\t;,|])"?(?=[\r\n])', text, re.IGNORECASE):
-        return list(_split(text[declared.end() :], declared[1]))
+        text, separators = text[declared.end() :], declared[1]
 
     def fit(separator: str) -> tuple[bool, float]:
         try:
@@ -37,9 +37,11 @@ def text_rows(text: str, is_table: Callable[[list[Row]], bool]) -> list[Row]:
         if separator == "," and _one_column_of_decimals(rows):
             return False, -1
         widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
-        return is_table(rows), max(widths.values(), default=0) / max(len(rows), 1)
+        share = max(widths.values(), default=0) / max(len(rows), 1)
+        # Spaces also stand in titles, in names and beside other separators.
+        return is_table(rows), share / 2 if separator == " " else share
 
-    return list(_split(text, max(_SEPARATORS, key=fit)))
+    return list(_split(text, max(separators, key=fit)))
 
 
 def _one_column_of_decimals(rows: list[Row]) -> bool:
@@ -51,7 +53,7 @@ def _one_column_of_decimals(rows: list[Row]) -> bool:
 def _split(text: str, separator: str) -> Iterator[Row]:
     # The text has no NUL, so this last line ends up inside a cell only if a quote is left open.
     lines = itertools.chain(io.StringIO(text, newline=""), ["\n", "\0"])
-    number = 0
+    number = count = 0
     try:
         for cells in csv.reader(lines, delimiter=separator, skipinitialspace=True):
             if cells == ["\0"]:
@@ -59,6 +61,9 @@ def _split(text: str, separator: str) -> Iterator[Row]:
             if cells and cells[-1].endswith("\0"):
                 break
             number += 1
+            if separator == " ":
+                cells = list(filter(None, cells))  # a space at a line's end starts no cell
+                check_limit(count := count + len(cells), MAX_CELLS, "cells")
             if any(cells := [_unescaped(class_name(cell)) for cell in cells]):
                 yield Row(number, cells)
     except csv.Error:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from ncd.core.errors import NcdError, listing
 from ncd.core.names import class_name
-from ncd.tables.delimited import text_rows
+from ncd.tables.delimited import SEPARATORS, text_rows
 from ncd.tables.numeric import number_readings
 from ncd.tables.rows import (
     HEADER_ROWS,
@@ -71,11 +71,12 @@ def read_rows(
     sheet: str | None = None,
     encoding: str = "utf-8",
     is_table: Callable[[list[Row]], bool] = bool,
+    separators: str = SEPARATORS,
 ) -> list[Row]:
     """Return a file's non-empty rows as `(number, cells)`, titles and header included.
 
     `is_table` says whether some rows could be the table sought. It picks among a workbook's
-    sheets, and among the separators that a text file may use.
+    sheets, and among the `separators` that a text file may use.
     """
     file = Path(path).expanduser()
     with about(path):
@@ -84,7 +85,7 @@ def read_rows(
         if file.suffix.lower() in (".xlsx", ".xlsm"):
             rows = workbook_rows(read_bytes(file, MAX_BYTES), sheet, is_table)
         else:
-            rows = text_rows(read_text(file, encoding=encoding), is_table)
+            rows = text_rows(read_text(file, encoding=encoding), separators, is_table)
         if not rows:
             raise NcdError("The table is empty. It needs a header and rows under it.")
     return rows

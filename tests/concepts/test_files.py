@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ncd.concepts import Concepts
-from ncd.core.errors import LimitError, NcdError
+from ncd.core.errors import LimitError, NcdError, NcdWarning
 from ncd.core.names import class_name
 
 FORMATS = [".csv", ".tsv", ".xlsx", ".json", ".yaml"]
@@ -47,6 +47,11 @@ def read(tmp_path):
         "Traits, by phone, second draft\n\n" + CLEAN,
         "Title\n" + "".join(f",{line.replace(',', ',,')},\n" for line in CLEAN.split()),
         CLEAN.removeprefix("phone"),
+        CLEAN.replace(",,", ",NA,").replace(",", " "),
+        "My traits\n" + CLEAN.replace(",,", ",0,").replace(",", "   ").replace("\n", " \n  "),
+        "My own traits\n" + CLEAN.replace(",", ", "),
+        CLEAN.replace(",,", ',"+,-",'),
+        CLEAN.replace(",,", ",?,").replace(",", " ").replace("?", "−,+,0"),
         CLEAN.replace("+", "YES").replace("-", "False"),
         CLEAN.replace("+", "1.0").replace("-", "0").replace(",,", ",na,"),
         CLEAN.replace(",", ";").replace("+", "1,0").replace("-", "0,0"),
@@ -68,6 +73,9 @@ def test_a_table_as_people_save_it_reads_the_same(read, content):
         ("c,x,x\na,+,-\nb,-,+\n", "'x' is repeated, in column 2 and column 3"),
         ("c,x,y\na,+,1\nb,-,0\n", "'0' in row 3 .* column 3 .* '-' in row 3 .* column 2"),
         ("c,x,y\na,+\nb,-,+\n", "Row 2 has 2 cells"),
+        ("c x y\na   + \nb - +\n", "Row 2 has 2 cells"),
+        ("c x\nsea otter +\nb -\n", "Row 2 has '\\+' in column 3"),
+        ("c,x,y\na,1,\nb,,1\n", "No concept has both"),
         ("c,x\na,+,-\nb,-\n", "Row 2 has '-' in column 3"),
         ("c,,y\na,+,-\nb,-,+\n", "column 2 has no name"),
         ("c,x\n,+\nb,-\n", "row 2 has no name"),
@@ -210,3 +218,11 @@ def test_write_replaces_nothing_unasked(tmp_path, suffix):
     EXPECTED.write(path, overwrite=True)
     assert Concepts.read(path) == EXPECTED
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_concepts_with_an_empty_side_round_trip(tmp_path, suffix):
+    table = Concepts("ab", ["x", "all", "none", "blank"], [[1, 1, 0, np.nan], [0, 1, 0, np.nan]])
+    table.write(path := tmp_path / f"t{suffix}")
+    with pytest.warns(NcdWarning, match="not be scored: 'all', 'none', 'blank'"):
+        assert Concepts.read(path) == table

@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import ncd
 from ncd.concepts import Concepts, as_concepts
 from ncd.core import plugins
 from ncd.core.errors import LimitError, NcdError, NcdWarning
@@ -62,8 +63,8 @@ def test_a_frames_classes_can_be_its_first_column_or_a_plain_index(table):
     [
         ({"x": "ab"}, "needs a list"),
         ({"x": ["A"]}, "no class 'A'. Did you mean 'a'"),
-        ({"x": []}, "no present class"),
-        ({"x": ["a", "b"]}, "no absent class"),
+        ({"x": []}, "No concept has both"),
+        ({"x": ["a", "b"]}, "No concept has both"),
         ({"x": {"present": ["a"], "absent": ["a", "b"]}}, "both present and absent"),
         ({"x": {"present": ["a"], "absnet": ["b"]}}, "absnet"),
         ({"x": ["a"], "all: x": ["b"]}, "repeated"),
@@ -124,3 +125,33 @@ def test_the_digit_traits_are_distinct():
     assert digits.classes == tuple("0123456789")
     assert digits.to_frame().query("loop == 1").index.tolist() == list("0689")
     assert not digits.twins()
+
+
+def test_sets_that_leave_no_absent_class_need_the_list_of_classes():
+    with pytest.raises(NcdError, match=r"'x' has no absent class\. Give `classes`"):
+        Concepts.from_sets({"x": ["a", "b"], "y": ["a"]})
+
+
+@pytest.fixture
+def acts():
+    labels = np.arange(80) % 8
+    return ncd.from_arrays({"l": np.column_stack([labels < 4, labels % 2]) * 1.0}, labels)
+
+
+def test_concepts_with_an_empty_side_change_no_result(acts):
+    frame = pd.DataFrame({"x": [1] * 4 + [0] * 4})
+    with pytest.warns(NcdWarning, match="not be scored: 'a', 'b', 'c', 'other:d'"):
+        table = Concepts.from_frame(frame.assign(a=1, b=0, c=NAN, **{"other:d": 1}))
+    assert table.twins() == []
+    assert "+ none   - none" in repr(table)
+    assert "<th>other:d</th>" in table._repr_html_()
+    found, plain = ncd.dissect(acts, table), ncd.dissect(acts, frame)
+    assert "no class left: 'a', 'b', 'c', 'other:d'" in " ".join(found.notes)
+    assert found.detectors[["unit", "concept"]].to_numpy().tolist() == [[0, "x"]]
+    pd.testing.assert_frame_equal(found.summary().query("family == 'all'"), plain.summary())
+
+
+def test_the_twin_that_sorts_first_gets_the_detectors_as_the_warning_says(acts):
+    with pytest.warns(NcdWarning, match="sorts first gets the detectors"):
+        table = Concepts.from_sets({"z": range(4), "a": range(4)}, range(8))
+    assert ncd.dissect(acts, table).detectors["concept"].tolist() == ["a"]
