@@ -152,3 +152,27 @@ def test_a_failed_write_keeps_the_old_file(saved, monkeypatch):
     with pytest.raises(NcdError, match="No space"):
         write_csv(pd.DataFrame({"a": [1]}), path, overwrite=True)
     assert [file.read_text() for file in path.parent.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize(
+    ("text", "written"),
+    [
+        ("\x1b[2Ja", "<U+001B>[2Ja"),
+        ("a\rb\bc\0\x7f\x9b", "a<U+000D>b<U+0008>c<U+0000><U+007F><U+009B>"),
+        ("=\u202e1", "'=<U+202E>1"),
+        ("<U+001B>", "<U+003C>U+001B>"),
+        ("<U+003C>U+001B>", "<U+003C>U+003C>U+001B>"),
+        ("a\tb\r\nc", '"a\tb\r\nc"'),
+        ("a\u200cb C:\\x1b", "a\u200cb C:\\x1b"),
+    ],
+)
+def test_control_characters_are_spelled_out_and_read_back(tmp_path, text, written):
+    frame = pd.DataFrame({text: [text]})
+    write_csv(frame, file := io.StringIO())
+    assert file.getvalue() == f"{written}\n{written}\n"
+    write_csv(frame, path := tmp_path / "t.csv")
+    assert read_table(path).to_dict("list") == {text: [text]}
+
+
+def test_only_what_write_csv_escapes_is_unescaped(saved):
+    assert read_table(saved("x\n<U+0251>\n"))["x"].tolist() == ["<U+0251>"]

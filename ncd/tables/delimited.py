@@ -9,15 +9,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from ncd.core.errors import NcdError
-from ncd.core.names import class_name
-from ncd.tables.rows import (
-    HEADER_ROWS,
-    MAX_CELLS,
-    MAX_ROWS,
-    Row,
-    check_limit,
-)
-from ncd.tables.writing import FORMULA
+from ncd.tables.rows import HEADER_ROWS, MAX_CELLS, MAX_ROWS, Row, check_limit
+from ncd.tables.writing import unescaped
 
 SEPARATORS = "\t;,|"  # in order of preference: a comma may be a decimal mark
 
@@ -64,7 +57,7 @@ def _split(text: str, separator: str) -> Iterator[Row]:
             if separator == " ":
                 cells = list(filter(None, cells))  # a space at a line's end starts no cell
                 check_limit(count := count + len(cells), MAX_CELLS, "cells")
-            if any(cells := [_unescaped(class_name(cell)) for cell in cells]):
+            if any(cells := list(map(unescaped, cells))):
                 yield Row(number, cells)
     except csv.Error:
         pass
@@ -72,7 +65,3 @@ def _split(text: str, separator: str) -> Iterator[Row]:
         f"Row {number + 1} opens a quote that is never closed, or has a cell of more than "
         f"{csv.field_size_limit():,} characters. Close the quote, or shorten the cell."
     )
-
-
-def _unescaped(cell: str) -> str:
-    return cell[1:].lstrip() if cell.startswith("'") and FORMULA.match(cell) else cell

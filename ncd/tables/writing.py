@@ -1,4 +1,4 @@
-"""Writes CSV that holds no formula."""
+"""Writes CSV whose text stays text in a spreadsheet and a terminal."""
 
 import itertools
 import os
@@ -10,8 +10,13 @@ from typing import Any, TextIO
 import pandas as pd
 
 from ncd.core.files import FilePath, write_file
+from ncd.core.names import class_name
 
-FORMULA = re.compile(r"'*\s*[=+\-@]")
+_FORMULA = re.compile(r"'*\s*[=+\-@]")
+# Control characters but tabs and line ends, and those that reverse the text after them.
+_CONTROL = re.compile(r"[\0-\b\v\f\x0e-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]|\r(?!\n)")
+# Not a backslash escape, which a Windows path in a manifest could spell by chance.
+_ESCAPE = re.compile(r"<U\+([0-9A-F]{4})>")
 
 
 def write_csv(
@@ -23,8 +28,8 @@ def write_csv(
 ) -> None:
     """Write a frame's columns, and its index where that has a name, as UTF-8 CSV.
 
-    Text that a spreadsheet would run as a formula gets a leading apostrophe, which `read_table`
-    takes off again. Numbers stay numbers.
+    Text that a spreadsheet would run as a formula gets a leading apostrophe, and a control
+    character is spelled out, as in `<U+001B>`. `read_table` undoes both. Numbers stay numbers.
     """
     if named := [name for name in frame.index.names if name not in (None, *frame.columns)]:
         frame = frame.reset_index(named)
@@ -45,7 +50,20 @@ def _csv_cell(value: Any) -> str:
     text = str(value)
     if isinstance(value, Real):
         return "'-inf" if text == "-inf" else text
-    if FORMULA.match(text):
+    if _FORMULA.match(text):
         text = "'" + text
+    text = _ESCAPE.sub(r"<U+003C>U+\1>", text)  # text that only looks like an escape
+    text = _CONTROL.sub(lambda found: f"<U+{ord(found[0]):04X}>", text)
     # A spreadsheet may split on another separator than ours, so all of them are quoted.
     return '"' + text.replace('"', '""') + '"' if re.search(r'[\t;,|"\r\n]', text) else text
+
+
+def unescaped(cell: str) -> str:
+    """Give the text of a CSV cell, without what `write_csv` adds to keep it harmless."""
+    text = class_name(_ESCAPE.sub(_character, cell))
+    return text[1:].lstrip() if text.startswith("'") and _FORMULA.match(text) else text
+
+
+def _character(escape: re.Match[str]) -> str:
+    character = chr(int(escape[1], 16))
+    return character if character == "<" or _CONTROL.match(character) else escape[0]
