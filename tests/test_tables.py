@@ -90,7 +90,7 @@ def test_a_formula_needs_its_stored_value(workbook):
     rows = [["a", "b"], [1, "=A2+1"]]
     assert read_table(workbook(rows, replace=(b"<v/>", b"<v>2</v>"))).loc[2, "b"] == "2"
     for placeholder in (b"<v/>", b"<v>0</v>"):
-        with pytest.raises(NcdError, match=r"row 2, column 2 \(B2\) has no stored value"):
+        with pytest.raises(NcdError, match="cell B2 has no stored value"):
             read_table(workbook(rows, replace=(b"<v/>", placeholder)))
 
 
@@ -176,3 +176,31 @@ def test_control_characters_are_spelled_out_and_read_back(tmp_path, text, writte
 
 def test_only_what_write_csv_escapes_is_unescaped(saved):
     assert read_table(saved("x\n<U+0251>\n"))["x"].tolist() == ["<U+0251>"]
+
+
+def test_a_computed_zero_and_an_empty_text_are_stored_values(workbook):
+    def computed(sheet):
+        sheet.parent.calculation.fullCalcOnLoad = None
+
+    rows = [["a", "b"], [1, "=A2-1"]]
+    assert read_table(workbook(rows, computed, (b"<v/>", b"<v>0</v>"))).loc[2, "b"] == "0"
+    assert read_table(workbook(rows, computed, (b'r="B2"', b'r="B2" t="str"'))).loc[2, "b"] == ""
+
+
+def test_a_vast_merged_range_is_refused(workbook):
+    rows = [list("abcdefghijkl")] * 2
+    path = workbook(rows, lambda sheet: sheet.merge_cells("A2:B2"), (b"A2:B2", b"A2:L1048576"))
+    with pytest.raises(LimitError, match="cells"):
+        read_rows(path)
+
+
+def test_hidden_sheets_are_read_only_by_name(workbook):
+    def edit(sheet):
+        hidden = sheet.parent.create_sheet("old", 0)
+        hidden.append(["b"])
+        hidden.sheet_state = "hidden"
+        sheet.parent.active = 1
+
+    path = workbook([["a"]], edit)
+    assert read_rows(path) == [(1, ["a"])]
+    assert read_rows(path, sheet="old") == [(1, ["b"])]

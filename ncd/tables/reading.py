@@ -20,7 +20,6 @@ from ncd.tables.rows import (
     read_bytes,
     read_text,
 )
-from ncd.tables.workbook import workbook_rows
 
 
 def read_table(
@@ -83,6 +82,8 @@ def read_rows(
         if file.suffix.lower() in (".xls", ".xlsb", ".ods", ".numbers"):
             raise NcdError("This format cannot be read. Save the table as .xlsx or CSV UTF-8.")
         if file.suffix.lower() in (".xlsx", ".xlsm"):
+            from ncd.tables.workbook import workbook_rows  # openpyxl is slow to import
+
             rows = workbook_rows(read_bytes(file, MAX_BYTES), sheet, is_table)
         else:
             rows = text_rows(read_text(file, encoding=encoding), separators, is_table)

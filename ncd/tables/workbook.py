@@ -1,106 +1,79 @@
 """The rows of an xlsx workbook."""
 
 import io
-import itertools
 import re
 import warnings
-import zipfile
-from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import closing
-from typing import Any
+from typing import IO, Any
+
+from defusedxml import ElementTree
+from openpyxl.reader.excel import ExcelReader
+from openpyxl.utils import range_boundaries
 
 from ncd.core.errors import NcdError, listing, unknown
 from ncd.core.names import class_name
-from ncd.tables.rows import (
-    MAX_CELLS,
-    MAX_ROWS,
-    MAX_XLSX_BYTES,
-    Row,
-    check_limit,
-)
+from ncd.tables.rows import MAX_CELLS, MAX_ROWS, MAX_XLSX_BYTES, Row, check_limit
 
 
 def workbook_rows(
     data: bytes, sheet: str | None, is_table: Callable[[list[Row]], bool]
 ) -> list[Row]:
-    """The rows of the named sheet, or of the only one that could be the table."""
+    """The rows of the named sheet, or of the only visible one that could be the table."""
     try:
         with warnings.catch_warnings():
             # openpyxl warns of styles and extensions that it would lose on saving.
             warnings.filterwarnings("ignore", module="openpyxl")
-            sheets = dict(_sheets(data, sheet))
+            return _read(data, sheet, is_table)
     except (NcdError, MemoryError):
         raise
     except Exception as error:  # a damaged workbook raises zip, XML, key, type and value errors
         raise NcdError(f"This is not a readable xlsx workbook ({error}). Save it again.") from error
-    tables = [name for name, (rows, _) in sheets.items() if rows and is_table(rows)]
-    tables = tables or [name for name, (rows, fault) in sheets.items() if rows or fault]
+
+
+def _read(data: bytes, only: str | None, is_table: Callable[[list[Row]], bool]) -> list[Row]:
+    # Only read-only mode streams, and so can stop at a limit.
+    reader = ExcelReader(io.BytesIO(data), read_only=True, data_only=True)
+    check_limit(
+        sum(p.file_size for p in reader.archive.infolist()), MAX_XLSX_BYTES, "bytes unpacked"
+    )
+    reader.read()
+    if only is not None and only not in reader.wb.sheetnames:
+        raise unknown("sheet", only, reader.wb.sheetnames)
+    visible = [each.title for each in reader.wb.worksheets if each.sheet_state == "visible"]
+    sheets = dict(_sheet_rows(reader.wb, [only] if only else visible))
+    filled = [name for name, rows in sheets.items() if rows]
+    tables = [name for name in filled if is_table(sheets[name])] or filled or list(sheets)[:1]
     if len(tables) > 1:
         raise NcdError(
             f"Several sheets could be the table: {listing(tables)}. "
             "Name one with sheet=, or save it as a file of its own."
         )
-    rows, fault = sheets[tables[0]] if tables else ([], "")
-    if fault:
-        raise NcdError(fault)
-    return rows
+    # Programs that cannot compute store 0 for every formula, and ask for a recalculation.
+    # openpyxl reports that request even where the file does not make it.
+    book = ElementTree.fromstring(reader.archive.read(reader.parser.workbook_part_name))
+    stale = any(c.get("fullCalcOnLoad") in ("1", "true") for c in book.iterfind("{*}calcPr"))
+    parts = {sheet.name: link.target for sheet, link in reader.parser.find_sheets()}
+    with reader.archive.open(parts[tables[0]]) as xml:
+        _fill_merged(sheets[tables[0]], _merged_ranges(xml, stale))
+    return sheets[tables[0]]
 
 
-def _sheets(data: bytes, only: str | None) -> Iterator[tuple[str, tuple[list[Row], str]]]:
-    """Yield each visible sheet's name, its rows, and what is wrong with it, if anything."""
-    from openpyxl import load_workbook
-
-    archive = zipfile.ZipFile(io.BytesIO(data))
-    unpacked = sum(part.file_size for part in archive.infolist())
-    check_limit(unpacked, MAX_XLSX_BYTES, "bytes unpacked")
-    with (
-        closing(load_workbook(io.BytesIO(data), read_only=True, data_only=True)) as values,
-        closing(load_workbook(io.BytesIO(data), read_only=True)) as formulas,
-    ):
-        if only is not None and only not in values.sheetnames:
-            raise unknown("sheet", only, values.sheetnames)
-        # Programs that cannot compute store 0 for every formula, and ask for a recalculation.
-        stale = re.search(rb'fullCalcOnLoad="(1|true)"', archive.read("xl/workbook.xml"))
-        spent: Counter[str] = Counter()
-        for sheet, twin in zip(values.worksheets, formulas.worksheets, strict=True):
-            if sheet.title == only or (only is None and sheet.sheet_state == "visible"):
-                xml = archive.read(sheet._worksheet_path)
-                _spend(spent, len(xml), "bytes unpacked")
-                has_formulas = re.search(rb"<(\w+:)?f[ >/]", xml)
-                rows, fault = _sheet_rows(sheet, twin if has_formulas else None, bool(stale), spent)
-                width = max((len(row.cells) for row in rows), default=0)
-                for row in rows:
-                    _spend(spent, width - len(row.cells), "cells")
-                    row.cells.extend([""] * (width - len(row.cells)))
-                _fill_merged(rows, xml, spent)
-                yield sheet.title, (rows, fault)
-
-
-def _spend(spent: Counter[str], count: int, what: str) -> None:
-    spent[what] += count
-    limit = {"rows": 4 * MAX_ROWS, "cells": MAX_CELLS}.get(what, MAX_XLSX_BYTES)
-    check_limit(spent[what], limit, what)
-
-
-def _sheet_rows(sheet: Any, twin: Any, stale: bool, spent: Counter[str]) -> tuple[list[Row], str]:
-    for each in filter(None, (sheet, twin)):
-        each.reset_dimensions()  # the stored size is often wrong, and would cut the table
-    rows, fault = [], ""
-    sources = twin.iter_rows() if twin else itertools.repeat(())
-    for number, (cells, written) in enumerate(zip(sheet.iter_rows(), sources, strict=False), 1):
-        _spend(spent, 1, "rows")
-        _spend(spent, len(cells), "cells")
-        for cell, source in zip(cells, written, strict=False):
-            missing = cell.value is None and cell.data_type != "str"
-            if source.data_type == "f" and (missing or (stale and cell.value == 0)):
-                fault = fault or (
-                    f"The formula in row {number}, column {source.column} ({source.coordinate}) "
-                    "has no stored value. Open the workbook in a spreadsheet, and save it again."
-                )
-        if any(texts := [_cell_text(cell) for cell in cells]):
-            rows.append(Row(number, texts))
-    return rows, fault
+def _sheet_rows(book: Any, names: list[str]) -> Iterator[tuple[str, list[Row]]]:
+    """Yield each sheet's name and its non-empty rows, all of one width."""
+    count = 0
+    for name in names:
+        sheet, rows, width = book[name], [], 1
+        sheet.reset_dimensions()  # the stored size is often wrong, and would cut the table
+        for number, cells in enumerate(sheet.iter_rows(), 1):
+            check_limit(number, MAX_ROWS, "rows")
+            check_limit(count := count + max(len(cells), 1), MAX_CELLS, "cells")
+            if any(texts := list(map(_cell_text, cells))):
+                rows.append(Row(number, texts))
+                width = max(width, len(texts))
+        for row in rows:
+            check_limit(count := count + width - len(row.cells), MAX_CELLS, "cells")
+            row.cells.extend([""] * (width - len(row.cells)))
+        yield name, rows
 
 
 def _cell_text(cell: Any) -> str:
@@ -116,19 +89,30 @@ def _cell_text(cell: Any) -> str:
     return class_name(value)
 
 
-def _fill_merged(rows: list[Row], xml: bytes, spent: Counter[str]) -> None:
-    """Give a merged cell's value to every cell that it covers, unless it is a title."""
-    from openpyxl.worksheet.cell_range import CellRange
+def _merged_ranges(xml: IO[bytes], stale: bool) -> Iterator[str]:
+    """Read what read-only mode hides: yield merged ranges, and refuse a formula with no value."""
+    for _, element in ElementTree.iterparse(xml):
+        tag = element.tag.rpartition("}")[2]
+        if tag == "c" and element.find("{*}f") is not None:
+            value = element.findtext("{*}v")
+            if (not value and element.get("t") != "str") or (stale and value == "0"):
+                raise NcdError(
+                    f"The formula in the cell {element.get('r')} has no stored value. "
+                    "Open the workbook in a spreadsheet, and save it again."
+                )
+        elif tag == "mergeCell":
+            yield element.get("ref")
+        elif tag == "row":
+            element.clear()
 
-    cells_of = dict(rows)
-    for reference in re.findall(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"', xml):
-        left, top, right, bottom = CellRange(reference.decode()).bounds
+
+def _fill_merged(rows: list[Row], ranges: Iterator[str]) -> None:
+    """Give a merged cell's value to every cell that it covers, unless it is a title."""
+    cells_of, count = dict(rows), 0
+    for left, top, right, bottom in map(range_boundaries, ranges):
         first = cells_of.get(top, [])
-        _spend(spent, len(first), "cells")
-        if left > len(first) or (right > left and sum(map(bool, first)) == 1):
-            continue
-        span = min(right, len(first)) - left + 1
-        _spend(spent, span * (bottom - top + 1), "cells")
-        for number in range(top, bottom + 1):
-            if number in cells_of:
+        span = max(min(right, len(first)) - left + 1, 0)
+        check_limit(count := count + len(first) + span * (bottom - top), MAX_CELLS, "cells")
+        if span and (right == left or sum(map(bool, first)) > 1):
+            for number in filter(cells_of.get, range(top, bottom + 1)):
                 cells_of[number][left - 1 : left - 1 + span] = [first[left - 1]] * span
