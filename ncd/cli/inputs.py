@@ -14,7 +14,7 @@ import numpy as np
 import ncd
 from ncd.core.errors import NcdError, listing
 from ncd.store.columns import OWN_COLUMNS
-from ncd.tables import check_target, read_rows, read_table
+from ncd.tables import Row, check_target, read_rows, read_table
 from ncd.tables.rows import HEADER_ROWS
 
 _LABEL_HEADERS = ("label", "labels", "class")
@@ -136,28 +136,10 @@ def _label_table(path: Path, samples: int, encoding: str) -> dict[str, Any]:
     if path.suffix.lower() == ".npy":
         return {"label": _arrays(path)[""]}
     rows = read_rows(path, encoding=encoding)
-    cells = [[cell for cell in row.cells if cell] for row in rows]
-    single = all(len(row) == 1 for row in cells)
-    first = [cell.casefold() for row in cells[:HEADER_ROWS] for cell in row]
-    header = next((name for name in _LABEL_HEADERS if name in first), None)
-    if single and len(rows) == samples and header is None:
-        names = [row[0] for row in cells]
-        # A header in place of a missing label would shift every row.
-        if (
-            samples > 2
-            and not _INTEGER.fullmatch(names[0])
-            and all(map(_INTEGER.fullmatch, names[1:]))
-        ):
-            raise NcdError(
-                f"{path} has {samples - 1} labels under {names[0]!r}, for {samples} samples."
-            )
-        return {"label": _integers_if_all(names)}
+    words = {cell.casefold() for row in rows[:HEADER_ROWS] for cell in row.cells}
+    header = next((name for name in _LABEL_HEADERS if name in words), None)
     if header is None:
-        found = f"{len(rows)} lines" if single else f"the columns {listing(cells[0])}"
-        raise NcdError(
-            f"{path} has {found}, for {samples} samples. Give one label per line, or a table "
-            "with a column named 'label'."
-        )
+        return {"label": _label_lines(path, rows, samples)}
     table = read_table(path, columns=[header], encoding=encoding).rename(columns={header: "label"})
     if len(table) != samples:
         raise NcdError(f"{path} has {len(table)} rows under its header, for {samples} samples.")
@@ -165,6 +147,24 @@ def _label_table(path: Path, samples: int, encoding: str) -> dict[str, Any]:
         raise NcdError(f"{path}: row {blank.idxmax()} has no label. Write -100 to leave it out.")
     columns: dict[str, Any] = {str(name): column.tolist() for name, column in table.items()}
     return columns | {"label": _integers_if_all(columns["label"])}
+
+
+def _label_lines(path: Path, rows: list[Row], samples: int) -> list[Any]:
+    """The labels of a file that has one per line, and no header."""
+    names = [cell for row in rows for cell in row.cells if cell]
+    if not len(names) == len(rows) == samples:
+        single = len(names) == len(rows)
+        found = f"{len(rows)} lines" if single else f"the columns {listing(rows[0].cells)}"
+        raise NcdError(
+            f"{path} has {found}, for {samples} samples. Give one label per line, or a table "
+            "with a column named 'label'."
+        )
+    # A header in place of a missing label would shift every row.
+    if samples > 2 and not _INTEGER.fullmatch(names[0]) and all(map(_INTEGER.fullmatch, names[1:])):
+        raise NcdError(
+            f"{path} has {samples - 1} labels under {names[0]!r}, for {samples} samples."
+        )
+    return _integers_if_all(names)
 
 
 def _integers_if_all(names: list[str]) -> list[Any]:

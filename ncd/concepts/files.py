@@ -10,11 +10,21 @@ import pandas as pd
 
 from ncd import tables
 from ncd.concepts import documents
-from ncd.concepts.grid import BLANK, UNKNOWN, Grid, Places, check_size, from_cells, mark_of
-from ncd.concepts.sources import CLASS_HEADERS
+from ncd.concepts.grid import (
+    BLANK,
+    CLASS_HEADERS,
+    UNKNOWN,
+    Grid,
+    Places,
+    check_size,
+    from_cells,
+    holds_classes,
+    mark_of,
+)
 from ncd.core.errors import LimitError, NcdError
 from ncd.tables import Row
 from ncd.tables.delimited import SEPARATORS
+from ncd.tables.reading import split_header
 from ncd.tables.rows import HEADER_ROWS, MAX_XLSX_BYTES
 
 _DOCUMENTS = (".json", ".yaml", ".yml")
@@ -51,26 +61,27 @@ def write_grid(grid: Grid, path: Path, overwrite: bool) -> None:
 
 def _has_marks(rows: list[Row]) -> bool:
     """Tell a concept table, even a faulty one, from a sheet of notes."""
-    marked = (
-        any(mark_of(cell) not in (BLANK, UNKNOWN) for cell in row.cells[1:])
-        for row in rows[: 2 * HEADER_ROWS]
-    )
-    return any(marked) or _is_class_header(rows[0]) if rows else False
+    return any(_marks(row) or _is_class_header(row) for row in rows[: 2 * HEADER_ROWS])
 
 
 def _rows_grid(rows: list[Row], absent: str | None) -> Grid:
-    start = _header_index(rows[:HEADER_ROWS])
-    header, body = rows[start], rows[start + 1 :]
-    check_size(len(body), sum(map(bool, header.cells)) - 1)
-    filled = tables.used_columns(header, body)
-    first, used = _roles(header, {index: [row.cells[index] for row in body] for index in filled})
-    if start and not any((above := rows[start - 1].cells)[: filled[0] + 1]) and _filled(above) > 1:
+    header, body = _header_and_body(rows)
+    check_size(len(body), header.filled - 1)
+    columns = {i: [row.cells[i] for row in body] for i in tables.used_columns(header, body)}
+    first, *rest = columns
+    above = [row for row in rows[:HEADER_ROWS] if row.number < header.number]
+    if above and above[-1].filled > 1 and not any(above[-1].cells[: first + 1]):
         raise NcdError(
-            f"Rows {rows[start - 1].number} and {header.number} both look like headers. "
+            f"Rows {above[-1].number} and {header.number} both look like headers. "
             "Keep one, with names such as 'vowel:nasal'."
         )
+    used = [index for index in rest if not _is_notes(header.cells[index], columns[index])]
+    # The classes come first, unless that column repeats marks, as a concept's does.
+    if len(marks := set(columns[first])) < len(body) and UNKNOWN not in map(mark_of, marks):
+        named = next((index for index in used if holds_classes(columns[index])), first)
+        first, used = named, [index for index in (first, *used) if index != named]
     return from_cells(
-        [row.cells[first] for row in body],
+        columns[first],
         [header.cells[column] for column in used],
         [[row.cells[column] for column in used] for row in body],
         Places(lambda row: f"row {body[row].number}", lambda column: f"column {used[column] + 1}"),
@@ -78,54 +89,40 @@ def _rows_grid(rows: list[Row], absent: str | None) -> Grid:
     )
 
 
-def _roles(header: Row, columns: dict[int, list[str]]) -> tuple[int, list[int]]:
-    """Pick the column of classes and those of concepts. A column of notes is neither."""
-
-    def spelled(index: int) -> set[int]:
-        return set(map(mark_of, set(columns[index])))
-
-    def could_be_classes(index: int) -> bool:
-        return len(set(columns[index]) - {""}) == len(columns[index])
-
-    first, *rest = columns
-    rest = [
-        index
-        for index in rest
-        if not (_NOTES.fullmatch(header.cells[index]) and spelled(index) <= {BLANK, UNKNOWN})
-    ]
-    if not could_be_classes(first) and UNKNOWN not in spelled(first):
-        named = [index for index in rest if could_be_classes(index) and UNKNOWN in spelled(index)]
-        if len(named) == 1 and header.cells[first].casefold() not in CLASS_HEADERS:
-            return named[0], [index for index in (first, *rest) if index != named[0]]
-    return first, rest
-
-
-def _header_index(rows: list[Row]) -> int:
-    """Find the row with the most names: a title has fewer, and a class's row has marks."""
-    if _is_class_header(rows[0]):
-        return 0
-    names = [sum(mark_of(cell) == UNKNOWN for cell in row.cells[1:]) for row in rows]
-    start = names.index(max(names))
+def _header_and_body(rows: list[Row]) -> tuple[Row, list[Row]]:
+    header, body = split_header(rows, _header_score)
     # A title that holds separators can be as wide as the header. An empty row sets it apart.
-    for later in range(start + 1, len(rows)):
-        if _filled(rows[later].cells) > 1:
-            apart = rows[later].number - rows[start].number > later - start
-            if apart and names[later] == names[start] == _filled(rows[later].cells[1:]) > 1:
-                start = later
-            break
-    if 2 * names[start] < _filled(rows[start].cells[1:]) or not names[start]:
-        start = next((index for index, row in enumerate(rows) if _is_class_header(row)), -1)
-    if start < 0:
+    apart = body and body[0].number > header.number + 1
+    if apart and _names(body[0]) > 1 and not _marks(body[0]):
+        header, *body = body
+    if not any(_header_score(header)):
         raise NcdError(f"No header names the concepts. {_LAYOUT}")
-    return start
+    if lost := [row for row in rows[: rows.index(header)] if _marks(row) > 1]:
+        raise NcdError(f"Row {lost[0].number} has marks, but no header above it. {_LAYOUT}")
+    return header, body
+
+
+def _header_score(row: Row) -> tuple[int, int]:
+    """Prefer the most names, then the fewest marks: a title has fewer names, a class has marks."""
+    if _names(row) >= max(_marks(row), 1):
+        return _names(row), -_marks(row)
+    return 0, _is_class_header(row)  # beside the word "class", even 1 and no are names
+
+
+def _names(row: Row) -> int:
+    return sum(mark_of(cell) == UNKNOWN for cell in row.cells[1:])
+
+
+def _marks(row: Row) -> int:
+    return sum(mark_of(cell) not in (BLANK, UNKNOWN) for cell in row.cells[1:])
 
 
 def _is_class_header(row: Row) -> bool:
-    return row.cells[0].casefold() in CLASS_HEADERS and _filled(row.cells) > 1
+    return row.cells[0].casefold() in CLASS_HEADERS and row.filled > 1
 
 
-def _filled(cells: list[str]) -> int:
-    return sum(map(bool, cells))
+def _is_notes(name: str, cells: list[str]) -> bool:
+    return bool(_NOTES.fullmatch(name)) and set(map(mark_of, cells)) <= {BLANK, UNKNOWN}
 
 
 def _cells(grid: Grid) -> list[list[object]]:

@@ -14,6 +14,7 @@ from ncd.core.names import check_class_count, class_name
 from ncd.tables.rows import MAX_CELLS
 
 MAX_CONCEPTS = 10_000
+CLASS_HEADERS = ("class", "classes", "label")
 
 # What a cell spells. The meaning of a minus and of 0 depends on the rest of the table.
 PLUS, ONE, YES, MINUS, MINUS_ONE, ZERO, NO, BLANK, UNKNOWN = range(9)
@@ -57,6 +58,13 @@ def mark_of(cell: object) -> int:
     elif _CONTOUR.fullmatch(text) and len(set(text) - set(", ")) > 1:
         return BLANK
     return _MARKS.get(text, UNKNOWN)
+
+
+def holds_classes(cells: Sequence[object]) -> bool:
+    """Tell a column of class names from one of marks, even with a mistyped mark among them."""
+    distinct = set(map(str, cells))
+    names = sum(mark_of(cell) == UNKNOWN for cell in distinct)
+    return len(distinct) == len(cells) and 2 * names >= len(cells)
 
 
 def concept_name(value: object) -> str:

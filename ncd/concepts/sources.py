@@ -6,11 +6,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ncd.concepts.grid import UNKNOWN, Grid, Places, check_size, checked, from_cells, mark_of
+from ncd.concepts.grid import (
+    CLASS_HEADERS,
+    Grid,
+    Places,
+    check_size,
+    checked,
+    from_cells,
+    holds_classes,
+)
 from ncd.core.errors import NcdError, listing, unknown
 from ncd.core.names import class_name, class_names, natural_order
-
-CLASS_HEADERS = ("class", "classes", "label")
 
 
 def sets_grid(sets: Mapping[Any, Any], classes: Iterable[object] | None) -> Grid:
@@ -69,11 +75,8 @@ def frame_grid(frame: pd.DataFrame, absent: str | None) -> Grid:
 def _classes_in_first_column(frame: pd.DataFrame) -> bool:
     if frame.shape[1] < 2 or frame.index.name is not None or frame.index.dtype.kind != "i":
         return False
-    if str(frame.columns[0]).strip().casefold() in CLASS_HEADERS:
-        return True
-    # A concept with one mistyped cell must not pass for the class names.
-    first = frame.iloc[:, 0].dropna()
-    return first.is_unique and 2 * sum(mark_of(cell) == UNKNOWN for cell in first) >= len(frame)
+    named = str(frame.columns[0]).strip().casefold() in CLASS_HEADERS
+    return named or holds_classes(frame.iloc[:, 0].dropna().tolist())
 
 
 def _sides(name: object, value: object) -> tuple[list[str], list[str] | None]:

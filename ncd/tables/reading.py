@@ -4,6 +4,7 @@ import statistics
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -11,15 +12,7 @@ from ncd.core.errors import NcdError, listing
 from ncd.core.names import class_name
 from ncd.tables.delimited import SEPARATORS, text_rows
 from ncd.tables.numeric import number_readings
-from ncd.tables.rows import (
-    HEADER_ROWS,
-    MAX_BYTES,
-    FilePath,
-    Row,
-    about,
-    read_bytes,
-    read_text,
-)
+from ncd.tables.rows import HEADER_ROWS, MAX_BYTES, FilePath, Row, about, read_bytes, read_text
 
 
 def read_table(
@@ -34,30 +27,23 @@ def read_table(
     `columns` are required headers. They match without regard to case or outer spaces, come back
     spelled as asked, and settle which row is the header and which sheet is the table.
     """
-    asked = {_folded(name): name for name in ([columns] if isinstance(columns, str) else columns)}
-
-    def matches(row: Row) -> int:
-        return len(asked.keys() & map(_folded, row.cells))
+    asked = [columns] if isinstance(columns, str) else list(columns)
 
     def has_header(rows: list[Row]) -> bool:
-        return any(matches(row) == len(asked) for row in rows[:HEADER_ROWS])
+        return any(not _missing(asked, row) for row in rows[:HEADER_ROWS])
 
     rows = read_rows(path, sheet=sheet, encoding=encoding, is_table=has_header)
     with about(path):
-        top = rows[:HEADER_ROWS]
-        most = max(map(matches, top))
-        header = _first_wide([row for row in top if matches(row) == most])
-        if most < len(asked):
-            found = set(map(_folded, header.cells))
+        header, body = split_header(rows, lambda row: -len(_missing(asked, row)))
+        if missing := _missing(asked, header):
             raise NcdError(
-                f"There is no column {listing(v for k, v in asked.items() if k not in found)}. "
-                f"Row {header.number} has {listing(filter(None, header.cells), 20)}. "
-                "Add or rename the column."
+                f"There is no column {listing(missing)}. Row {header.number} has "
+                f"{listing(filter(None, header.cells), 20)}. Add or rename the column."
             )
-        body = rows[rows.index(header) + 1 :]
         used = used_columns(header, body)
+        spelling = {_folded(name): name for name in asked}
         names = [header.cells[index] or f"column {index + 1}" for index in used]
-        names = [asked.get(_folded(name), name) for name in names]
+        names = [spelling.get(_folded(name), name) for name in names]
         if repeated := [name for name, times in Counter(names).items() if times > 1]:
             raise NcdError(f"Row {header.number} repeats {listing(repeated)}. Rename one of each.")
     index = pd.Index([row.number for row in body], name="row", dtype="int64")
@@ -92,6 +78,23 @@ def read_rows(
     return rows
 
 
+def split_header(rows: list[Row], score: Callable[[Row], Any]) -> tuple[Row, list[Row]]:
+    """Return the header and the rows under it. `score` says how much a row looks like a header.
+
+    Of the rows with the best score, the header is the first that is not a title. A title stops
+    short of the table's right edge, or leaves most of it unnamed.
+    """
+    most = max(map(score, rows[:HEADER_ROWS]))
+    best = [row for row in rows[:HEADER_ROWS] if score(row) == most]
+    reach = statistics.median_high(map(_reach, best))
+    least = statistics.median_low(row.filled for row in best) - 1
+    header = next((row for row in best if _reach(row) >= reach and row.filled >= least), best[0])
+    if any(number_readings(cell) for cell in header.cells if cell):
+        # Numbers suggest data, under a header that lacks some names.
+        header = next((row for row in best if row.filled > 1), header)
+    return header, rows[rows.index(header) + 1 :]
+
+
 def used_columns(header: Row, body: Sequence[Row]) -> list[int]:
     """List the columns that hold anything, and refuse a row that does not fit its header."""
     width = _reach(header)
@@ -110,24 +113,14 @@ def used_columns(header: Row, body: Sequence[Row]) -> list[int]:
     return [i for i in range(width) if header.cells[i] or any(row.cells[i] for row in body)]
 
 
+def _missing(names: list[str], header: Row) -> list[str]:
+    found = set(map(_folded, header.cells))
+    return [name for name in names if _folded(name) not in found]
+
+
 def _folded(name: str) -> str:
     return class_name(name).casefold()
 
 
 def _reach(row: Row) -> int:
     return max(index for index, cell in enumerate(row.cells, 1) if cell)
-
-
-def _first_wide(rows: list[Row]) -> Row:
-    """Skip titles: they stop short of the table's right edge, or leave most of it unnamed."""
-    reach = statistics.median_high(map(_reach, rows))
-    filled = [sum(map(bool, row.cells)) for row in rows]
-    least = statistics.median_low(filled) - 1
-    wide = (
-        r for r, count in zip(rows, filled, strict=True) if _reach(r) >= reach and count >= least
-    )
-    header = next(wide, rows[0])
-    if any(number_readings(cell) for cell in header.cells if cell):
-        # Numbers suggest data, under a header that lacks some names.
-        return next((row for row, count in zip(rows, filled, strict=True) if count > 1), header)
-    return header

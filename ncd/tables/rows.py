@@ -23,6 +23,11 @@ class Row(NamedTuple):
     number: int
     cells: list[str]
 
+    @property
+    def filled(self) -> int:
+        """How many of the cells are not empty."""
+        return sum(map(bool, self.cells))
+
 
 def read_text(path: FilePath, *, encoding: str = "utf-8", limit: int = MAX_BYTES) -> str:
     """Read a text file of at most `limit` bytes. A byte-order mark overrides `encoding`."""

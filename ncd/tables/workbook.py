@@ -113,6 +113,6 @@ def _fill_merged(rows: list[Row], ranges: Iterator[str]) -> None:
         first = cells_of.get(top, [])
         span = max(min(right, len(first)) - left + 1, 0)
         check_limit(count := count + len(first) + span * (bottom - top), MAX_CELLS, "cells")
-        if span and (right == left or sum(map(bool, first)) > 1):
+        if span and (right == left or Row(top, first).filled > 1):
             for number in filter(cells_of.get, range(top, bottom + 1)):
                 cells_of[number][left - 1 : left - 1 + span] = [first[left - 1]] * span

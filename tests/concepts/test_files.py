@@ -45,6 +45,7 @@ def read(tmp_path):
         unicodedata.normalize("NFD", CLEAN),
         "Traits,,\nVersion,1\n\n" + CLEAN.replace("\n", "\n,,\n"),
         "Traits, by phone, second draft\n\n" + CLEAN,
+        "Traits, by phone, second draft, not final\n\n" + CLEAN,
         "Title\n" + "".join(f",{line.replace(',', ',,')},\n" for line in CLEAN.split()),
         CLEAN.removeprefix("phone"),
         CLEAN.replace(",,", ",NA,").replace(",", " "),
@@ -82,6 +83,8 @@ def test_a_table_as_people_save_it_reads_the_same(read, content):
         ("a,+,-\nb,-,+\nc,+,+\n", "No header"),
         (",vowel,,stop\nc,x,y,z\na,+,-,+\nb,-,+,-\n", "both look like headers"),
         (CLEAN.encode("cp1252"), "Line 2 is not in the utf-8"),
+        ("a,+,-\nb,-,maybe\nc,+,+\nd,-,-\n", "Row 1 has marks, but no header"),
+        ("c,x\na,+\nb,-\nd,+\nc,y\n", "'y' in row 5"),
         ("", "empty"),
     ],
 )
