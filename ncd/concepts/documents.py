@@ -5,8 +5,8 @@ class names, and only a cell's place in the table makes it a mark.
 """
 
 import json
-import re
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,16 @@ import numpy as np
 import yaml
 
 from ncd import tables
-from ncd.concepts.grid import UNKNOWN, Grid, Places, check_size, concept_name, from_cells, mark_of
-from ncd.concepts.sources import CLASS_HEADERS, sets_grid
+from ncd.concepts.grid import (
+    CLASS_HEADERS,
+    Grid,
+    Places,
+    check_size,
+    concept_name,
+    from_cells,
+    holds_classes,
+)
+from ncd.concepts.sources import sets_grid
 from ncd.core.errors import LimitError, NcdError, listing
 from ncd.core.names import class_name
 from ncd.tables.rows import MAX_BYTES
@@ -28,6 +36,14 @@ _SHAPES = (
     'Write {"classes": [...], "concepts": {concept: [its classes]}}, '
     'or a row per class: {class: {concept: "+"}}.'
 )
+
+
+class _TextLoader(getattr(yaml, "CBaseLoader", yaml.BaseLoader)):  # type: ignore[misc]
+    """Keeps every scalar as text, as a base loader does, and refuses a repeated key."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[str, Any]:
+        """Build one mapping of the file."""
+        return _mapping(self.construct_pairs(node, deep), f" from line {node.start_mark.line + 1}")
 
 
 def read_document(path: Path, encoding: str, absent: str | None) -> Grid:
@@ -73,45 +89,32 @@ def _json(text: str) -> Any:
 
 
 def _yaml(text: str) -> Any:
-    """Build the value from parser events, which bounds depth and what aliases expand to."""
-    anchors: dict[str, tuple[Any, int]] = {}
-    count = 0
-
-    def build(event: Any, events: Iterator[Any], depth: int) -> Any:
-        nonlocal count
-        before, line = count, event.start_mark.line + 1
-        if depth > MAX_DEPTH:
-            raise _too_deep()
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in anchors:
-                raise NcdError(f"Line {line} uses *{event.anchor} before it is defined.")
-            value, size = anchors[event.anchor]
-            _check_values(count := count + size)
-            return value
-        count += 1
-        if isinstance(event, yaml.ScalarEvent):
-            value = event.value
-            count += len(value) // 100  # an alias of a long text costs its length
-        else:
-            value = []
-            while not isinstance(child := next(events), yaml.CollectionEndEvent):
-                value.append(build(child, events, depth + 1))
-            if isinstance(event, yaml.MappingStartEvent):
-                value = _mapping(zip(value[::2], value[1::2], strict=True), f" from line {line}")
-        if event.anchor:
-            anchors[event.anchor] = value, count - before
-        return value
-
     try:
-        events = yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-        found = [build(each, events, 0) for each in events if isinstance(each, yaml.NodeEvent)]
+        depth = 0
+        for event in yaml.parse(text, _TextLoader):  # the loader recurses in C, with no limit
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise _too_deep()
+        found = list(filter(None, yaml.load_all(text, _TextLoader)))
     except yaml.YAMLError as error:
         cause = " ".join(str(error).replace('in "<unicode string>",', "at").split())
         hint = ' A lone "-" needs quotes.' if "sequence entries" in cause else ""
         raise NcdError(f"This is not valid YAML: {cause}.{hint}") from None
-    if len(found := [document for document in found if document]) > 1:
+    if len(found) > 1:
         raise NcdError("The file holds several YAML documents. Keep one.")
+    _check_values(_expanded_size(found, {}))
     return found[0] if found else None
+
+
+def _expanded_size(value: Any, sizes: dict[int, int]) -> int:
+    """Count the values, an alias for all that it stands for, and a long text by its length."""
+    if isinstance(value, str):
+        return 1 + len(value) // 100
+    if id(value) not in sizes:
+        parts = chain(value, value.values()) if isinstance(value, dict) else value
+        sizes[id(value)] = 1 + sum(_expanded_size(part, sizes) for part in parts)
+    return sizes[id(value)]
 
 
 def _too_deep() -> LimitError:
@@ -135,34 +138,30 @@ def _mapping(pairs: Iterable[tuple[Any, Any]], where: str = "") -> dict[str, Any
 
 
 def _grid(document: Any, absent: str | None) -> Grid:
-    if document and isinstance(document, list):
-        return _records_grid(document, absent)
-    if not document or not isinstance(document, dict):
+    if not document or not isinstance(document, list | dict):
         raise NcdError(f"The file holds no table. {_SHAPES}")
-    if all(isinstance(row, dict) and _is_flat(row) for row in document.values() if row != ""):
-        return _by_class_grid(document, absent)
-    rest = dict(document)
-    classes = _take(rest, ("classes",))
-    concepts = _take(rest, ("concepts", "sets"), dict)
-    if classes and not rest and concepts is None:
-        return _grid(classes, absent)
-    if concepts is not None:
+    if isinstance(document, list):
+        return _marks_grid(*_split_records(document), absent)
+    rows = [{} if row == "" else row for row in document.values()]  # YAML's empty value
+    if all(map(_is_row, rows)):
+        if all(":" in name for name in document) and not any(":" in key for key in chain(*rows)):
+            raise NcdError(f"The outer keys look like concepts, not classes. {_SHAPES}")
+        return _marks_grid(list(document), rows, absent)
+    keys = {key.casefold(): key for key in document}
+    classes = document.pop(keys.get("classes"), None)
+    if isinstance(document.get(key := keys.get("concepts", keys.get("sets"))), dict):
+        concepts = document.pop(key)
         # Text beside the concepts is a title or a note. Anything more may be a misplaced concept.
-        if stray := [key for key, value in rest.items() if isinstance(value, list | dict)]:
+        if stray := [key for key, value in document.items() if isinstance(value, list | dict)]:
             raise NcdError(f"{listing(stray)} is outside 'concepts' and 'classes'. {_SHAPES}")
-        rest = concepts
-    return sets_grid(_mapping(_full_names(rest)), classes)
+        document = concepts
+    if not document:
+        raise NcdError(f"The file holds no concepts. {_SHAPES}")
+    return sets_grid(_mapping(_full_names(document)), classes)
 
 
-def _take(mapping: dict[str, Any], keys: tuple[str, ...], kind: type = object) -> Any:
-    for key, value in mapping.items():
-        if key.casefold() in keys and isinstance(value, kind):
-            return mapping.pop(key)
-    return None
-
-
-def _is_flat(row: dict[str, Any]) -> bool:
-    return not any(isinstance(cell, list | dict) for cell in row.values())
+def _is_row(row: Any) -> bool:
+    return isinstance(row, dict) and not any(isinstance(cell, list | dict) for cell in row.values())
 
 
 def _full_names(sets: dict[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -175,48 +174,23 @@ def _full_names(sets: dict[str, Any]) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
-def _by_class_grid(document: dict[str, Any], absent: str | None) -> Grid:
-    if all(re.fullmatch(r"[^:]+:.+", name) for name in document) and not any(
-        ":" in name for row in document.values() for name in row
-    ):
-        raise NcdError(f"The outer keys look like concepts, not classes. {_SHAPES}")
-    return _marks_grid(list(document), [row or {} for row in document.values()], absent)
-
-
-def _records_grid(records: list[Any], absent: str | None) -> Grid:
-    if all(isinstance(row, list) for row in records):
-        header, *body = records
-        if ragged := [index for index, row in enumerate(records, 1) if len(row) != len(header)]:
-            raise NcdError(f"Row {ragged[0]} must have {len(header)} cells, as the header has.")
-        if not all(isinstance(name, str) for name in header[1:]):
-            raise NcdError(f"The first row must name the concepts. {_SHAPES}")
-        header = [header[0] or "class", *header[1:]] if header else []
-        records = [_mapping(zip(header, row, strict=True)) for row in body]
-    if not records or not all(isinstance(row, dict) and row for row in records):
-        raise NcdError(f"Each entry of the list must be a class's row. {_SHAPES}")
-    key = _class_key(records)
+def _split_records(records: list[Any]) -> tuple[list[str], list[dict[str, Any]]]:
+    """Part each record's class from its marks."""
+    if not all(map(_is_row, records)):
+        raise NcdError(f"Each entry of the list must map concepts to marks. {_SHAPES}")
+    check_size(len(records), len(records[0]) - 1)
+    named = (key for key in records[0] if key.casefold() in CLASS_HEADERS)
+    likely = (key for key in records[0] if holds_classes([row.get(key) for row in records]))
+    key = next(chain(named, likely), "class")
     classes = [row.get(key) for row in records]
     if nameless := [index for index, name in enumerate(classes, 1) if not isinstance(name, str)]:
         raise NcdError(f"Entry {nameless[0]} needs its class's name, as text, under {key!r}.")
-    return _marks_grid(
-        classes, [{k: v for k, v in row.items() if k != key} for row in records], absent
-    )
+    return classes, [{k: v for k, v in row.items() if k != key} for row in records]
 
 
-def _class_key(records: list[dict[str, Any]]) -> str:
-    """Pick the key that names the class: "class", or the one whose values are not marks."""
-    names = dict.fromkeys(records[0], 0)
-    for row in records:
-        for key in row.keys() & names.keys():
-            names[key] += isinstance(row[key], str) and mark_of(row[key]) == UNKNOWN
-    return max(names, key=lambda key: (key.casefold() in CLASS_HEADERS, names[key]))
-
-
-def _marks_grid(classes: list[Any], rows: list[dict[str, Any]], absent: str | None) -> Grid:
+def _marks_grid(classes: list[str], rows: list[dict[str, Any]], absent: str | None) -> Grid:
     rows = [_mapping((concept_name(key), cell) for key, cell in row.items()) for row in rows]
-    names = list(dict.fromkeys(name for row in rows for name in row))
+    names = list(dict.fromkeys(chain(*rows)))
     check_size(len(rows), len(names))
-    if nested := [name for name, row in zip(classes, rows, strict=True) if not _is_flat(row)]:
-        raise NcdError(f"The class {nested[0]!r} has a list or mapping for a mark. {_SHAPES}")
     cells = [[row.get(name) for name in names] for row in rows]
     return from_cells(classes, names, cells, Places(), absent)

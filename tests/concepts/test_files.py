@@ -115,9 +115,8 @@ BY_CLASS = {
         {"classes": CLASSES, "v": {"nasal": SIDES}, "stop": ["007"]},
         {"v:nasal": SIDES, "stop": {"present": ["007"], "absent": ["õ", "NA", "no"]}},
         BY_CLASS,
-        {"classes": BY_CLASS},
+        [{"class": name, **row} for name, row in BY_CLASS.items()],
         [{**row, "phone": name} for name, row in BY_CLASS.items()],
-        [line.split(",") for line in CLEAN.split()],
     ],
 )
 def test_every_shape_of_document_reads_the_same(read, document, suffix):
@@ -138,10 +137,12 @@ def test_yaml_names_stay_as_typed(read):
         ('{"x": [', ".json", "Line 1, column 8"),
         ("a:\n  x: -\n", ".yaml", "line 2.*needs quotes"),
         ("x: [a]\n---\ny: [b]\n", ".yaml", "several"),
-        ("x: &a [*a]", ".yaml", "before it is defined"),
+        ("x: &a [*a]", ".yaml", "recursive"),
         ('{"v:x": {"a": 1, "b": 0}}', ".json", "look like concepts"),
         ('{"concepts": {"x": ["a"]}, "y": ["b"]}', ".json", "'y' is outside"),
         ('[{"class": "a", "x": 1}, {"x": 0}]', ".json", "Entry 2"),
+        ('[["class", "x"], ["a", 1], ["b", 0]]', ".json", "must map concepts to marks"),
+        ('{"classes": {"a": {"x": 1}, "b": {"x": 0}}}', ".json", "holds no concepts"),
         ("3", ".json", "no table"),
     ],
 )
@@ -154,7 +155,7 @@ def test_documents_past_the_limits_are_refused(read):
     levels = [f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]" for n in range(12)]
     with pytest.raises(LimitError, match="expands"):
         read("\n".join(["a0: &a0 [x]", *levels]), ".yaml")
-    for suffix, depth in ((".yaml", 100), (".json", 100_000)):
+    for suffix, depth in ((".yaml", 21), (".yaml", 500), (".json", 100_000)):
         with pytest.raises(LimitError, match="nested"):
             read("[" * depth + "]" * depth, suffix)
 
