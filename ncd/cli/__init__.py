@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -10,16 +9,19 @@ from collections.abc import Sequence
 from ncd.core.errors import NcdError
 from ncd.core.names import printable
 
-# The library's messages name its arguments; here they are options.
+_SAME_NAME = "absent by classes draws fdr permutations scale seed threshold view"
+# What the library's messages name, and what it is called here.
 _OPTIONS = {
-    r"\b(overwrite|resume)=True": r"--\1",
-    r"check_rows=False": "--no-check-rows",
-    r"\b(view|encoding|sheet)=": r"--\1 ",
-    r"`(classes|view|threshold|fdr|permutations|seed|scale|by|draws)`": r"--\1",
-    r"`min_count`": "--min-count",
-    r"ncd\.list_layers(\(model, batch\))?": "`ncd layers`",
-    r"([Cc]all) ncd\.record": r"\1 `ncd record`",
-    r'ncd\.memory_budget\(("[^"]*")\) or NCD_MEMORY': r"NCD_MEMORY=\1",
+    "overwrite=True": "--overwrite",
+    "resume=True": "--resume",
+    "check_rows=False": "--no-check-rows",
+    "`min_count`": "--min-count",
+    "ncd.list_layers": "`ncd layers`",
+    "ncd.record": "`ncd record`",
+    "absent=": "--absent",
+    "sheet=": "--sheet",
+    "view=": "--view",
+    **{f"`{name}`": f"--{name}" for name in _SAME_NAME.split()},
 }
 
 
@@ -49,6 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _say(kind: str, message: str) -> None:
-    for pattern, option in _OPTIONS.items():
-        message = re.sub(pattern, option, message)
+    # The message is not rewritten, as it may quote a path or a name such as "view=side".
+    if options := [f"{name} is {option}" for name, option in _OPTIONS.items() if name in message]:
+        message += f" On the command line, {' and '.join(options)}."
     print(f"ncd: {kind}: {printable(' '.join(message.split()))}", file=sys.stderr)
