@@ -18,8 +18,10 @@ from ncd.tables import Row, check_target, read_rows, read_table
 from ncd.tables.rows import HEADER_ROWS
 
 _LABEL_HEADERS = ("label", "labels", "class")
-# As Python, pandas and numpy.savetxt write integers. "007" is a name.
-_INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,14})([.,]0+)?|-?[0-9]\.[0-9]+e\+[0-9]{2}")
+# As Python, pandas, numpy.savetxt and spreadsheets write integers. "007" and "1e5" are names.
+_INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,14})([.,]0+)?|-?[0-9]([.,][0-9]+)?[eE]\+[0-9]{2}")
+_ASCII_DIGITS = str.maketrans("−０１２３４５６７８９", "-0123456789")
+_NO_VALUE = re.compile(r"na|n/a|nan|null|-?inf|#n/a|#.+[!?]", re.IGNORECASE)
 
 
 def named(spec: str) -> Any:
@@ -146,7 +148,7 @@ def _label_table(path: Path, samples: int, encoding: str) -> dict[str, Any]:
     if (blank := table["label"] == "").any():
         raise NcdError(f"{path}: row {blank.idxmax()} has no label. Write -100 to leave it out.")
     columns: dict[str, Any] = {str(name): column.tolist() for name, column in table.items()}
-    return columns | {"label": _integers_if_all(columns["label"])}
+    return columns | {"label": _integers_if_all(path, columns["label"])}
 
 
 def _label_lines(path: Path, rows: list[Row], samples: int) -> list[Any]:
@@ -164,10 +166,18 @@ def _label_lines(path: Path, rows: list[Row], samples: int) -> list[Any]:
         raise NcdError(
             f"{path} has {samples - 1} labels under {names[0]!r}, for {samples} samples."
         )
-    return _integers_if_all(names)
+    return _integers_if_all(path, names)
 
 
-def _integers_if_all(names: list[str]) -> list[Any]:
-    if all(map(_INTEGER.fullmatch, set(names))):
-        return [float(name.replace(",", ".")) for name in names]
+def _integers_if_all(path: Path, names: list[str]) -> list[Any]:
+    plain = {name: name.translate(_ASCII_DIGITS) for name in dict.fromkeys(names)}
+    words = [name for name, text in plain.items() if not _INTEGER.fullmatch(text)]
+    if not words:
+        return [float(plain[name].replace(",", ".")) for name in names]
+    # One missing value would turn every integer into a name, and be a class itself.
+    if len(words) < len(plain) and all(map(_NO_VALUE.fullmatch, words)):
+        raise NcdError(
+            f"{path}: label {names.index(words[0]) + 1} is {words[0]!r}, among integers. "
+            "Give it a class, or write -100 to leave it out."
+        )
     return names
