@@ -68,18 +68,7 @@ def _rows_grid(rows: list[Row], absent: str | None) -> Grid:
     header, body = _header_and_body(rows)
     check_size(len(body), header.filled - 1)
     columns = {i: [row.cells[i] for row in body] for i in tables.used_columns(header, body)}
-    first, *rest = columns
-    above = [row for row in rows[:HEADER_ROWS] if row.number < header.number]
-    if above and above[-1].filled > 1 and not any(above[-1].cells[: first + 1]):
-        raise NcdError(
-            f"Rows {above[-1].number} and {header.number} both look like headers. "
-            "Keep one, with names such as 'vowel:nasal'."
-        )
-    used = [index for index in rest if not _is_notes(header.cells[index], columns[index])]
-    # The classes come first, unless that column repeats marks, as a concept's does.
-    if len(marks := set(columns[first])) < len(body) and UNKNOWN not in map(mark_of, marks):
-        named = next((index for index in used if holds_classes(columns[index])), first)
-        first, used = named, [index for index in (first, *used) if index != named]
+    first, used = _roles(header, columns)
     return from_cells(
         columns[first],
         [header.cells[column] for column in used],
@@ -97,9 +86,32 @@ def _header_and_body(rows: list[Row]) -> tuple[Row, list[Row]]:
         header, *body = body
     if not any(_header_score(header)):
         raise NcdError(f"No header names the concepts. {_LAYOUT}")
-    if lost := [row for row in rows[: rows.index(header)] if _marks(row) > 1]:
+    titles = rows[: rows.index(header)]
+    if lost := [row for row in titles if _marks(row) > 1]:
         raise NcdError(f"Row {lost[0].number} has marks, but no header above it. {_LAYOUT}")
+    left = min(row.cells.index(next(filter(None, row.cells))) for row in (header, *body[:1]))
+    if titles and titles[-1].filled > 1 and not any(titles[-1].cells[: left + 1]):
+        raise NcdError(
+            f"Rows {titles[-1].number} and {header.number} both look like headers. "
+            "Keep one, with names such as 'vowel:nasal'."
+        )
     return header, body
+
+
+def _roles(header: Row, columns: dict[int, list[str]]) -> tuple[int, list[int]]:
+    """Pick the column of classes and those of concepts. A column of notes is neither."""
+    marks = {index: set(map(mark_of, cells)) for index, cells in columns.items()}
+    notes = {
+        i for i in columns if _NOTES.fullmatch(header.cells[i]) and marks[i] <= {BLANK, UNKNOWN}
+    }
+    kept = [index for index in columns if index not in notes]
+    first = min(columns)
+    # The classes come first, unless that column repeats itself and holds marks or notes.
+    if len(set(columns[first])) < len(columns[first]) and (
+        first in notes or UNKNOWN not in marks[first]
+    ):
+        first = next((index for index in kept if holds_classes(columns[index])), first)
+    return first, [index for index in kept if index != first]
 
 
 def _header_score(row: Row) -> tuple[int, int]:
@@ -119,10 +131,6 @@ def _marks(row: Row) -> int:
 
 def _is_class_header(row: Row) -> bool:
     return row.cells[0].casefold() in CLASS_HEADERS and row.filled > 1
-
-
-def _is_notes(name: str, cells: list[str]) -> bool:
-    return bool(_NOTES.fullmatch(name)) and set(map(mark_of, cells)) <= {BLANK, UNKNOWN}
 
 
 def _cells(grid: Grid) -> list[list[object]]:

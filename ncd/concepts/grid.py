@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -50,9 +51,10 @@ class Places(NamedTuple):
     column: Callable[[int], str] = lambda index: f"column {index + 1}"
 
 
-def mark_of(cell: object) -> int:
+@lru_cache(maxsize=1024)
+def mark_of(cell: str) -> int:
     """Say what one cell spells."""
-    text = unicodedata.normalize("NFKC", str(cell)).strip().casefold().translate(_DASHES)
+    text = unicodedata.normalize("NFKC", cell).strip().casefold().translate(_DASHES)
     if number := _NUMBER.fullmatch(text):
         text = number[1] or number[2]
     elif _CONTOUR.fullmatch(text) and len(set(text) - set(", ")) > 1:

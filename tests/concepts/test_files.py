@@ -58,6 +58,7 @@ def read(tmp_path):
         CLEAN.replace(",", ";").replace("+", "1,0").replace("-", "0,0"),
         CLEAN.replace("-", "−").replace(",,", ",0,"),
         CLEAN.replace("-", "-1").replace("+", "1"),
+        "Notes,stop,v:nasal,phone\nas in bon,-,+,õ\n,-,-,NA\n,+,,007\n,-,,no\n",
         "stop,phone,v:nasal,Notes\n-,õ,+,as in bon\n-,NA,-,\n+,007,,\n-,no,,\n",
     ],
 )
