@@ -142,7 +142,7 @@ def _grid(document: Any, absent: str | None) -> Grid:
         raise NcdError(f"The file holds no table. {_SHAPES}")
     if isinstance(document, list):
         return _marks_grid(*_split_records(document), absent)
-    rows = [{} if row == "" else row for row in document.values()]  # YAML's empty value
+    rows: list[Any] = [{} if row == "" else row for row in document.values()]  # empty in YAML
     if all(map(_is_row, rows)):
         if all(":" in name for name in document) and not any(":" in key for key in chain(*rows)):
             raise NcdError(f"The outer keys look like concepts, not classes. {_SHAPES}")

@@ -61,7 +61,7 @@ def write_grid(grid: Grid, path: Path, overwrite: bool) -> None:
 
 def _has_marks(rows: list[Row]) -> bool:
     """Tell a concept table, even a faulty one, from a sheet of notes."""
-    return any(_marks(row) or _is_class_header(row) for row in rows[: 2 * HEADER_ROWS])
+    return any(map(_marks, rows[: 2 * HEADER_ROWS])) or any(map(_is_class_header, rows[:1]))
 
 
 def _rows_grid(rows: list[Row], absent: str | None) -> Grid:
@@ -107,9 +107,8 @@ def _roles(header: Row, columns: dict[int, list[str]]) -> tuple[int, list[int]]:
     kept = [index for index in columns if index not in notes]
     first = min(columns)
     # The classes come first, unless that column repeats itself and holds marks or notes.
-    if len(set(columns[first])) < len(columns[first]) and (
-        first in notes or UNKNOWN not in marks[first]
-    ):
+    repeats = len(set(columns[first])) < len(columns[first])
+    if repeats and (first in notes or UNKNOWN not in marks[first]):
         first = next((index for index in kept if holds_classes(columns[index])), first)
     return first, [index for index in kept if index != first]
 

@@ -66,7 +66,7 @@ def holds_classes(cells: Sequence[object]) -> bool:
     """Tell a column of class names from one of marks, even with a mistyped mark among them."""
     distinct = set(map(str, cells))
     names = sum(mark_of(cell) == UNKNOWN for cell in distinct)
-    return len(distinct) == len(cells) and 2 * names >= len(cells)
+    return len(distinct) == len(cells) and 2 * names >= len(cells) > 0
 
 
 def concept_name(value: object) -> str:
@@ -117,7 +117,7 @@ def from_cells(
             "-, 0, no or false for absent; nothing or NA for not applicable."
         )
     if absent is None and (rivals := _rivals_for_absent(marks)):
-        a, b = (_SPELLINGS[marks.flat[found.argmax()]][0] for found in rivals)
+        a, b = (_SPELLINGS[int(marks[found][0])][0] for found in rivals)
         raise NcdError(
             f"The table is ambiguous: it has {first(rivals[0])} and {first(rivals[1])}, and one "
             f'of them may mean "not applicable". Say which means absent: read the table with '

@@ -39,6 +39,9 @@ def _read(data: bytes, only: str | None, is_table: Callable[[list[Row]], bool]) 
     reader.read()
     if only is not None and only not in reader.wb.sheetnames:
         raise unknown("sheet", only, reader.wb.sheetnames)
+    parts = {sheet.name: link.target for sheet, link in reader.parser.find_sheets()}
+    sizes = (reader.archive.getinfo(part).file_size for part in parts.values())
+    check_limit(sum(sizes), MAX_XLSX_BYTES, "bytes unpacked")  # sheets can share one part
     visible = [each.title for each in reader.wb.worksheets if each.sheet_state == "visible"]
     sheets = dict(_sheet_rows(reader.wb, [only] if only else visible))
     filled = [name for name, rows in sheets.items() if rows]
@@ -52,7 +55,6 @@ def _read(data: bytes, only: str | None, is_table: Callable[[list[Row]], bool]) 
     # openpyxl reports that request even where the file does not make it.
     book = ElementTree.fromstring(reader.archive.read(reader.parser.workbook_part_name))
     stale = any(c.get("fullCalcOnLoad") in ("1", "true") for c in book.iterfind("{*}calcPr"))
-    parts = {sheet.name: link.target for sheet, link in reader.parser.find_sheets()}
     with reader.archive.open(parts[tables[0]]) as xml:
         _fill_merged(sheets[tables[0]], _merged_ranges(xml, stale))
     return sheets[tables[0]]

@@ -164,6 +164,7 @@ def test_documents_past_the_limits_are_refused(read):
 def test_a_workbooks_table_is_found_beside_its_notes(tmp_path):
     book = openpyxl.Workbook()
     book.active.append(["Read me", "Fill in the next sheet"])
+    book.active.append(["Class", "The digit"])
     sheet = book.create_sheet("traits")
     for row in (["Digits"], [], ["digit", "loop"], [0, True], [1.0, False], [8, 1]):
         sheet.append(row)

@@ -155,3 +155,9 @@ def test_the_twin_that_sorts_first_gets_the_detectors_as_the_warning_says(acts):
     with pytest.warns(NcdWarning, match="sorts first gets the detectors"):
         table = Concepts.from_sets({"z": range(4), "a": range(4)}, range(8))
     assert ncd.dissect(acts, table).detectors["concept"].tolist() == ["a"]
+
+
+def test_an_empty_first_column_is_not_taken_for_the_classes():
+    with pytest.warns(NcdWarning, match="not be scored: 'blank'"):
+        table = Concepts.from_frame(pd.DataFrame({"blank": NAN, "x": [1, 0]}))
+    assert table.classes == ("0", "1")
