@@ -57,3 +57,11 @@ def detectors(scores, threshold=0.25):
 
 def dice(a, b):
     return 2 * len(a & b) / (len(a) + len(b)) if a or b else np.nan
+
+
+def excess(scores, threshold=0.25):
+    """Per concept, the summed squared excess of the neurons whose top concept it is."""
+    sums = np.zeros(scores.shape[1])
+    for unit, concept, _ in detectors(scores, threshold):
+        sums[concept] += (abs(scores[unit, concept]) - threshold) ** 2
+    return sums

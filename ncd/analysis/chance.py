@@ -1,136 +1,211 @@
-"""Detector counts beside what random concepts get, and thresholds calibrated on those."""
+"""Draws random concepts for each family, and scores every neuron for them."""
 
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
-from itertools import product
+import threading
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from ncd.analysis.detectors import ratio
-from ncd.analysis.permutations import RandomTables
-from ncd.analysis.scores import Scoring
+from ncd.analysis.independence import Units
+from ncd.analysis.subsets import Piece, Subset, Subsets, stored_pieces
+from ncd.core import plugins
+from ncd.core.errors import NcdError
 from ncd.core.progress import progress_bar
+from ncd.core.specs import describe
 from ncd.core.threads import cores, one_blas_thread
-
-BAND = (0.025, 0.975)
-_MEASURES = ("chance", "chance_low", "chance_high", "p_value")
-# A wider layer's threshold is chosen among this many of its scores.
-_CANDIDATES = 4096
-_GRID = np.unique(
-    np.r_[np.linspace(0, 1, 1001), np.geomspace(1e-8, 0.05, 500), np.geomspace(1, 1e6, 400)]
-)
-# How many families' random tables are in memory at once.
-FAMILIES_AT_ONCE = 4
+from ncd.method.detectors import top_scores
+from ncd.method.nulls import Design, Draws, Null, default_null
+from ncd.method.scores import Arrays
+from ncd.method.scoring import SCORES_AT_ONCE, Scoring, Traits
 
 
-class _Calibration(NamedTuple):
-    threshold: float
-    best_fdr: float
-    best_threshold: float
-    # The threshold that each table would get, were it the real one.
-    per_table: np.ndarray
+@dataclass(frozen=True, eq=False)
+class FamilyTest:
+    """One family's random concepts, lined up with a profile.
+
+    Attributes:
+        family: Its number among the families.
+        concepts: The concepts that are tested, as numbers among all concepts.
+        classes: The classes that take part, as numbers in the profile.
+        table: Those classes × those concepts.
+        draws: Rows of `table`, for samples of the activations.
+    """
+
+    family: int
+    concepts: np.ndarray
+    classes: np.ndarray
+    table: np.ndarray
+    draws: Draws
 
 
-def evidence(
+class Tops(NamedTuple):
+    """Each neuron's top concept and its absolute score, as `draw × neuron`, for some of each."""
+
+    layer: int
+    neurons: slice
+    draws: slice
+    concepts: np.ndarray
+    sizes: np.ndarray
+
+
+def resolve_null(null: Any) -> Null:
+    """The null behind a name or an object; for None, the default."""
+    found: Null = default_null if null is None else plugins.resolve("nulls", null)
+    if not callable(found):
+        raise NcdError(f"A null is a name or a callable, not {null!r}.")
+    return found
+
+
+def family_tests(
+    traits: Traits,
+    usable: np.ndarray,
+    codes: np.ndarray,
+    units: Units,
+    null: Any,
+    draws: int,
+    seed: int,
+) -> Iterator[FamilyTest]:
+    """Ask the null for the draws of each family that has a concept with two sides."""
+    for number, (family, run) in enumerate(traits.families.runs.items()):
+        classes, scored = traits.in_play(usable, run)
+        if not len(scored):
+            continue
+        scored = scored[_unhidden(traits.cells[np.ix_(classes, run.start + scored)])]
+        rows = np.full(len(usable), -1, np.int16)
+        rows[classes] = np.arange(len(classes))
+        labels = rows[codes[units.samples]]
+        own, table = labels >= 0, traits.cells[np.ix_(classes, run.start + scored)]
+        names = tuple(traits.classes[index] for index in classes)
+        design = Design(table, names, labels[own], units.numbers[own], units.name, seed)
+        # A family's draws do not depend on which other families the table has.
+        random = np.random.default_rng([seed, zlib.crc32(family.encode())])
+        drawn = checked_draws(resolve_null(null)(design, draws, random), design, null)
+        taking_part = np.bincount(design.labels[drawn.samples], minlength=len(classes)) > 0
+        dealt = drawn.rows if drawn.per_sample else drawn.rows[:, taking_part]
+        dealt = (np.cumsum(taking_part, dtype=np.int16) - 1)[dealt]
+        drawn = replace(drawn, samples=units.samples[own][drawn.samples], rows=dealt)
+        yield FamilyTest(
+            number, run.start + scored, classes[taking_part], table[taking_part], drawn
+        )
+
+
+def _unhidden(table: np.ndarray) -> np.ndarray:
+    """The concepts that split the classes unlike any earlier one, which would take their neurons."""
+    signs = np.nan_to_num(2 * table - 1).astype(np.int8)
+    signs *= signs[np.abs(signs).argmax(axis=0), np.arange(signs.shape[1])]
+    return np.sort(np.unique(signs, axis=1, return_index=True)[1])
+
+
+def checked_draws(drawn: Draws, design: Design, null: Any) -> Draws:
+    """Refuse draws that break the contract of the `ncd.nulls` seam."""
+
+    def require(holds: Any, fault: str) -> None:
+        if not holds:
+            raise NcdError(f"The null {describe(null or default_null)} must {fault}.")
+
+    require(isinstance(drawn, Draws), "return ncd.Draws")
+    rows, labels = np.asarray(drawn.rows), design.labels[drawn.samples]
+    real = labels if drawn.per_sample else np.arange(len(design.table))
+    require(rows.ndim == 2 and np.array_equal(rows[0], real), "give the real rows as draw 0")
+    taking_part = np.bincount(labels, minlength=len(design.table)) > 0
+    dealt = rows if drawn.per_sample else rows[:, taking_part]
+    require(0 <= dealt.min() <= dealt.max() < len(design.table), "deal rows of the table")
+    used = np.zeros((len(rows), len(design.table)), bool)
+    np.put_along_axis(used, dealt, True, axis=1)
+    require(not used[:, ~taking_part].any(), "deal only the rows of classes that have samples")
+    require(not drawn.per_sample or used[:, taking_part].all(), "leave no class without samples")
+    sides = np.hstack([design.table == 1, design.table == 0]).astype(np.float32)
+    require((used @ sides).all(), "keep both sides of every concept in every draw")
+    return replace(drawn, samples=np.asarray(drawn.samples), rows=rows)
+
+
+def sweep(
+    tests: Sequence[FamilyTest],
     scoring: Scoring,
-    scores: np.ndarray,
-    layers: Mapping[str, slice],
-    settings: Mapping[str, Any],
-) -> xr.Dataset:
-    """The thresholds, chance levels and p-values of a dissection. `scores` is neuron × concept."""
-    families = list(scoring.families)
+    profile: xr.Dataset,
+    subsets: Subsets | None,
+    visit: Callable[[FamilyTest, Tops], None],
+) -> None:
+    """Score every neuron for every draw of some tests. `visit` is called by one thread at a time.
 
-    def test(cell: tuple[RandomTables, slice]) -> dict[str, Any]:
-        tables, neurons = cell
-        return _test(tables, neurons, scores[neurons, tables.concepts], settings)
+    Without `subsets`, the profile's own statistics serve for every test.
+    """
+    turn, stop = threading.Lock(), threading.Event()
+    total = profile.sizes["neuron"] * sum(len(test.draws.rows) for test in tests)
 
-    results, facts = [], []
-    # A calibration holds counts for every table and threshold, so those take turns.
+    def show(test: FamilyTest, piece: Piece, first: int, scores: np.ndarray) -> None:
+        draws = slice(first, first + len(scores))
+        tops = Tops(piece.layer, piece.neurons, draws, *top_scores(scores))
+        with turn:
+            visit(test, tops)
+            bar.update(tops.sizes.size)
+
+    def score_tables(test: FamilyTest, piece: Piece, statistics: Arrays) -> None:
+        tables = scoring.of_random_tables(statistics, test.classes, test.table, test.draws.rows)
+        for first, scores in tables:
+            if stop.is_set():
+                return
+            show(test, piece, first, scores)
+
     with (
         one_blas_thread(),
-        ThreadPoolExecutor(1 if settings["fdr"] else cores(), "ncd-chance") as pool,
-        progress_bar("Testing against chance", len(families) * len(layers), "tests") as bar,
+        progress_bar("Testing against chance", total, "scores") as bar,
+        ThreadPoolExecutor(cores(), "ncd-chance") as pool,
     ):
-        for first in range(0, len(families), FAMILIES_AT_ONCE):
-            tested = [
-                RandomTables(scoring, family, settings["permutations"], settings["seed"])
-                for family in families[first : first + FAMILIES_AT_ONCE]
-            ]
-            outcomes = pool.map(test, product(tested, layers.values()))
-            facts += [(len(tables), tables.exact, tables.smallest_p) for tables in tested]
-            for result in outcomes:
-                results.append(result)
-                bar.update()
-    variables: dict[str, Any] = {}
-    for name in results[0]:
-        rows = [
-            np.hstack([each[name] for each in results[row :: len(layers)]])
-            for row in range(len(layers))
-        ]
-        variables[name] = (("layer", "concept" if name.startswith("concept_") else "family"), rows)
-    for name, values in zip(
-        ("tables", "exact", "smallest_p"), zip(*facts, strict=True), strict=True
-    ):
-        variables[name] = ("family", list(values))
-    labels = {"layer": layers, "family": families, "concept": scoring.names}
-    return xr.Dataset(
-        variables, {dim: np.array(list(each), object) for dim, each in labels.items()}
-    )
+        pending: deque[Future[None]] = deque()
+        try:
+            by_class = [test for test in tests if not test.draws.per_sample]
+            for test, piece, statistics in _class_statistics(by_class, profile, subsets):
+                pending.append(pool.submit(score_tables, test, piece, statistics))
+                if len(pending) > cores():
+                    pending.popleft().result()
+            for job in pending:
+                job.result()
+        finally:
+            stop.set()  # or Ctrl-C would wait for the threads
+        for test in tests:
+            if test.draws.per_sample and subsets:
+                for pieces in _dealt_statistics(test, subsets):
+                    own = [piece.statistics[0] for piece in pieces]
+                    show(
+                        test,
+                        pieces[0],
+                        pieces[0].draw,
+                        scoring.of_table(own, test.classes, test.table),
+                    )
 
 
-def _test(
-    tables: RandomTables, neurons: slice, scores: np.ndarray, settings: Mapping[str, Any]
-) -> dict[str, Any]:
-    """The evidence for one layer and family."""
-    result = {"threshold": settings["threshold"]}
-    if fdr := settings["fdr"]:
-        result = _calibrate(tables, neurons, scores[:, tables.scored], fdr)._asdict()
-    own_thresholds = result.pop("per_table", None)
-    for name in _MEASURES:
-        result |= {name: np.nan, f"concept_{name}": np.full(scores.shape[1], np.nan)}
-    if len(tables.scored) and settings["permutations"]:
-        counts = tables.by_concept(neurons, result["threshold"])
-        # A threshold fitted to the real table would flatter it. For the p-value, every table
-        # has its own, chosen by one rule from one grid.
-        rivals = counts if own_thresholds is None else tables.by_concept(neurons, own_thresholds)
-        result |= beside_chance(counts.sum(axis=1), rivals.sum(axis=1), tables.exact)
-        for name, values in beside_chance(counts, rivals, tables.exact).items():
-            result[f"concept_{name}"][tables.scored] = values
-    return result
+def _dealt_statistics(test: FamilyTest, subsets: Subsets) -> Iterator[list[Piece]]:
+    """Reduce the samples again under each draw's labels. Yields runs of draws of some neurons."""
+    classes = test.classes.astype(np.int16)
+    dealt = ([Subset(test.draws.samples, classes[rows])] for rows in test.draws.rows)
+    for neurons, pieces in groupby(subsets.reduce(dealt), lambda piece: piece.neurons):
+        step = max(1, SCORES_AT_ONCE // (test.table.shape[1] * (neurons.stop - neurons.start)))
+        while some := list(islice(pieces, step)):
+            yield some
 
 
-def beside_chance(counts: np.ndarray, rivals: np.ndarray, exact: bool = False) -> dict[str, Any]:
-    """Summarise counts whose first row is the real one. `rivals` are ranked for the p-value."""
-    random = counts if exact else counts[1:]
-    low, high = np.quantile(random, BAND, axis=0)
-    p_value = (rivals >= rivals[0]).mean(axis=0)
-    return dict(zip(_MEASURES, (random.mean(axis=0), low, high, p_value), strict=True))
-
-
-def _calibrate(
-    tables: RandomTables, neurons: slice, scores: np.ndarray, fdr: float
-) -> _Calibration:
-    """The lowest threshold at which chance explains at most `fdr` of the detectors."""
-    from ncd.reduce.kernels.choice import TIE
-
-    # Beside a fixed grid, try just below each real score: there chance gets the least for that set.
-    tops = np.unique(np.nanmax(np.abs(scores), axis=1, initial=0)) - 4 * TIE
-    tops = tops[tops > 0]
-    if len(tops) > _CANDIDATES:
-        tops = tops[np.unique(len(tops) - np.geomspace(1, len(tops), _CANDIDATES).astype(int))]
-    if not len(tops):
-        return _Calibration(np.inf, np.nan, np.nan, np.full(len(tables), np.inf))
-    thresholds = np.union1d(tops, _GRID)
-    counts = tables.by_threshold(neurons, thresholds)
-    expected = counts.mean(axis=0)
-
-    rates = ratio(expected, counts[0])
-    best = int(np.nanargmin(rates))
-    threshold = thresholds[np.argmax(rates <= fdr)] if rates[best] <= fdr else np.inf
-
-    shared = np.searchsorted(thresholds, _GRID)
-    passes = (expected[shared] <= fdr * counts[:, shared]) & (counts[:, shared] > 0)
-    per_table = np.where(passes.any(axis=1), _GRID[passes.argmax(axis=1)], np.inf)
-    return _Calibration(threshold, rates[best], thresholds[best], per_table)
+def _class_statistics(
+    tests: list[FamilyTest], profile: xr.Dataset, subsets: Subsets | None
+) -> Iterator[tuple[FamilyTest, Piece, Arrays]]:
+    """Each test's statistics: the profile's if it uses all samples, and else new ones."""
+    counts, fresh = profile["counts"].values, []
+    for test in tests:
+        whole = len(test.draws.samples) == counts[test.classes].sum()
+        if subsets is None or (whole and subsets.is_stored):
+            yield from ((test, piece, piece.statistics[0]) for piece in stored_pieces(profile))
+        else:
+            fresh.append(test)
+    if fresh and subsets:
+        keys = [test.draws.samples.tobytes() for test in fresh]
+        distinct = dict(zip(keys, fresh, strict=True))
+        places = [list(distinct).index(key) for key in keys]
+        for piece in subsets.reduce([[subsets.of(t.draws.samples) for t in distinct.values()]]):
+            for test, place in zip(fresh, places, strict=True):
+                yield test, piece, piece.statistics[place]

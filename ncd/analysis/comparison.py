@@ -7,14 +7,18 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ncd.analysis.dissection import Dissection
-from ncd.analysis.healthy import healthy_band
-from ncd.analysis.overlap import DIMS, SIGNS, Overlap
-from ncd.analysis.parts import Parts, groups_of
+from ncd.analysis.belonging import Allow
+from ncd.analysis.dissection import Dissection, require_dissection
+from ncd.analysis.healthy import HealthyBand
+from ncd.analysis.independence import groups_of
+from ncd.analysis.kept import DIMS, Kept
+from ncd.analysis.reference import Reference
+from ncd.analysis.subsets import stored_statistics
 from ncd.core import budget
-from ncd.core.checks import whole_number
-from ncd.core.errors import NcdWarning, listing
-from ncd.core.progress import progress_bar
+from ncd.core.checks import MAX_DRAWS, whole_number
+from ncd.core.errors import LimitError, NcdError, NcdWarning, listing
+from ncd.method.bands import FEWEST
+from ncd.method.scores import compares_medians
 from ncd.store.activations import Activations
 
 
@@ -24,8 +28,10 @@ def compare(
     by: str | None = None,
     *,
     reference: Activations | None = None,
+    stand_ins: str | None = None,
     draws: int = 100,
     seed: int = 0,
+    allow: Allow = (),
     executor: Executor | None = None,
 ) -> xr.Dataset:
     """Compare groups of samples with a dissection, in one pass however many groups there are.
@@ -35,63 +41,95 @@ def compare(
 
     Args:
         dissection: The reference.
-        acts: The same layers of the same model, on other inputs.
+        acts: The same layers of the same model, on other inputs. They get the dissection's
+            `relabel`.
         by: The group to split by, such as `"speaker"`. By default there is one, named `"all"`.
         reference: The activations that were dissected. With them, the result gains the band that
-            healthy samples of each group's size and class counts get.
-        draws: How many healthy samples make the band.
-        seed: Seeds those samples.
+            healthy stand-ins for each group get.
+        stand_ins: The units of the reference that stand-ins are made of. By default they are its
+            groups of `by`, if it has that column, and else the dissection's independent units.
+        draws: How many stand-ins make the band. At least 39 are used.
+        seed: Seeds the stand-ins.
+        allow: `"weights"`, `"views"` or both, to accept activations that differ so from the
+            dissected ones, as a fine-tuned model's do. `attrs["allowed"]` records it.
         executor: Runs the blocks of units. By default, a thread per core.
 
     Returns:
         `dice` and `concept_dice (group, layer, family)`, with `dice_chance` and
         `concept_dice_chance` for random sets of the sizes `detectors` and `reference_detectors`;
         `anps` and `anps_uncapped (group, concept, sign)`; `anps_global` and
-        `anps_global_uncapped (group, family)`; `counts (group, label)` and `samples (group)`.
+        `anps_global_uncapped (group, family)`; `counts (group, label)`, and `samples` and
+        `extreme_samples (group)`, which count those that were used and left out.
+
         With `reference`, each of `dice`, `concept_dice`, `anps` and `anps_global` also comes as
-        `_healthy` (the median), `_healthy_low` and `_healthy_high` (the 95% band).
+        `_healthy` (the median), `_healthy_low` and `_healthy_high` (the 95% band). Where there can
+        be no band they are NaN, and `attrs["no_band"]` says why.
+
+    Example:
+        >>> simulation = ncd.testing.simulate()
+        >>> found = ncd.dissect(simulation.acts, simulation.concepts)
+        >>> ncd.compare(found, simulation.acts, by="group")["dice"].mean().item()
+        1.0
     """
-    parts = Parts(dissection, acts, executor, medians=True)
-    healthy = None if reference is None else Parts(dissection, reference, executor, medians=True)
-    settings: dict[str, Any] = {"by": by or ""}
-    if healthy:
-        healthy.require_reference()
-        settings |= {
-            "draws": whole_number("draws", draws, 2),
-            "seed": whole_number("seed", seed, 0),
-        }
-    if by is None:
-        index, names = np.zeros(len(acts), np.int8), np.array(["all"], object)
-    else:
+    require_dissection(dissection)
+    # Format 1 kept no means beside the AUROC.
+    by_means = "means" in dissection.profile and not compares_medians(dissection._scoring.score)
+    centre, extras = ("means", ["median", "moments"]) if by_means else ("medians", ["median"])
+    others = Reference(dissection, acts, executor, allow=allow, extras=extras)
+    draws = max(whole_number("draws", draws, 2, MAX_DRAWS), FEWEST)
+    seed, acts = whole_number("seed", seed, 0), others.acts
+    if reference is None and stand_ins is not None:
+        raise NcdError("`stand_ins` are taken from `reference`. Pass that too.")
+    healthy = reference and Reference.dissected(dissection, reference, executor, extras=extras)
+    index, names = np.zeros(len(acts), int), np.array(["all"], object)
+    if by is not None:
         index, names = groups_of(acts, by)
-    scoring = parts.scoring
-    per_group = 32 * len(scoring.names) * (2 * len(dissection.layers) + len(parts.labels))
-    if healthy:
-        per_group += (
-            32 * draws * (len(scoring.names) + len(dissection.layers) * len(scoring.families))
-        )
-    budget.require(
-        len(names) * per_group, f"Comparing {len(names):,} groups", "compare fewer at a time"
-    )
-    if strangers := [c for c in parts.unknown if (acts.codes == acts.classes.index(c)).any()]:
-        message = f"The reference lacks these classes, so they are left out: {listing(strangers)}."
+    _check_memory(dissection, len(names), draws if healthy else 0)
+    codes = others.subsets.codes
+    if len(strangers := np.unique(acts.codes[codes < 0])):
+        lacking = listing(acts.classes[code] for code in strangers)
+        message = f"The reference lacks these classes, so they are left out: {lacking}."
         warnings.warn(message, NcdWarning, stacklevel=2)
 
-    counts, slabs = parts.reduce(index, len(names))
-    overlap = Overlap(parts, counts, slice(0, len(names)), parts.usable(counts))
-    with progress_bar("Comparing", dissection.profile.sizes["neuron"], "neurons") as bar:
-        for slab in slabs:
-            overlap.add(slab, scoring.of_neurons(parts.neurons(slab)))
-            bar.update(slab.units.stop - slab.units.start)
-    variables: dict[str, Any] = {name: (DIMS[name], v) for name, v in overlap.measures().items()}
+    ordinary = others.ordinary(index)
+    order = np.flatnonzero(ordinary)[np.argsort(index[ordinary], kind="stable")]
+    edges = np.searchsorted(index[order], np.arange(1, len(names)))
+    groups = [others.subsets.of(samples) for samples in np.split(order, edges)]
+    counts = np.array([np.bincount(g.labels, minlength=len(others.usable)) for g in groups])
+    usable = others.usable_in(counts)
+    if not others.subsets.is_stored and (usable != others.usable).any():
+        raise LimitError(
+            "Some groups lack classes, so the reference must be scored again without them, and "
+            f"the statistics of {dissection.settings['method']} were too large to keep. Dissect "
+            'with a larger memory budget, or with method="pearson".'
+        )
+    kept = Kept(others, usable, centre)
+    for piece in others.pieces("Comparing", [groups], 1):
+        theirs = stored_statistics(dissection.profile, piece.neurons)
+        kept.add(piece, theirs, others.detectors.of_neurons(piece.neurons), others.usable)
+
+    variables: dict[str, Any] = {name: (DIMS[name], v) for name, v in kept.measures().items()}
     variables["counts"] = (("group", "label"), counts)
     variables["samples"] = ("group", counts.sum(axis=1))
+    variables["extreme_samples"] = ("group", np.bincount(index[~ordinary], minlength=len(names)))
+    settings = {"by": by or "", **others.record}
     if healthy:
-        variables |= healthy_band(healthy, counts * overlap.usable, draws, seed)
+        band = HealthyBand(healthy, acts, groups, usable, centre)
+        own, facts = band.draw(by, stand_ins, draws, seed)
+        variables, settings = variables | own, settings | facts
+        if facts["no_band"]:
+            warnings.warn(facts["no_band"], NcdWarning, stacklevel=2)
     coordinates = {
-        "group": names,
-        "sign": list(SIGNS),
+        "group": ("group", names, {"by": by or ""}),
+        "sign": [1, -1],
         "label": dissection.profile["label"],
         **{dim: dissection.evidence[dim] for dim in ("layer", "family", "concept")},
     }
     return xr.Dataset(variables, coordinates, settings)
+
+
+def _check_memory(found: Dissection, groups: int, draws: int) -> None:
+    layers, families, concepts = (found.evidence.sizes[d] for d in ("layer", "family", "concept"))
+    per_group = 32 * concepts * (2 * layers + found.profile.sizes["label"])
+    per_group += 32 * draws * (concepts + layers * families)
+    budget.require(groups * per_group, f"Comparing {groups:,} groups", "compare fewer at a time")

@@ -1,4 +1,4 @@
-"""The shuffled-label control, and the table in which controls are reported."""
+"""Controls: the detectors that shuffled labels give, and those of another model's activations."""
 
 from concurrent.futures import Executor
 from typing import Any
@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ncd.analysis.chance import beside_chance
-from ncd.analysis.detectors import choices
+from ncd.analysis.chance import family_tests
 from ncd.analysis.dissection import Dissection
-from ncd.analysis.parts import Parts
-from ncd.core.checks import whole_number
-from ncd.core.progress import progress_bar
+from ncd.analysis.evidence import ChanceTest, bytes_needed
+from ncd.analysis.independence import Units
+from ncd.analysis.reference import Reference, as_dissected
+from ncd.core import budget
+from ncd.core.checks import MAX_DRAWS, whole_number
+from ncd.core.errors import NcdError
 from ncd.store.activations import Activations
 
 
@@ -23,44 +25,55 @@ def shuffled_control(
     seed: int = 0,
     executor: Executor | None = None,
 ) -> pd.DataFrame:
-    """Count the detectors that sampling noise alone gives, by shuffling the samples' labels.
+    """Count the detectors that sampling noise alone gives, by dealing labels to other units.
 
-    Class sizes, scales and thresholds stay as in the dissection, so rare classes stay rare.
+    This is the null `"units"`, with the dissection's independent unit, scales and thresholds.
 
     Returns:
         Per `layer` and `family`: the real `detectors`, the mean `control` count, its 95% band
-        from `control_low` to `control_high`, and the `p_value` of the real count.
+        from `control_low` to `control_high`, and `p_value` and `p_adjusted` as in `summary()`.
     """
-    parts = Parts(dissection, acts, executor)
-    parts.require_reference()
-    repeats, seed = whole_number("repeats", repeats, 1), whole_number("seed", seed, 0)
-    random, everyone = np.random.default_rng(seed), np.arange(len(acts))
-    draws = ([(everyone, random.permutation(parts.codes))] for _ in range(repeats))
-    scoring, layers = parts.scoring, list(dissection.layers)
-    found = np.zeros((repeats, len(layers), len(scoring.families)), int)
-    done = 0
-    with progress_bar("Shuffling labels", repeats, "repeats") as bar:
-        for counts, slabs in parts.reduce_draws(draws):
-            for slab in slabs:
-                for part in range(len(counts)):
-                    scores = scoring.scores(parts.statistics(slab, part, counts), scoring.usable)
-                    chosen = choices(
-                        scores, scoring.families.values(), parts.thresholds[slab.layer]
-                    )
-                    found[done + part, layers.index(slab.layer)] += np.count_nonzero(chosen, axis=1)
-            done += len(counts)
-            bar.update(len(counts))
-    settings = {"control": "shuffled labels", "repeats": repeats, "seed": seed}
-    return control_table(dissection, found.reshape(repeats, -1), settings)
+    reference = Reference.dissected(dissection, acts, executor)
+    repeats, seed = whole_number("repeats", repeats, 1, MAX_DRAWS), whole_number("seed", seed, 0)
+    layers, concepts = len(dissection.layers), dissection.scores.sizes["concept"]
+    budget.require(2 * bytes_needed(layers, concepts, repeats), f"Shuffling {repeats:,} times")
+    scoring, subsets = reference.scoring, reference.subsets
+    units = Units.of(reference.acts, dissection.settings["by"])
+    tests = family_tests(
+        scoring.traits, reference.usable, subsets.codes, units, "units", repeats, seed
+    )
+    thresholds, fdr = reference.rule.thresholds, dissection.settings["fdr"]
+    test = ChanceTest(
+        scoring, dissection.profile, subsets, dissection.scores.values.T, thresholds, fdr
+    )
+    evidence = test.run(tests).table
+    names = ("chance", "chance_low", "chance_high", "p_value", "p_adjusted")
+    columns = {name.replace("chance", "control"): evidence[name].values for name in names}
+    settings = {"control": "shuffled labels", "by": units.name, "repeats": repeats, "seed": seed}
+    return control_table(dissection, columns, settings)
+
+
+def detector_counts(dissection: Dissection, acts: Activations) -> np.ndarray:
+    """Per layer and family, the detectors of another model on the samples that were dissected."""
+    acts = as_dissected(dissection, acts)
+    reference = Reference(dissection, acts, None, allow="weights", own_scale=True)
+    if not reference.has_dissected_counts():
+        raise NcdError(
+            "These batches have other class counts than the dissection, and detector counts "
+            "depend on those. Pass the very samples that were dissected."
+        )
+    counts = np.zeros(reference.rule.thresholds.shape, int)
+    for piece in reference.pieces("Detecting", [[reference.subsets.of()]], 1):
+        found = reference.detect(piece.statistics, reference.usable, piece.layer)[0]
+        counts[piece.layer] += found.families.totals(found.counts())
+    return counts
 
 
 def control_table(
-    dissection: Dissection, found: np.ndarray, settings: dict[str, Any]
+    dissection: Dissection, columns: dict[str, np.ndarray], settings: dict[str, Any]
 ) -> pd.DataFrame:
-    """Set the real counts beside a control's, which are `repeat × row of the summary`."""
-    table = dissection.summary()[["layer", "family", "detectors"]].copy()
-    counts = np.vstack([table["detectors"], found])
-    for name, values in beside_chance(counts, counts).items():
-        table[name.replace("chance", "control")] = values
-    table.attrs = dict(settings.items())
+    """Set the real counts beside a control's `layer × family` columns."""
+    table = dissection.summary()[["layer", "family", "detectors"]]
+    table = table.assign(**{name: values.ravel() for name, values in columns.items()})
+    table.attrs = {**settings, "dissection": dissection.fingerprint}
     return table

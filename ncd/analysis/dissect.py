@@ -3,20 +3,31 @@
 from concurrent.futures import Executor
 from typing import Any
 
+import numpy as np
+import xarray as xr
+
 from ncd._version import __version__
-from ncd.analysis.chance import FAMILIES_AT_ONCE, evidence
-from ncd.analysis.dissection import Dissection, layer_runs
-from ncd.analysis.scores import Scoring, lined_up, resolve_score, score_array
+from ncd.analysis.belonging import fingerprints
+from ncd.analysis.chance import family_tests, resolve_null
+from ncd.analysis.dissection import Dissection
+from ncd.analysis.evidence import ChanceTest, bytes_needed
+from ncd.analysis.independence import Units, check_unit
+from ncd.analysis.steps import score_array, usable_classes
+from ncd.analysis.subsets import Subsets, stored_pieces
 from ncd.concepts import as_concepts
 from ncd.core import budget
-from ncd.core.checks import non_negative, share, whole_number
+from ncd.core.checks import MAX_DRAWS, non_negative, share, whole_number
 from ncd.core.errors import NcdError
-from ncd.core.specs import describe
+from ncd.core.specs import Spec
+from ncd.method.scores import Score, compares_medians, resolve_score
+from ncd.method.scoring import Scoring, Traits
+from ncd.reduce.job import Job
 from ncd.reduce.profile import profile
 from ncd.reduce.reducers import Histogram
 from ncd.store.activations import Activations, require_activations
+from ncd.store.sources import read_cells
 
-MAX_PERMUTATIONS = 100_000
+_PAPERS, _GENERAL = "median_contrast", "pearson"
 _UNASKED_HISTOGRAM_BYTES = 64_000_000
 
 
@@ -24,72 +35,164 @@ def dissect(
     acts: Activations,
     concepts: Any,
     *,
+    by: str | None = None,
     threshold: float = 0.25,
     fdr: float | None = None,
-    method: Any = "median_contrast",
-    scale: Any = "max",
+    method: Any = None,
+    scale: Any = None,
+    null: Any = None,
     min_count: int = 5,
     permutations: int = 999,
     seed: int = 0,
     histograms: bool | None = None,
     executor: Executor | None = None,
 ) -> Dissection:
-    """Find the neurons that detect each concept, and set their number beside chance.
+    """Find the neurons that detect each concept, and test them against chance.
 
     Args:
         acts: The reference activations.
         concepts: `Concepts`, or what it can be read from: a file, a DataFrame, a plugin's name.
+        by: The independent unit, such as `"speaker"`, which tests, controls and bands move whole.
+            By default it is the item, or the coarsest group that fixes a concept.
         threshold: A neuron detects a concept if `abs(score)` exceeds it.
         fdr: Replaces `threshold` with the lowest one, per layer and family, at which random
             concepts get at most this share of the detectors found.
-        method: `"median_contrast"` (the paper's), `"auroc"`, `"pearson"`, or a plugin.
-        scale: `"max"` (the paper's), `"quantile"` (robust to outliers), or a plugin.
+        method: `"median_contrast"` (the paper's), `"pearson"`, `"auroc"`, or a plugin. The default
+            is the paper's, unless a layer goes below 0 or the classes are too small for medians.
+            It is then `"pearson"`.
+        scale: `"max"` (the paper's), `"quantile"`, or a plugin. The default is `"max"`, after
+            leaving out the few samples, if any, that are extreme for most neurons at once.
+        null: How random concepts are made: `"classes"`, `"units"`, or a plugin. The default is
+            `"classes"`, or `"units"` where there are too few classes.
         min_count: Classes with fewer samples are left out, and named in the result.
-        permutations: How many random tables give the chance level. If there are no more than
-            that, all are used. 0 turns the test off.
-        seed: Seeds the random tables.
+        permutations: How many random concepts give the chance level. If no more than that are
+            possible, all are used. 0 turns the test off.
+        seed: Seeds the random concepts, and the samples on which they are scored.
         histograms: Whether the profile keeps histograms. By default, if they take under 64 MB.
         executor: Runs the blocks of units. By default, a thread per core.
+
+    Example:
+        >>> simulation = ncd.testing.simulate()
+        >>> found = ncd.dissect(simulation.acts, simulation.concepts)
+        >>> ncd.dice(found.detectors, simulation.planted)
+        1.0
     """
     require_activations(acts)
-    table, scorer = as_concepts(concepts), resolve_score(method)
-    settings = {
+    table = as_concepts(concepts)
+    traits = Traits.of(table, acts.classes)
+    settings: dict[str, Any] = {
         "threshold": non_negative("threshold", threshold),
         "fdr": None if fdr is None else share("fdr", fdr),
-        "method": describe(method),
-        "scale": describe(scale),
-        "min_count": whole_number("min_count", min_count, 1),
-        "permutations": whole_number("permutations", permutations, 0, MAX_PERMUTATIONS),
+        "min_count": whole_number("min_count", min_count, 1, max(len(acts), 5)),
+        "permutations": whole_number("permutations", permutations, 0, MAX_DRAWS),
         "seed": whole_number("seed", seed, 0),
-        "ncd": __version__,
     }
     if fdr and permutations + 1 < 1 / fdr:
         raise NcdError(f"fdr={fdr} needs at least {round(1 / fdr)} permutations.")
-    lined_up(table, acts.classes)  # a wrong table is refused before the long part
-    neurons = sum(acts.source(layer).units for layer in acts.layers)
-    per_table = (
-        16 * len(table.names) + (16 + 2 * FAMILIES_AT_ONCE) * len(acts.classes) + 80_000 * bool(fdr)
+    check_unit(acts, "item" if by is None else by)
+    resolve_null(null)
+    _check_memory(acts, traits, permutations)
+
+    def profiled(chosen: Any, own: Activations, scale: Any) -> xr.Dataset:
+        reducers = _reducers(resolve_score(chosen), own, histograms)
+        least = settings["min_count"]
+        return profile(own, reducers=reducers, min_count=least, scale=scale, executor=executor)
+
+    chosen = method
+    if method is None and not _medians_apply(acts, traits, min_count):
+        chosen, settings["min_count"] = _GENERAL, 1
+    elif method is None:
+        chosen = _GENERAL if _starts_below_zero(acts) else _PAPERS
+    statistics = profiled(chosen, acts, scale)
+    extreme = acts.rows_of_samples(statistics.attrs["extreme_samples"])
+    acts, used_scale = acts.without(extreme["sample"]), "max" if scale is None else scale
+    if method is None and settings["min_count"] == min_count:
+        # The first rows are only a guess, which saves a second pass.
+        right = _GENERAL if (statistics["low"].values < 0).any() else _PAPERS
+        if right != chosen and _medians_apply(acts, traits, min_count):
+            attributes, chosen = statistics.attrs, right
+            statistics = profiled(chosen, acts, used_scale).assign_attrs(attributes)
+
+    usable = usable_classes(statistics)
+    if not len(traits.in_play(usable)[1]):
+        raise NcdError(
+            f"No concept has a class with at least {settings['min_count']} samples on both of its "
+            "sides. Record more samples, check the class names, or lower `min_count`."
+        )
+    subsets = Subsets(acts, statistics, Job.of(resolve_score(chosen).reducers), executor)
+    scoring = Scoring(chosen, traits, _dims(statistics) | subsets.dims)
+    pieces = stored_pieces(statistics) if subsets.is_stored else subsets.reduce([[subsets.of()]])
+    scores = np.hstack([scoring.scores(piece.statistics[0], usable) for piece in pieces])
+
+    units = Units.coarsest(acts, traits, usable) if by is None else Units.of(acts, by)
+    tests = family_tests(traits, usable, acts.codes, units, null, permutations, seed)
+    shape = (len(acts.layers), len(traits.families.runs))
+    thresholds = None if fdr else np.full(shape, settings["threshold"])
+    test = ChanceTest(scoring, statistics, subsets, scores, thresholds, fdr)
+    evidence = test.run(tests if permutations else ())
+
+    specs = {"method": Spec.of("scores", chosen), "scale": Spec.of("reducers", used_scale)}
+    specs |= {} if null is None else {"null": Spec.of("nulls", null)}
+    settings |= {"null": None} | {name: str(spec) for name, spec in specs.items()}
+    given = {"by": by, "method": method, "scale": scale, "null": null}
+    settings["automatic"] = [name for name, value in given.items() if value is None]
+    settings |= {"by": units.name, "units": len(units.values), "ncd": __version__}
+    settings["uses_scale"] = bool(getattr(scoring.score, "uses_scale", True))
+    return Dissection(
+        profile=statistics,
+        concepts=table,
+        scores=score_array(scores, statistics, traits.families, specs["method"]),
+        evidence=evidence.table,
+        settings=settings,
+        provenance=acts.provenance,
+        plugins=specs,
+        extreme_samples=extreme,
+        _curve=evidence.curve,
+        _fingerprints=fingerprints(acts, units),
+        _objects={"method": chosen, "scale": used_scale},
     )
+
+
+def _dims(statistics: xr.Dataset) -> dict[Any, Any]:
+    return {name: each.dims for name, each in statistics.variables.items()}
+
+
+def _neurons(acts: Activations) -> int:
+    return sum(acts.source(layer).units for layer in acts.layers)
+
+
+def _check_memory(acts: Activations, traits: Traits, permutations: int) -> None:
+    neurons, (classes, concepts) = _neurons(acts), traits.cells.shape
     budget.require(
-        8 * neurons * (len(acts.classes) + 4 * len(table.names)) + permutations * per_table,
-        f"Scoring {neurons:,} neurons in {len(acts.classes):,} classes for "
-        f"{len(table.names):,} concepts",
+        8 * neurons * (classes + 4 * concepts)
+        + 2 * bytes_needed(len(acts.layers), concepts, permutations)
+        + 32 * permutations * classes,
+        f"Scoring {neurons:,} neurons in {classes:,} classes for {concepts:,} concepts",
         "use fewer layers, concepts or permutations",
     )
+
+
+def _medians_apply(acts: Activations, traits: Traits, min_count: int) -> bool:
+    """Whether the classes with `min_count` samples hold half the data, and a concept's sides."""
+    counts = acts.class_counts() * ~np.isnan(traits.cells).all(axis=1)
+    usable = counts >= min_count
+    return 2 * counts[usable].sum() >= counts.sum() and len(traits.in_play(usable)[1]) > 0
+
+
+def _starts_below_zero(acts: Activations) -> bool:
+    rows = acts.source_rows(np.arange(min(len(acts), 16)))
+    sources = map(acts.source, acts.layers)
+    return any((read_cells(s, rows, np.arange(min(s.units, s.tile))) < 0).any() for s in sources)
+
+
+def _reducers(score: Score, acts: Activations, histograms: bool | None) -> list[Any]:
+    """What the profile keeps. A score's statistics that are too large are used as they stream."""
+    neurons, classes = _neurons(acts), len(acts.classes)
     if histograms is None:
         room = min(_UNASKED_HISTOGRAM_BYTES, budget.budget() / 8)
-        histograms = 4 * Histogram.bins * neurons * len(acts.classes) <= room
-    reducers = ["median", "outliers", *["histogram"] * histograms, *scorer.reducers]
-    statistics = profile(
-        acts, reducers=reducers, min_count=min_count, scale=scale, executor=executor
-    )
-    scoring = Scoring(statistics, table, method)
-    if not len(scoring.sides(scoring.usable)[1]):
-        raise NcdError(
-            f"No concept has a class with at least {min_count} samples on both of its sides. "
-            "Record more samples, check the class names, or lower `min_count`."
-        )
-    scores = score_array(statistics, scoring)
-    chance = evidence(scoring, scores.values, layer_runs(statistics), settings)
-    objects = {"method": method, "scale": scale}
-    return Dissection(statistics, table, scores, chance, settings, acts.provenance, objects)
+        histograms = 4 * Histogram.bins * neurons * classes <= room
+    extras = ["median", "outliers", *["histogram"] * histograms]
+    extras += [] if compares_medians(score) else ["moments"]
+    size = sum(array.nbytes for _, array in Job.of(score.reducers).probe(classes).values())
+    fits = size * neurons <= budget.budget() / 2
+    return list(Job.of(score.reducers if fits else (), extras=extras).reducers)

@@ -1,10 +1,8 @@
 """`Dissection`: what `dissect` found."""
 
-import os
-import re
-import warnings
+import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
@@ -12,22 +10,25 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ncd.analysis import display, saved
-from ncd.analysis.chance import beside_chance
-from ncd.analysis.detectors import detect
-from ncd.analysis.notes import notes
-from ncd.analysis.permutations import RandomTables
-from ncd.analysis.scores import Scoring
+import ncd
+from ncd.analysis import display, format1, notes, saved
+from ncd.analysis.belonging import Allow, allowed, model_faults
+from ncd.analysis.embedding import embed
+from ncd.analysis.steps import detector_table, usable_classes
+from ncd.analysis.subsets import stored_statistics
 from ncd.concepts import Concepts
-from ncd.core import budget
-from ncd.core.errors import NcdError, NcdWarning, listing
+from ncd.core.checks import as_list, non_negative
+from ncd.core.errors import NcdError
+from ncd.core.files import FilePath
 from ncd.core.provenance import Provenance
-from ncd.core.threads import one_blas_thread
-from ncd.reduce.block import span_of
-from ncd.reduce.profile import representation_vectors
-from ncd.reduce.reducers import QuantileScale
-from ncd.store.activations import Activations, require_activations
-from ncd.store.sources import read_cells
+from ncd.core.specs import Spec
+from ncd.method import curves
+from ncd.method.detectors import DetectorSet, Rule, top_scores
+from ncd.method.scores import resolve_score
+from ncd.method.scoring import Scoring, Traits
+from ncd.reduce.job import Job
+from ncd.reduce.profile import layer_runs, representation_vectors
+from ncd.store.activations import Activations
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,11 +40,15 @@ class Dissection:
         concepts: The concept table.
         scores: As from `ncd.score`.
         evidence: Per `(layer, family)`: `threshold`, `chance`, its 95% band `chance_low` to
-            `chance_high`, and `p_value`. Per `(layer, concept)`: the same, prefixed `concept_`.
-            Per family: the number of `tables` tested, whether they were all (`exact`), and the
-            `smallest_p` that they allow.
-        settings: The arguments of `dissect`, and the version of ncd.
+            `chance_high`, `p_value`, `p_adjusted`, and the real table's count on the `tested`
+            samples. Per `(layer, concept)`: chance and p, prefixed `concept_`. Per family: the
+            `null`, the number of `tables` tested, whether they were all (`exact`), the
+            `smallest_p` that they allow, and the numbers of `test_samples` and `test_classes`.
+        settings: The arguments of `dissect` as they were used, and the version of ncd. `automatic`
+            lists those that ncd chose, and `units` counts the independent units.
         provenance: That of the activations.
+        plugins: The specs of the `"method"`, the `"scale"` and any `"null"` that was passed.
+        extreme_samples: The samples that the default scale left out, as rows of `acts.samples`.
     """
 
     profile: xr.Dataset
@@ -51,18 +56,19 @@ class Dissection:
     scores: xr.DataArray
     evidence: xr.Dataset
     settings: dict[str, Any]
-    provenance: dict[str, Any]
-    # The score and the scale as they were passed. A loaded dissection has only their names.
+    provenance: Provenance
+    plugins: dict[str, Spec]
+    extreme_samples: pd.DataFrame
+    # Chance against the threshold, and checksums of the data. Format 1 kept neither.
+    _curve: xr.Dataset | None
+    _fingerprints: xr.Dataset | None
+    # The score and the scale as they were passed. A loaded dissection has only their specs.
     _objects: dict[str, Any] = field(default_factory=dict)
 
     @property
     def detectors(self) -> pd.DataFrame:
         """A row per detector: `layer, unit, family, concept, sign, score`. A copy."""
-        return self._detectors.copy()
-
-    @cached_property
-    def _detectors(self) -> pd.DataFrame:
-        return detect(self.scores, self.evidence["threshold"])
+        return detector_table(self._detected, self.scores)
 
     @cached_property
     def layers(self) -> dict[str, slice]:
@@ -71,36 +77,67 @@ class Dissection:
 
     @property
     def notes(self) -> list[str]:
-        """What was left out, and what a reader should know, in sentences."""
-        return notes(self)
+        """What was left out or chosen, and what limits the evidence, in sentences."""
+        return list(self._notes)
+
+    @cached_property
+    def _notes(self) -> list[str]:
+        return [
+            *notes.left_out(self.profile, self._traits, self.concepts),
+            *notes.choices(self.profile, self.settings, self.extreme_samples),
+            *notes.on_the_test(self.evidence, self.settings),
+        ]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A checksum of the scores and thresholds. Results made from this dissection carry it."""
+        names = [*self.layers, *self._traits.families.concepts]
+        digest = hashlib.sha256(repr(names).encode())
+        for array in (self.scores, self.evidence["threshold"]):
+            digest.update(np.nan_to_num(array.values).tobytes())
+        return digest.hexdigest()[:16]
 
     def summary(self, by: str = "family") -> pd.DataFrame:
         """Detector counts beside chance, per layer and `"family"` or per layer and `"concept"`.
 
         Returns:
-            `layer, family, detectors, chance, p_value`. By concept, also `concept` and how many
-            detect its `presence` and `absence`. With `fdr`, also each `threshold` (infinite if
-            none reaches the rate), the `best_fdr` in reach and its `best_threshold`.
-            `attrs["notes"]` holds `notes`.
+            `layer, family, detectors, chance, p_value`; `p_adjusted`, which is corrected for all
+            the table's rows; and the `null` that was used. By concept, also `concept`, how many
+            detect its `presence` and `absence`, and its `best_unit` with its `best_score`. With
+            `fdr`, also each family's `threshold` (infinite if none keeps the rate), the `best_fdr`
+            in reach and its `best_threshold`. `attrs["notes"]` holds `notes`.
         """
         if by not in ("family", "concept"):
             raise NcdError(f"`by` is 'family' or 'concept', not {by!r}.")
-        prefix = "concept_" if by == "concept" else ""
-        table = self.evidence[prefix + "chance"].to_series().rename("chance").to_frame()
-        table["p_value"] = self.evidence[prefix + "p_value"].to_series()
-        kinds = {"detectors": self.detectors}
+        families, runs = self._traits.families, self.layers.values()
+        counts = np.array([self._detected.of_neurons(run).counts() for run in runs])
+        nulls = self.evidence["null"].to_series()
+        columns: dict[str, Any] = {"layer": np.array(list(self.layers), object)[:, None]}
+        if by == "family":
+            columns |= {"family": nulls.index.to_numpy(), "detectors": families.totals(counts)}
+        else:
+            columns |= {"family": families.of_concepts, "concept": np.array(families.concepts)}
+            columns |= {"detectors": counts.sum(axis=-1)}
+            columns |= {"presence": counts[..., 0], "absence": counts[..., 1]}
+        for name in ("chance", "p_value", "p_adjusted"):
+            columns[name] = self.evidence[name if by == "family" else f"concept_{name}"].values
+        columns["null"] = nulls[columns["family"]].to_numpy()
         if by == "concept":
-            kinds |= {name: self.detectors.query(f"sign == {sign}") for name, sign in _SIDES}
-        for place, (name, rows) in enumerate(kinds.items()):
-            table.insert(
-                place, name, rows.groupby(["layer", by]).size().reindex(table.index, fill_value=0)
-            )
-        if self.settings["fdr"] and by == "family":
-            for name in ("threshold", "best_fdr", "best_threshold"):
-                table[name] = self.evidence[name].to_series()
-        table = table.reset_index()
+            values = self.scores.values
+            best = np.array([np.abs(values[run]).argmax(axis=0) for run in runs])
+            starts = np.array([[run.start] for run in runs])
+            columns |= {
+                "best_unit": best,
+                "best_score": np.take_along_axis(values, best + starts, 0),
+            }
+        elif self.settings["fdr"]:
+            columns |= {
+                k: self.evidence[k].values for k in ("threshold", "best_fdr", "best_threshold")
+            }
+        flat = (each.ravel() for each in np.broadcast_arrays(*columns.values()))
+        table = pd.DataFrame(dict(zip(columns, flat, strict=True)))
         if by == "concept":
-            table.insert(1, "family", np.tile(self.scores["family"].values, len(self.layers)))
+            table["best_unit"] = table["best_unit"].astype("Int64").mask(table["best_score"].isna())
         table.attrs["notes"] = self.notes
         return table
 
@@ -109,150 +146,110 @@ class Dissection:
 
         Returns:
             `detectors`, `chance`, `chance_low`, `chance_high` and `p_value`, each
-            `(layer, family, threshold)`. By default, 101 thresholds span the scores.
+            `(layer, family, threshold)`. By default, 101 thresholds span the scores. The counts
+            are exact. Chance and p are interpolated between 256 steps, and p is not corrected
+            for the number of thresholds.
         """
         reach = np.linspace(0, float(abs(self.scores).max()) or 1, 101)
-        grid = np.unique(np.array(reach if thresholds is None else thresholds, float))
-        scoring, draws = self.scoring(), self.settings["permutations"] or 99
-        cells = []
-        for family in scoring.families:
-            tables = RandomTables(scoring, family, draws, self.settings["seed"])
-            for neurons in self.layers.values():
-                with one_blas_thread():
-                    counts = tables.by_threshold(neurons, grid)
-                cells.append(
-                    {"detectors": counts[0], **beside_chance(counts, counts, tables.exact)}
-                )
-        dims, shape = ("family", "layer", "threshold"), (-1, len(self.layers), len(grid))
-        curves = {name: (dims, np.reshape([c[name] for c in cells], shape)) for name in cells[0]}
-        labels = {"layer": self.evidence["layer"], "family": self.evidence["family"]}
-        return xr.Dataset(curves, {**labels, "threshold": grid}).transpose("layer", ...)
+        asked = reach if thresholds is None else as_list(thresholds)
+        if not len(grid := np.unique([non_negative("thresholds", each) for each in asked])):
+            raise NcdError("`thresholds` is empty. Give at least one, or None for 101 of them.")
+        curve = self._curve
+        if curve is None:
+            curve = format1.chance_curve(self.profile, self._scoring, self.scores, self.settings)
+        stored, shape = {k: curve[k].values for k in curve}, (*curve["step"].shape, len(grid))
+        found = {"detectors": np.zeros(shape, int)} | {k: np.zeros(shape) for k in curves.MEASURES}
+        for family, concepts in enumerate(self._traits.families.runs.values()):
+            tops = top_scores(self.scores.values.T[None, concepts])[1][0]
+            for layer, neurons in enumerate(self.layers.values()):
+                cell = (layer, family)
+                found["detectors"][cell] = curves.count_above(tops[neurons], grid)
+                step, ended = stored["step"][cell], stored["chance"][cell][-1] == 0
+                for name in curves.MEASURES:
+                    found[name][cell] = curves.read_off(stored[name][cell], step, grid, ended)
+        dims = ("layer", "family", "threshold")
+        labels = {dim: self.evidence[dim] for dim in dims[:2]} | {"threshold": grid}
+        return xr.Dataset({name: (dims, values) for name, values in found.items()}, labels)
 
     def representation_vectors(self) -> xr.DataArray:
         """The paper's vector per neuron, `(neuron, feature)`: its histograms, class after class."""
         return representation_vectors(self.profile)
 
-    def embed(self, acts: Activations) -> xr.DataArray:
+    def embed(self, acts: Activations, *, allow: Allow = ()) -> xr.DataArray:
         """The detectors' activations on the reference's scale, unclipped: `sample × neuron`.
 
-        A neuron that detects a concept in several families appears once.
+        A neuron that detects a concept in several families appears once. `allow` is as for
+        `ncd.compare`.
         """
-        neurons = self.detectors[["layer", "unit"]].drop_duplicates()
-        layers = list(neurons["layer"].unique())
-        self.check_same_model(acts, layers)
-        itemsize = max((acts.source(layer).itemsize for layer in layers), default=4)
-        budget.require(
-            itemsize * len(acts) * (len(neurons) + 192),
-            f"Embedding {len(acts):,} samples in {len(neurons):,} detectors",
-            "embed a selection at a time",
-        )
-        values = np.empty((len(acts), len(neurons)), f"f{itemsize}")
-        rows, scales = acts.source_rows(), self.scales()
-        for layer in layers:
-            source, columns = acts.source(layer), np.flatnonzero(neurons["layer"] == layer)
-            units = neurons["unit"].to_numpy()[columns]
-            for tile in np.unique(units // source.tile):
-                own = units // source.tile == tile
-                raw = read_cells(source, rows, units[own])
-                if not np.isfinite(raw).all():
-                    sample = acts.describe_row(rows[np.isfinite(raw).all(axis=1).argmin()])
-                    raise NcdError(f"Layer {layer!r} is NaN or infinite at {sample}.")
-                low, high = (edge[units[own]] for edge in scales[layer])
-                shifted = raw - low
-                shifted /= span_of(low, high)
-                values[:, columns[own][0] : columns[own][-1] + 1] = shifted
-        labels = {name: ("neuron", neurons[name].to_numpy()) for name in neurons.columns}
-        return xr.DataArray(values, labels, ("sample", "neuron"), "embedding")
+        neurons = np.unique(self._detected.members()[0])
+        layers = {name: self.layers[name] for name in self.profile["layer"].values[neurons]}
+        differences = allowed(model_faults(self.provenance, layers, acts), allow)
+        scales = self.profile[["low", "high"]].isel(neuron=neurons)
+        return embed(acts, scales).assign_attrs(allowed=differences)
 
-    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    def save(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write one file that `ncd.load` reads. `overwrite` replaces a saved dissection only."""
-        datasets = {
-            "profile": self.profile,
-            "scores": self.scores.to_dataset(),
-            "evidence": self.evidence,
-        }
-        facts = {"settings": self.settings, "provenance": dict(self.provenance)}
-        saved.write(path, datasets, self.concepts, facts, overwrite=overwrite)
+        parts = {each.name: getattr(self, each.name) for each in fields(self)}
+        saved.write(path, parts, overwrite=overwrite)
 
-    def report(self, path: str | os.PathLike[str], **options: Any) -> None:
+    def report(self, path: FilePath, **options: Any) -> None:
         """Write one HTML file that works offline. `ncd.report.write_report` lists the options."""
-        from ncd.report import write_report
+        ncd.report.write_report(self, path, **options)
 
-        write_report(self, path, **options)
+    @cached_property
+    def _traits(self) -> Traits:
+        return Traits.of(self.concepts, self.profile["label"].values)
 
-    def plugin(self, setting: str) -> Any:
-        """The `"method"` or the `"scale"`, as a name or as the object that was passed."""
-        name = self.settings[setting]
-        level = re.fullmatch(r"QuantileScale\(quantile=([0-9.]+)\)", name)
-        return self._objects.get(setting, QuantileScale(float(level[1])) if level else name)
+    @cached_property
+    def _rule(self) -> Rule:
+        return Rule(self._traits.families, self.evidence["threshold"].values)
 
-    def scoring(self) -> Scoring:
-        """The score and the concept table, lined up with the profile."""
-        return Scoring(self.profile, self.concepts, self.plugin("method"))
+    @cached_property
+    def _detected(self) -> DetectorSet:
+        return self._rule.detect(self.scores.values.T, self._layer_numbers)
 
-    def scales(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """Each layer's `low` and `high`."""
-        low, high = self.profile["low"].values, self.profile["high"].values
-        return {layer: (low[neurons], high[neurons]) for layer, neurons in self.layers.items()}
+    @property
+    def _layer_numbers(self) -> np.ndarray:
+        return np.cumsum(self.profile["unit"].values == 0) - 1
 
-    def check_same_model(self, acts: Activations, layers: Sequence[str]) -> None:
-        """Refuse activations that lack these layers; warn if another model or view made them."""
-        require_activations(acts)
-        if missing := [layer for layer in layers if layer not in acts.layers]:
-            raise NcdError(f"The activations lack the dissected layers {listing(missing)}.")
-        for layer in layers:
-            units, wanted = (
-                acts.source(layer).units,
-                self.layers[layer].stop - self.layers[layer].start,
+    def _plugin(self, setting: str, seam: str) -> Any:
+        given = self._objects.get(setting)
+        return self.plugins[setting].load(seam) if given is None else given
+
+    @cached_property
+    def _scoring(self) -> Scoring:
+        """The score, which must still give the stored scores: a name can come to mean other code."""
+        method = self._plugin("method", "scores")
+        outputs = Job.of(resolve_score(method).reducers).probe(self.profile.sizes["label"])
+        dims = {name: each.dims for name, each in self.profile.variables.items()}
+        scoring = Scoring(method, self._traits, {k: own for k, (own, _) in outputs.items()} | dims)
+        if outputs.keys() <= dims.keys() or self._curve is None:
+            best = int(np.nan_to_num(np.abs(self.scores.values)).max(axis=1).argmax())
+            some = slice(max(best - 15, 0), best + 1)
+            again = scoring.scores(
+                stored_statistics(self.profile, some), usable_classes(self.profile)
             )
-            if units != wanted:
+            if not np.allclose(again.T, self.scores.values[some], 1e-6, 1e-9, equal_nan=True):
                 raise NcdError(
-                    f"Layer {layer!r} has {units} units here, and {wanted} in the dissection."
+                    f"The score {self.settings['method']!r} here is not the one that made this "
+                    "dissection, as it gives other scores. Dissect again, with your own score."
                 )
-        if acts.provenance.weights and self.provenance.weights:
-            made = [
-                (p["weights"], [p["views"][layer].split(":")[0] for layer in layers])
-                for p in (acts.provenance, self.provenance)
-            ]
-            if made[0] != made[1]:
-                what = "weights" if made[0][0] != made[1][0] else "views"
-                warnings.warn(
-                    f"These activations were recorded with other {what} than the dissection's, "
-                    "so a difference between them need not come from the inputs.",
-                    NcdWarning,
-                    stacklevel=3,
-                )
+        return scoring
 
     def __repr__(self) -> str:
-        return display.as_text(self)
+        return self._shown().as_text()
 
     def _repr_html_(self) -> str:
-        return display.as_html(self)
+        return self._shown().as_html()
+
+    def _shown(self) -> display.Display:
+        return display.Display(self.profile, self.settings, self.summary(), self.summary("concept"))
 
 
-_SIDES = (("presence", 1), ("absence", -1))
-
-
-def load(path: str | os.PathLike[str]) -> Dissection:
+def load(path: FilePath) -> Dissection:
     """Read a dissection that `Dissection.save` wrote. No code in the file is run."""
-    datasets, concepts, facts = saved.read(path)
-    scores = datasets["scores"]["score"].assign_attrs(method=facts["settings"]["method"])
-    return Dissection(
-        datasets["profile"],
-        concepts,
-        scores,
-        datasets["evidence"],
-        facts["settings"],
-        Provenance.from_stored(facts["provenance"]),
-    )
-
-
-def layer_runs(profile: xr.Dataset) -> dict[str, slice]:
-    """For each layer, its run of a profile's neurons."""
-    starts = np.flatnonzero(profile["unit"].values == 0).tolist()
-    stops = [*starts[1:], profile.sizes["neuron"]]
-    names = profile["layer"].values[starts]
-    return {str(name): slice(*run) for name, *run in zip(names, starts, stops, strict=True)}
+    version, parts = saved.read(path)
+    return Dissection(**(format1.upgraded(parts) if version == 1 else parts))
 
 
 def require_dissection(found: object) -> None:

@@ -2,79 +2,115 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
+import pandas as pd
+import xarray as xr
 
+from ncd.analysis.steps import usable_classes
 from ncd.concepts import Concepts
 from ncd.core.errors import listing
+from ncd.method.scoring import Traits
+from ncd.method.significance import LEVEL
 
-if TYPE_CHECKING:
-    from ncd.analysis.dissection import Dissection
-
-LEVEL = 0.05
 _MOST_OF_A_KIND = 12
 
 
-def notes(found: "Dissection") -> list[str]:
-    """What was left out, and what limits the evidence."""
-    profile, settings, evidence = found.profile, found.settings, found.evidence
-    counts = dict(zip(profile["label"].values, profile["counts"].values, strict=True))
-    table = set(found.concepts.classes)
+def left_out(profile: xr.Dataset, traits: Traits, concepts: Concepts) -> Iterator[str]:
+    """The classes, concepts and neurons that play no part."""
+    counts, least = profile["counts"].to_series(), profile.attrs["min_count"]
+    usable, names = usable_classes(profile), np.array(traits.families.concepts, object)
+    classes, scored = traits.in_play(usable)
+    seen = counts.index[counts > 0]
     lists = {
-        f"Classes left out for having fewer than {settings['min_count']} samples": [
-            name for name, count in counts.items() if 0 < count < settings["min_count"]
-        ],
-        "Classes in the concept table but not in the data": sorted(
-            name for name in table if not counts.get(name)
-        ),
-        "Classes in the data but not in the concept table": [
-            name for name, count in counts.items() if count and name not in table
-        ],
-        "Concepts not scored, as one side has no class left": list(
-            found.scores["concept"].values[np.isnan(found.scores.values).all(axis=0)]
-        ),
+        f"Classes left out for having fewer than {least} samples": seen[counts[seen] < least],
+        "Classes in the concept table but not in the data": sorted({*concepts.classes} - {*seen}),
+        "Classes in the data but not in the concept table": seen[~seen.isin(concepts.classes)],
+        "Concepts not scored, as one side has no class left": np.delete(names, scored),
     }
-    said = [f"{title}: {listing(names, 30)}." for title, names in lists.items() if names]
-    said += islice(
-        _twins(found, {k for k, n in counts.items() if n >= settings["min_count"]}), _MOST_OF_A_KIND
-    )
-    if dead := int(profile["dead"].sum()):
-        said.append(f"Dead neurons, which are always 0: {dead:,}.")
-    flagged = int(profile["outlier_scaled"].sum())
-    if flagged and (settings["method"], settings["scale"]) == ("median_contrast", "max"):
-        said.append(
-            f"Neurons whose scale a few outliers set, which shrinks their scores: {flagged:,} "
-            '(profile["outlier_scaled"]). scale="quantile" and method="auroc" resist that.'
+    yield from (f"{title}: {listing(each, 30)}." for title, each in lists.items() if len(each))
+    # Concepts can also become twins through the classes that the data lack.
+    table = Concepts(counts.index[classes], names[scored], traits.cells[np.ix_(classes, scored)])
+    for first, second, kind in islice(table.twins(), _MOST_OF_A_KIND):
+        yield (
+            f"{first!r} and {second!r} are {kind} on these classes, so the detectors of both are "
+            "listed and tested under the first."
         )
-    if 0 < settings["permutations"] < 1 / LEVEL - 1 and not evidence["exact"].all():
-        said.append(f"{settings['permutations']} permutations are too few for significance.")
+    if dead := int(profile["dead"].sum()):
+        yield f"Dead neurons, which are always 0: {dead:,}."
+
+
+def choices(profile: xr.Dataset, settings: dict[str, Any], extreme: pd.DataFrame) -> Iterator[str]:
+    """What ncd chose where the call left it open."""
+    automatic = settings["automatic"]
+    if "method" in automatic and settings["method"] == "pearson":
+        signed = pd.unique(profile["layer"].values[profile["low"].values < 0])
+        cause = f"some layers go below 0 ({listing(signed, 3)})"
+        cause = cause if len(signed) else "the classes have too few samples for medians"
+        yield f"The score is Pearson's correlation, and not the paper's, because {cause}."
+    if len(extreme):
+        yield (
+            f"Samples left out for being extreme for most neurons at once: {len(extreme):,}, of "
+            f"the items {listing(extreme['item'].unique())}. `extreme_samples` lists them, and "
+            'scale="max" keeps them.'
+        )
+    if "by" in automatic and settings["by"] != "item":
+        yield (
+            f"The independent unit is {settings['by']!r} ({settings['units']:,} of them), because "
+            "each lies wholly on one side of a concept. Pass `by` to name another."
+        )
+    flagged = int(profile["outlier_scaled"].sum())
+    if flagged and settings["uses_scale"] and settings["scale"] == "max":
+        yield (
+            f"Neurons whose maximum a few samples set, which makes their scores small: {flagged:,} "
+            '(profile["outlier_scaled"]). scale="quantile" and method="auroc" do not depend on it.'
+        )
+
+
+def on_the_test(evidence: xr.Dataset, settings: dict[str, Any]) -> Iterator[str]:
+    """What the test against chance was run on, and where it cannot tell."""
+    if not settings["permutations"]:
+        return
+    if "tested" not in evidence:
+        yield (
+            f"ncd {settings['ncd']} made this dissection. Its p-values rank counts, and take no "
+            "account of unequal classes. Dissect again for today's test."
+        )
+    families = evidence.drop_dims(["layer", "concept"]).to_dataframe().query("null != ''")
+    by_unit = families.index[families["null"] == settings["by"]]
+    if len(by_unit) and "null" in settings["automatic"]:
+        yield (
+            f"Other splits of the classes give no fair test of {_named(by_unit)}, so the labels "
+            f"were dealt out to other units ({settings['by']!r}). That shows only that the sides "
+            "differ by more than sampling noise."
+        )
+    if settings["permutations"] < 1 / LEVEL - 1 and not families["exact"].all():
+        yield f"{settings['permutations']} permutations are too few for significance."
     # A few draws may hit the real split by luck, so they do not show a table to be small.
-    telling = evidence["exact"] | (evidence["tables"] >= 1 / LEVEL)
-    for family, least in evidence["smallest_p"][telling].to_series().items():
-        if least > LEVEL and settings["permutations"]:
-            said.append(
-                f"Family {family!r} is too small for significance: {least:.0%} of the tables "
-                f"split its classes as the real one does, so p cannot fall below {least:.2g}."
-            )
-    return [*said, *_missed_rates(found)] if settings["fdr"] else said
+    telling = families[families["exact"] | (families["tables"] >= 1 / LEVEL)]
+    small = telling["smallest_p"][telling["smallest_p"] > LEVEL]
+    for family, least in small.head(_MOST_OF_A_KIND).items():
+        yield (
+            f"The data are too small for significance in family {family!r}: {least:.0%} of the "
+            f"random concepts are the real ones again, so p cannot fall below {least:.2g}."
+        )
+    if settings["fdr"]:
+        yield from _missed_rates(evidence, settings["fdr"])
 
 
-def _missed_rates(found: "Dissection") -> Iterator[str]:
-    cells = found.evidence[["threshold", "best_fdr", "best_threshold"]]
-    missed = cells.to_dataframe(["layer", "family"]).query("threshold == inf")
-    for (layer, family), _, rate, threshold in missed.head(_MOST_OF_A_KIND).itertuples():
-        best = f" The best is {rate:.2g}, at {threshold:.3g}." if np.isfinite(rate) else ""
-        place = f"layer {layer!r}, family {family!r}"
-        yield f"No threshold reaches FDR {found.settings['fdr']:g} in {place}.{best}"
-    if len(missed) > _MOST_OF_A_KIND:
-        yield f"Nor does one in {len(missed) - _MOST_OF_A_KIND} more: summary() lists them."
+def _named(families: pd.Index) -> str:
+    return f"the {'family' if len(families) == 1 else 'families'} {listing(families)}"
 
 
-def _twins(found: "Dissection", usable: set[str]) -> Iterator[str]:
-    """Concepts can also become twins through the classes that the data lack."""
-    table = found.concepts.to_frame().sort_index(axis=1)
-    table = table[table.index.isin(usable)]
-    table = table.loc[:, (table == 1).any() & (table == 0).any()]
-    for first, second, kind in Concepts(table.index, table.columns, table).twins():
-        yield f"{first!r} and {second!r} are {kind} on these classes: the first hides the second."
+def _missed_rates(evidence: xr.Dataset, fdr: float) -> Iterator[str]:
+    cells = evidence[["threshold", "best_fdr"]].to_dataframe(["layer", "family"])
+    missed = cells[np.isinf(cells["threshold"])]
+    causes = {
+        f"No threshold reaches FDR {fdr:g}": ~(missed["best_fdr"] <= fdr),
+        f"The corrected p is above {fdr:g}, so no detector is listed,": missed["best_fdr"] <= fdr,
+    }
+    for cause, rows in causes.items():
+        if rows.any():
+            places = listing(f"{layer} / {family}" for layer, family in missed.index[rows])
+            yield f"{cause} in {places}. In summary(), `best_fdr` is the lowest rate in reach."

@@ -2,21 +2,17 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
-from itertools import permutations
-from math import factorial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ncd.core.checks import share
+from ncd.core.checks import as_list, share
 from ncd.core.errors import NcdError, NcdWarning, listing, unknown
-from ncd.core.names import class_name
+from ncd.core.names import class_name, folded_name
+from ncd.method.significance import holm
 
-_FEWEST = 4
-_ENUMERATED = 8
 _STATISTICS = [
     f"{kind}{part}" for kind in ("pearson", "spearman") for part in ("", "_low", "_high", "_p")
 ]
@@ -34,63 +30,95 @@ def correlate(
     Args:
         comparison: The result of `ncd.compare`, one of its variables, or a table of your own
             measures indexed by group.
-        ratings: Numbers indexed by group, a column per rating. Groups are matched by name.
+        ratings: Numbers per group, with a column per rating. The groups' names are in the index,
+            or in a column named as `by` was in `compare`. They are matched by name, whatever
+            their letter case and leading zeros, and never by row number.
         measures: Which variables of a `compare` result to use.
         confidence: The level of the intervals.
 
     Returns:
         A row per measure, cell (`layer`, `family`, `concept`, `sign`) and rating: the number `n`
         of groups with both values, then `pearson` and `spearman`, each with `_low`, `_high` and
-        `_p`. Intervals come from Fisher's z, with Bonett and Wright's variance for Spearman.
-        Spearman's p is exact for up to eight groups. With fewer than four groups, or a constant,
-        all are NaN.
+        `_p`. `pearson_p_adjusted` is corrected for all rows. With fewer than four groups, or a
+        constant, all are NaN. Pearson's interval allows for skewed data, and Spearman's p is exact
+        for up to eight groups.
     """
     confidence = share("confidence", confidence)
-    by = comparison.attrs.get("by") if isinstance(comparison, xr.Dataset) else None
-    if isinstance(ratings, pd.DataFrame) and by in ratings.columns:
-        ratings = ratings.set_index(by)
-    if not isinstance(ratings, pd.DataFrame):
-        ratings = pd.Series(ratings).to_frame(getattr(ratings, "name", None) or "rating")
-    table = _by_name(ratings, "The ratings")
+    series = list(_measures(comparison, measures))
+    groups = series[0][1].index if series else pd.Index([])
+    table = ratings_for(groups, ratings, grouped_by(comparison), "The ratings")
     numeric = table.select_dtypes(["number", "bool"]).astype(float)
     if others := [column for column in table if column not in numeric]:
         raise NcdError(f"These ratings are not numbers: {listing(others)}. Convert or drop them.")
-    series = [
-        (keys, _by_name(values, "The measures")) for keys, values in _measures(comparison, measures)
-    ]
-    groups = series[0][1].index if series else pd.Index([])
-    if unrated := [name for name in groups if name not in numeric.index]:
-        if len(unrated) == len(groups):
-            raise NcdError(
-                f"No group ({listing(groups, 4)}) is in the ratings' index "
-                f"({listing(numeric.index, 4)}). Index the ratings by the groups' names."
-            )
+    if len(unrated := groups[numeric.isna().all(axis=1)]):
         warnings.warn(f"These groups have no rating: {listing(unrated)}.", NcdWarning, stacklevel=2)
-    numeric = numeric.reindex(groups)
     rows = [
-        {
-            **keys,
-            "rating": rating,
-            **_both(values.to_numpy(float), numeric[rating].to_numpy(), confidence),
-        }
+        {**keys, "rating": rating, **_both(values.to_numpy(float), rated.to_numpy(), confidence)}
         for keys, values in series
-        for rating in numeric
+        for rating, rated in numeric.items()
     ]
     keys = list(dict.fromkeys(key for each, _ in series for key in each))
-    result = pd.DataFrame(rows, columns=[*keys, "rating", "n", *_STATISTICS])
+    result = pd.DataFrame(rows, columns=[*keys, "rating", "n", *_STATISTICS, "pearson_p_adjusted"])
+    result["pearson_p_adjusted"] = holm(result["pearson_p_adjusted"].to_numpy(float))
+    result.attrs = {k: v for k, v in getattr(comparison, "attrs", {}).items() if k == "dissection"}
     return result.astype({"sign": "Int64"}) if "sign" in result else result
+
+
+def grouped_by(comparison: Any) -> str:
+    """The column by which a comparison, or a part of it, was split."""
+    if isinstance(comparison, xr.Dataset | xr.DataArray) and "group" in comparison.coords:
+        return str(comparison.attrs.get("by") or comparison["group"].attrs.get("by") or "group")
+    return str(getattr(getattr(comparison, "index", None), "name", None) or "group")
+
+
+def ratings_for(groups: pd.Index, ratings: Any, by: str, what: str) -> pd.DataFrame:
+    """A row of ratings for each group, in order, and NaN for a group that has none."""
+    if isinstance(ratings, pd.DataFrame):
+        named = [column for column in ratings if folded_name(column) == folded_name(by)]
+        table = ratings.set_index(named[0]) if named else ratings
+    else:
+        table = pd.Series(ratings).to_frame(getattr(ratings, "name", None) or "rating")
+    same_table = isinstance(ratings, pd.DataFrame | pd.Series) and ratings.index.is_(groups)
+    if not (isinstance(ratings, Mapping) or same_table) and _counts_rows(table.index, groups):
+        raise NcdError(
+            f"{what} are indexed by what may be row numbers. Give them a column {by!r}; or, if the "
+            f"index does name the groups, say so with rename_axis({by!r})."
+        )
+    ours, theirs = ([class_name(name) for name in each] for each in (groups, table.index))
+    # Groups such as "e" and "E" are told apart only if both are there.
+    if len(set(map(folded_name, ours))) == len(set(ours)):
+        ours, theirs = list(map(folded_name, ours)), list(map(folded_name, theirs))
+    for names, index, owner in ((ours, groups, "The measures"), (theirs, table.index, what)):
+        if (twice := pd.Index(names).duplicated(keep=False)).any():
+            repeated = listing(index[twice].unique())
+            raise NcdError(f"{owner} have several rows for {repeated}. Average them first.")
+    if len(ours) and not set(ours) & set(theirs):
+        raise NcdError(
+            f"{what} ({listing(table.index, 4)}) name no group ({listing(groups, 4)}). "
+            "Index them by the groups' names."
+        )
+    return table.set_axis(theirs).reindex(ours).set_axis(groups)
+
+
+def _counts_rows(index: pd.Index, groups: pd.Index) -> bool:
+    """Whether an index may hold row numbers, as pandas and `read_table` give, sorted or filtered."""
+    if index.dtype.kind != "i" or index.name not in (None, "row") or index.empty:
+        return False
+    has_every_group = set(map(folded_name, groups)) <= set(map(str, index))
+    return index.name == "row" or 0 in index or not (has_every_group or index.min() > len(index))
 
 
 def _measures(comparison: Any, names: Sequence[str]) -> Iterator[tuple[dict[Any, Any], pd.Series]]:
     if not isinstance(comparison, xr.Dataset | xr.DataArray):
         comparison = comparison if isinstance(comparison, pd.DataFrame) else pd.Series(comparison)
-        for name, values in pd.DataFrame(comparison).items():
+        lone = isinstance(comparison, pd.Series)
+        for name, values in [(comparison.name or 0, comparison)] if lone else comparison.items():
             yield {"measure": name}, values
         return
     if isinstance(comparison, xr.DataArray):
         arrays = {comparison.name or "measure": comparison}
     else:
-        names = [names] if isinstance(names, str) else names
+        names = as_list(names)
         if missing := [name for name in names if name not in comparison]:
             raise unknown("measure", missing[0], comparison.data_vars)
         arrays = {name: comparison[name] for name in names}
@@ -103,42 +131,13 @@ def _measures(comparison: Any, names: Sequence[str]) -> Iterator[tuple[dict[Any,
             yield {"measure": name, **keys}, pd.Series(array.values[place], array["group"].values)
 
 
-def _by_name(table: Any, what: str) -> Any:
-    named = table.set_axis([class_name(group) for group in table.index])
-    if named.index.has_duplicates:
-        twice = named.index[named.index.duplicated()].unique()
-        raise NcdError(f"{what} have several rows for {listing(twice)}. Average them first.")
-    return named
-
-
 def _both(measure: np.ndarray, rating: np.ndarray, confidence: float) -> dict[str, float]:
-    from scipy import stats
+    from ncd.method import correlation
 
     known = np.isfinite(measure) & np.isfinite(rating)
     x, y, n = measure[known], rating[known], int(known.sum())
-    if n < _FEWEST or np.ptp(x) == 0 or np.ptp(y) == 0:
+    if n < correlation.FEWEST or np.ptp(x) == 0 or np.ptp(y) == 0:
         return {"n": n}
-    values = []
-    for ranked, test in enumerate((stats.pearsonr, stats.spearmanr)):
-        r, p_value = test(x, y)
-        error = stats.norm.ppf(0.5 + confidence / 2) * np.sqrt((1 + ranked * r**2 / 2) / (n - 3))
-        z = np.arctanh(np.clip(r, -1 + 1e-15, 1 - 1e-15))
-        if ranked:
-            p_value = (
-                _exact_spearman_p(x, y)
-                if n <= _ENUMERATED
-                else max(p_value, 2 / factorial(min(n, 100)))
-            )
-            error = error if abs(r) < 1 - 1e-12 else np.nan  # Fisher's z is infinite there
-        values += [r, np.tanh(z - error), np.tanh(z + error), p_value]
-    return {"n": n, **dict(zip(_STATISTICS, values, strict=True))}
-
-
-def _exact_spearman_p(x: np.ndarray, y: np.ndarray) -> float:
-    a, b = (pd.Series(values).rank().to_numpy() - (len(x) + 1) / 2 for values in (x, y))
-    return float((np.abs(a[_orders(len(x))] @ b) >= abs(a @ b)).mean())
-
-
-@cache
-def _orders(count: int) -> np.ndarray:
-    return np.array(list(permutations(range(count))))
+    linear, cautious_p = correlation.pearson(x, y, confidence)
+    values = dict(zip(_STATISTICS, [*linear, *correlation.spearman(x, y, confidence)], strict=True))
+    return {"n": n, **values, "pearson_p_adjusted": cautious_p}

@@ -2,9 +2,9 @@
 
 import io
 import json
-import os
 import zipfile
 import zlib
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,27 +14,31 @@ import xarray as xr
 
 from ncd.concepts import Concepts
 from ncd.core.errors import StoreError
-from ncd.core.files import write_file
+from ncd.core.files import FilePath, write_file
+from ncd.core.provenance import Provenance
+from ncd.core.specs import Spec
 from ncd.store.folders import reported
-from ncd.store.manifest import FORMAT, check_format
 
+FORMAT = 2
 _MANIFEST = "ncd_dissection"
+_OPTIONAL = ("curve", "fingerprints")
 
 
-def write(
-    path: str | os.PathLike[str],
-    datasets: dict[str, xr.Dataset],
-    concepts: Concepts,
-    facts: dict[str, Any],
-    *,
-    overwrite: bool,
-) -> None:
-    """Write the file whole or not at all."""
+def write(path: FilePath, parts: dict[str, Any], *, overwrite: bool) -> None:
+    """Write a dissection's fields, whole or not at all."""
     target = Path(path).expanduser()
     if overwrite and target.is_file() and target.stat().st_size and not _is_dissection(target):
         raise StoreError(
             f"{path} is not a saved dissection, so it is not replaced. Name another file."
         )
+    concepts = parts["concepts"]
+    datasets = {
+        "profile": parts["profile"],
+        "scores": parts["scores"].to_dataset(),
+        "evidence": parts["evidence"],
+        "extreme_samples": parts["extreme_samples"].to_xarray(),
+    }
+    datasets |= {name: parts[f"_{name}"] for name in _OPTIONAL if parts[f"_{name}"] is not None}
     arrays: dict[str, Any] = {"concepts": concepts.matrix}
     described: dict[str, Any] = {}
     for group, dataset in datasets.items():
@@ -52,15 +56,17 @@ def write(
                 variables[name]["names"] = list(names)
         described[group] = {"variables": variables, "attributes": dataset.attrs}
     table = {"classes": concepts.classes, "names": concepts.names}
-    manifest = {"format": FORMAT, "datasets": described, "concepts": table, **facts}
+    manifest = {"format": FORMAT, "datasets": described, "concepts": table}
+    manifest |= {"settings": parts["settings"], "provenance": dict(parts["provenance"])}
+    manifest["plugins"] = {name: asdict(spec) for name, spec in parts["plugins"].items()}
     file = io.BytesIO()
     text: Any = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
     np.savez_compressed(file, **{_MANIFEST: text}, **arrays)
     write_file(path, file.getvalue(), overwrite=overwrite)
 
 
-def read(path: str | os.PathLike[str]) -> tuple[dict[str, xr.Dataset], Concepts, dict[str, Any]]:
-    """Read the datasets, the concept table and the other facts."""
+def read(path: FilePath) -> tuple[int, dict[str, Any]]:
+    """Read the file's format, and the fields that it holds."""
     source = Path(path).expanduser()
     if source.is_dir():
         raise StoreError(f"{path} is a folder, not a saved dissection. ncd.open reads a recording.")
@@ -73,16 +79,12 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, xr.Dataset], Concepts,
                     return np.load(io.BytesIO(archive.read(f"{key}.npy")), allow_pickle=False)
 
                 manifest = json.loads(array(_MANIFEST).tobytes())
-                check_format(manifest["format"], path)
-                datasets = {
-                    k: _dataset(each, array) for k, each in manifest.pop("datasets").items()
-                }
-                table = manifest.pop("concepts")
-                return (
-                    datasets,
-                    Concepts(table["classes"], table["names"], array("concepts")),
-                    manifest,
-                )
+                if manifest["format"] not in range(1, FORMAT + 1):
+                    raise StoreError(
+                        f"{path} has format {manifest['format']}, which is newer than this release "
+                        f"of ncd reads (up to {FORMAT}). Upgrade ncd."
+                    )
+                return manifest["format"], _parts(manifest, array)
         except (
             zipfile.BadZipFile,
             zlib.error,
@@ -92,6 +94,23 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, xr.Dataset], Concepts,
             RuntimeError,
         ) as error:
             raise StoreError(f"{path} is damaged, or is not a saved dissection: {error}") from error
+
+
+def _parts(manifest: dict[str, Any], array: Any) -> dict[str, Any]:
+    datasets = {name: _dataset(each, array) for name, each in manifest["datasets"].items()}
+    table, settings = manifest["concepts"], manifest["settings"]
+    return {
+        "profile": datasets["profile"],
+        "concepts": Concepts(table["classes"], table["names"], array("concepts")),
+        "scores": datasets["scores"]["score"].assign_attrs(method=settings["method"]),
+        "evidence": datasets["evidence"],
+        "settings": settings,
+        "provenance": Provenance.from_stored(manifest["provenance"]),
+        "plugins": {name: Spec(**spec) for name, spec in manifest.get("plugins", {}).items()},
+        "extreme_samples": pd.DataFrame(
+            {name: each.values for name, each in datasets.get("extreme_samples", {}).items()}
+        ),
+    } | {f"_{name}": datasets.get(name) for name in _OPTIONAL}
 
 
 def _dataset(described: dict[str, Any], array: Any) -> xr.Dataset:

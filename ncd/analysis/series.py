@@ -1,19 +1,24 @@
 """Detector sets across checkpoints or models."""
 
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
-from ncd.analysis.detectors import chance_dice, dice_of
+from ncd.analysis.belonging import Allow, allowed
 from ncd.analysis.dissection import Dissection, require_dissection
 from ncd.core.checks import as_list
 from ncd.core.errors import NcdError
+from ncd.method.overlap import Overlap
+
+_OVERLAPS = ("dice", "concept_dice", "dice_chance")
 
 
-def track(dissections: Sequence[Dissection] | Mapping[Any, Dissection]) -> xr.Dataset:
+def track(
+    dissections: Sequence[Dissection] | Mapping[Any, Dissection], *, allow: Allow = ()
+) -> xr.Dataset:
     """Line up dissections, such as a training run's checkpoints, to watch concepts emerge.
 
     Overlaps match neurons by their place, so they mean something only where one model descends
@@ -21,11 +26,13 @@ def track(dissections: Sequence[Dissection] | Mapping[Any, Dissection]) -> xr.Da
 
     Args:
         dissections: A list, or `{name: dissection}`, with the same concept table.
+        allow: `"settings"`, `"views"` or both, to accept dissections that differ so.
+            `attrs["allowed"]` records it.
 
     Returns:
-        `detectors`, `chance` and `p_value (run, layer, family)`; the same per
+        `detectors`, `chance`, `p_value` and `p_adjusted (run, layer, family)`; the same per
         `(run, layer, concept)`, prefixed `concept_`; and `dice`, `concept_dice` and
-        `dice_chance (run, other_run, layer, family)`.
+        `dice_chance (run, other_run, layer, family)`. p is corrected within each run.
     """
     named = (
         dissections.items() if isinstance(dissections, Mapping) else enumerate(as_list(dissections))
@@ -35,57 +42,60 @@ def track(dissections: Sequence[Dissection] | Mapping[Any, Dissection]) -> xr.Da
         raise NcdError("`track` needs at least one dissection.")
     for found in runs.values():
         require_dissection(found)
-    first = next(iter(runs.values()))
-    table = first.concepts.to_frame().sort_index().sort_index(axis=1)
+    first, faults = next(iter(runs.values())), {}
     for name, found in runs.items():
-        if not found.concepts.to_frame().sort_index().sort_index(axis=1).equals(table):
+        if found.concepts != first.concepts:
             raise NcdError(f"Run {name!r} has another concept table than the first. Use one table.")
+        faults |= _faults(name, found, first)
+    record = {"allowed": allowed(faults, allow)}
     layers = list(dict.fromkeys(layer for found in runs.values() for layer in found.layers))
-    families = list(first.evidence["family"].values)
     counts = xr.concat([_counts(found).reindex(layer=layers) for found in runs.values()], "run")
 
-    shape = (len(runs), len(runs), len(layers), len(families))
-    overlaps = {name: np.full(shape, np.nan) for name in ("dice", "concept_dice", "dice_chance")}
+    shape = (len(runs), len(runs), len(layers), first.evidence.sizes["family"])
+    overlaps = {name: np.full(shape, np.nan) for name in _OVERLAPS}
     for row, layer in enumerate(layers):
-        for column, family in enumerate(families):
-            sets = {
-                i: _chosen(f, layer, family)
-                for i, f in enumerate(runs.values())
-                if layer in f.layers
-            }
-            for i, (a, live_a) in sets.items():
-                for j, (b, live_b) in sets.items():
-                    if len(a) == len(b):
-                        sizes, both = (
-                            (np.count_nonzero(a), np.count_nonzero(b)),
-                            (a != 0) & (b != 0),
-                        )
-                        pool = live_a.sum() * live_b.sum() / max((live_a & live_b).sum(), 1e-30)
-                        overlaps["dice"][i, j, row, column] = dice_of(both.sum(), *sizes)
-                        overlaps["concept_dice"][i, j, row, column] = dice_of(
-                            (a == b)[both].sum(), *sizes
-                        )
-                        overlaps["dice_chance"][i, j, row, column] = chance_dice(*sizes, pool)
+        sets = [
+            (run, found._detected.of_neurons(neurons), ~found.profile["dead"].values[neurons])
+            for run, found in enumerate(runs.values())
+            if (neurons := found.layers.get(layer))
+        ]
+        for (i, a, live_a), (j, b, live_b) in product(sets, sets):
+            if len(live_a) == len(live_b):
+                # Each set is drawn from its own live neurons, and they can meet only in both.
+                pool = live_a.sum() * live_b.sum() / max((live_a & live_b).sum(), 1e-30)
+                measures = Overlap.of(a, b).measures(a.families, pool)
+                for name, values in overlaps.items():
+                    values[i, j, row] = measures[name]
     dims = ("run", "other_run", "layer", "family")
     result = counts.assign({name: (dims, values) for name, values in overlaps.items()})
-    return result.assign_coords(run=list(runs), other_run=list(runs))
+    return result.assign_coords(run=list(runs), other_run=list(runs)).assign_attrs(record)
+
+
+def _faults(name: Any, found: Dissection, first: Dissection) -> dict[str, str]:
+    """How a run differs from the first, beside its weights and its data."""
+    ours, theirs = found.settings, first.settings
+    other = [k for k in ("fdr", "min_count", "by") if ours[k] != theirs[k]]
+    other += ["threshold"] * (not ours["fdr"] and ours["threshold"] != theirs["threshold"])
+    for key in ("method", "scale", "null"):
+        a, b = found.plugins.get(key), first.plugins.get(key)
+        if a and b and not a.agrees_with(b) and (key != "scale" or ours["uses_scale"]):
+            other.append(key)
+    faults = {}
+    if other:
+        faults["settings"] = (
+            f"Run {name!r} has {other[0]}={ours[other[0]]!r}, and the first has "
+            f"{theirs[other[0]]!r}, so their counts cannot be compared. Dissect them alike."
+        )
+    if "views" in first.provenance.differences(found.provenance, found.layers):
+        faults["views"] = f"Run {name!r} was recorded with other views than the first."
+    return faults
 
 
 def _counts(found: Dissection) -> xr.Dataset:
-    counts = found.evidence[["chance", "p_value", "concept_chance", "concept_p_value"]].copy()
-    for by, name in (("family", "detectors"), ("concept", "concept_detectors")):
-        values = found.summary(by)["detectors"].to_numpy().reshape(len(found.layers), -1)
-        counts[name] = (("layer", by), values)
+    counts = found.evidence[["layer", "family", "concept"]]
+    for by, prefix in (("family", ""), ("concept", "concept_")):
+        table = found.summary(by)
+        for name in ("detectors", "chance", "p_value", "p_adjusted"):
+            values = table[name].to_numpy().reshape(len(found.layers), -1)
+            counts[prefix + name] = (("layer", by), values)
     return counts
-
-
-def _chosen(found: Dissection, layer: str, family: str) -> tuple[np.ndarray, np.ndarray]:
-    """Per unit, its signed concept or 0; and whether it is live."""
-    live = ~found.profile["dead"].values[found.layers[layer]]
-    rows = found.detectors[
-        (found.detectors["layer"] == layer) & (found.detectors["family"] == family)
-    ]
-    chosen = np.zeros(len(live), int)
-    concept = found.evidence.indexes["concept"].get_indexer(pd.Index(rows["concept"]))
-    chosen[rows["unit"]] = rows["sign"] * (concept + 1)
-    return chosen, live

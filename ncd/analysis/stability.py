@@ -1,38 +1,39 @@
 """Whether detectors hold still: under resampling, and on held-out samples."""
 
-import warnings
 from collections.abc import Iterator
 from concurrent.futures import Executor
 
 import numpy as np
 import pandas as pd
 
-from ncd.analysis.detectors import choices
+from ncd.analysis.belonging import Allow, allowed, model_faults, overlap_faults
 from ncd.analysis.dissection import Dissection
-from ncd.analysis.parts import Part, Parts, groups_of
-from ncd.core.checks import whole_number
-from ncd.core.errors import NcdError, NcdWarning
-from ncd.core.progress import progress_bar
+from ncd.analysis.independence import groups_of
+from ncd.analysis.reference import Reference
+from ncd.analysis.subsets import Subset
+from ncd.core.checks import MAX_DRAWS, whole_number
+from ncd.core.errors import NcdError
 from ncd.store.activations import Activations
 
 
 def stability(
     dissection: Dissection,
     acts: Activations,
-    by: str = "item",
+    by: str | None = None,
     *,
     resamples: int = 100,
     seed: int = 0,
     executor: Executor | None = None,
 ) -> pd.DataFrame:
-    """How often each detector is chosen again when whole groups are resampled with replacement.
+    """How often each detector is chosen again when whole units are resampled with replacement.
 
     Each resample is normalised and scored anew, and meets the dissection's thresholds.
 
     Args:
         dissection: The detectors.
         acts: The activations that were dissected.
-        by: The group whose members are drawn together, such as `"speaker"`. By default, items.
+        by: The group whose members are drawn together, such as `"speaker"`. By default, the
+            dissection's independent unit.
         resamples: How many resamples to draw.
         seed: Seeds them.
         executor: Runs the blocks of units.
@@ -41,75 +42,71 @@ def stability(
         The detectors, with `stability`: the share of resamples in which the neuron detects the
         same concept with the same sign.
     """
-    parts = Parts(dissection, acts, executor, own_scale=True)
-    parts.require_reference()
-    settings = {
-        "by": by,
-        "resamples": whole_number("resamples", resamples, 1),
-        "seed": whole_number("seed", seed, 0),
-    }
-    index, names = groups_of(acts, by)
+    reference = Reference.dissected(dissection, acts, executor, own_scale=True)
+    by = dissection.settings["by"] if by is None else by
+    resamples, seed = (
+        whole_number("resamples", resamples, 1, MAX_DRAWS),
+        whole_number("seed", seed, 0),
+    )
+    index, names = groups_of(reference.acts, by)
     if len(names) < 2:
         raise NcdError(f"There is only one {by!r}, so there is nothing to resample.")
     random = np.random.default_rng(seed)
 
-    def draws() -> Iterator[list[Part]]:
+    def draws() -> Iterator[list[Subset]]:
         for _ in range(resamples):
             times = np.bincount(random.integers(len(names), size=len(names)), minlength=len(names))
-            samples = np.repeat(np.arange(len(acts)), times[index])
-            yield [(samples, parts.codes[samples])]
+            yield [reference.subsets.of(np.arange(len(index), dtype=np.int32).repeat(times[index]))]
 
-    families = parts.scoring.families
-    original = np.ascontiguousarray(dissection.scores.values.T)
-    again = np.zeros((len(families), original.shape[1]), int)
-    with progress_bar("Resampling", resamples, "resamples") as bar:
-        for counts, slabs in parts.reduce_draws(draws()):
-            for slab in slabs:
-                neurons, thresholds = parts.neurons(slab), parts.thresholds[slab.layer]
-                first = choices(original[:, neurons].copy(), families.values(), thresholds)
-                for part, usable in enumerate(parts.usable(counts)):
-                    scores = parts.scoring.scores(parts.statistics(slab, part, counts), usable)
-                    again[:, neurons] += choices(scores, families.values(), thresholds) == first
-            bar.update(len(counts))
-    table = dissection.detectors
-    family = pd.Index(list(families)).get_indexer(pd.Index(table["family"]))
-    table["stability"] = again[family, _neurons(dissection)] / resamples
-    table.attrs.update(settings.items())
+    first = reference.detectors.choices
+    again = np.zeros(first.shape, int)
+    for piece in reference.pieces("Resampling", draws(), resamples):
+        usable = reference.usable_in(piece.statistics[0]["counts"])
+        found = reference.detect(piece.statistics, usable, piece.layer)[0]
+        again[:, piece.neurons] += found.choices == first[:, piece.neurons]
+    neuron, family, _, _ = reference.detectors.members()
+    table = dissection.detectors.assign(stability=again[family, neuron] / resamples)
+    table.attrs = {"by": by, "resamples": resamples, "seed": seed, **reference.record}
     return table
 
 
 def confirm(
-    dissection: Dissection, held_out: Activations, *, executor: Executor | None = None
+    dissection: Dissection,
+    held_out: Activations,
+    *,
+    allow: Allow = (),
+    executor: Executor | None = None,
 ) -> pd.DataFrame:
     """Score the detectors on samples that played no part in choosing them.
+
+    Held-out data that share samples or independent units with the dissected data are refused,
+    unless `allow` has `"overlap"`. For `"weights"` and `"views"`, see `ncd.compare`.
 
     Returns:
         The detectors, with their `held_out_score` on the reference's scale, and whether they are
         `confirmed`: past the same threshold, with the same sign. The score is NaN, and nothing
         is confirmed, where the held-out samples lack a whole side of the concept.
     """
-    from ncd.reduce.kernels.choice import TIE
+    reference = Reference(dissection, held_out, executor, allow=allow)
+    acts, made, known = reference.acts, dissection.provenance, dissection._fingerprints
+    faults = model_faults(made, dissection.layers, acts)
+    if known is not None:
+        last = list(dissection.layers)[-1]
+        faults |= overlap_faults(known, made, last, dissection.settings["by"], acts)
+    if "overlap" not in faults and reference.is_dissected():
+        faults["overlap"] = "These are the very samples that were dissected, which confirm nothing."
+    record = reference.record | {"allowed": allowed(faults, allow)}
 
-    parts = Parts(dissection, held_out, executor)
-    if parts.is_reference():
-        message = "These look like the very samples that were dissected, which confirm nothing."
-        warnings.warn(message, NcdWarning, stacklevel=2)
-    counts, slabs = parts.reduce(np.zeros(len(held_out), np.int8), 1)
-    usable = parts.usable(counts[0])
-    scores = np.hstack(
-        [parts.scoring.scores(parts.statistics(s, 0, counts), usable) for s in slabs]
-    )
-    table = dissection.detectors
-    concept = pd.Index(parts.scoring.names).get_indexer(pd.Index(table["concept"]))
-    table["held_out_score"] = scores[concept, _neurons(dissection)]
-    thresholds = dissection.evidence["threshold"].to_series()
-    limit = thresholds.reindex(pd.MultiIndex.from_frame(table[["layer", "family"]])).to_numpy()
-    table["confirmed"] = table["held_out_score"] * table["sign"] - TIE > limit
+    subset = reference.subsets.of(np.flatnonzero(reference.ordinary(np.zeros(len(acts), int))))
+    usable = reference.usable_in(np.bincount(subset.labels, minlength=len(reference.usable)))
+    pieces = reference.pieces("Confirming", [[subset]], 1)
+    scores = np.hstack([reference.scoring.scores(each.statistics[0], usable) for each in pieces])
+    # With its rivals set aside, a detector's own concept passes the rule or nothing does.
+    neuron, family, concept, _ = reference.detectors.members()
+    alone = np.full(scores.shape, np.nan)
+    alone[concept, neuron] = scores[concept, neuron]
+    again = reference.rule.detect(alone, dissection._layer_numbers).choices
+    confirmed = (again == reference.detectors.choices)[family, neuron]
+    table = dissection.detectors.assign(held_out_score=alone[concept, neuron], confirmed=confirmed)
+    table.attrs = record
     return table
-
-
-def _neurons(dissection: Dissection) -> np.ndarray:
-    """Each detector's place on the `neuron` dimension."""
-    table = dissection.detectors
-    firsts = [dissection.layers[layer].start for layer in table["layer"]]
-    return np.array(firsts, int) + table["unit"].to_numpy()

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 
 from ncd.core.checks import whole_number
-from ncd.core.errors import NcdError
 from ncd.store.activations import Activations, require_activations
 
 
@@ -31,9 +30,7 @@ def top_samples(
         start, own = int(tile) * source.tile, np.flatnonzero(wanted // source.tile == tile)
         for first, band, part in source.bands(start, min(start + source.tile, source.units), rows):
             values = sign * band[np.ix_(rows[part] - first, wanted[own] - start)].T.astype(float)
-            if not np.isfinite(values).all():
-                sample = acts.describe_row(rows[part][np.isfinite(values).all(axis=0).argmin()])
-                raise NcdError(f"Layer {layer!r} is NaN or infinite at {sample}.")
+            acts.require_finite(layer, values.T, rows[part])
             for index, column in zip(own, values, strict=True):
                 rivals = np.flatnonzero(column <= keys[index, -1])
                 merged = np.append(keys[index], column[rivals])
@@ -46,9 +43,7 @@ def top_samples(
             "unit": wanted.repeat(n),
             "rank": np.tile(np.arange(1, n + 1), len(wanted)),
             "activation": sign * keys.ravel() + 0,
-            "sample": samples.ravel(),
         }
     )
-    for name in ("label", *acts.groups, "item", "position"):
-        table[f"group_{name}" if name in table else name] = acts.column(name)[samples.ravel()]
-    return table
+    rows_of = acts.rows_of_samples(samples.ravel())
+    return table.join(rows_of.rename(columns={name: f"group_{name}" for name in table}))

@@ -8,15 +8,16 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
-from ncd.analysis.chance import BAND
-from ncd.analysis.detectors import ratio
+from ncd.analysis.belonging import Allow, allowed
 from ncd.analysis.dissection import Dissection, require_dissection
-from ncd.analysis.scores import lined_up
 from ncd.capture.model import Forward, Runner
 from ncd.capture.trials import MODES, Predict, Units, run_trials
-from ncd.core.checks import as_list, whole_number
+from ncd.core.checks import MAX_DRAWS, as_list, whole_number
 from ncd.core.errors import NcdError, NcdWarning, unknown
 from ncd.core.names import class_names
+from ncd.method.overlap import ratio
+from ncd.method.scoring import Traits
+from ncd.method.significance import BAND
 
 
 def ablate(
@@ -33,6 +34,7 @@ def ablate(
     groups: Sequence[str] | None = None,
     forward: Forward | None = None,
     predict: Predict | None = None,
+    allow: Allow = (),
 ) -> pd.DataFrame:
     """Remove each signed concept's detectors from the live model, beside random neurons.
 
@@ -54,6 +56,7 @@ def ablate(
         forward: As for `ncd.record`.
         predict: Turns the model's output into class indices shaped like the labels. By default,
             the argmax of its `logits` or its first tensor.
+        allow: `"weights"` accepts a model with other weights than the dissected one.
 
     Returns:
         A row per `concept`, `sign` and `mode`, with the number of `detectors` removed.
@@ -63,7 +66,7 @@ def ablate(
         do as much damage on the classes; `p_selective` asks it of `damage_on - damage_off`.
     """
     require_dissection(dissection)
-    draws, seed = whole_number("draws", draws, 1), whole_number("seed", seed, 0)
+    draws, seed = whole_number("draws", draws, 1, MAX_DRAWS), whole_number("seed", seed, 0)
     modes = as_list(modes)
     if not modes or set(modes) - set(MODES):
         raise NcdError(f"`modes` are 'zero' and 'mean', not {modes!r}.")
@@ -73,10 +76,9 @@ def ablate(
     keys = made.groups if groups is None else groups
     batches = list(batches) if isinstance(batches, Iterator) else batches
     runner = Runner(model, forward)
-    if made.weights not in (None, runner.weights()):
-        warnings.warn(
-            "This model has other weights than the dissected one.", NcdWarning, stacklevel=2
-        )
+    other = made.weights not in (None, runner.weights())
+    faults = {"weights": "This model has other weights than the dissected one."} if other else {}
+    record = {"dissection": dissection.fingerprint, "allowed": allowed(faults, allow)}
 
     random = np.random.default_rng(seed)
     signed = list(detectors.groupby(["concept", "sign"]))
@@ -87,7 +89,7 @@ def ablate(
     outputs = names or [str(index) for index in range(len(counts))]
     merged = made.relabelled
     labels = [str(label) for label in dissection.profile["label"].values]
-    membership, concept_names, _ = lined_up(dissection.concepts, labels)
+    traits = Traits.of(dissection.concepts, labels)
     place = pd.Index(labels).get_indexer(pd.Index([merged.get(name, name) for name in outputs]))
     if (place[counts > 0] < 0).all():
         raise NcdError("No label of the batches is a class of the dissection. Pass `classes`.")
@@ -100,7 +102,9 @@ def ablate(
     rows = []
     for ((concept, sign), own), per_mode in zip(signed, damage, strict=True):
         cells = np.where(
-            np.isnan(accuracy[0]), np.nan, membership[:, concept_names.index(str(concept))]
+            np.isnan(accuracy[0]),
+            np.nan,
+            traits.cells[:, traits.families.concepts.index(str(concept))],
         )
         for mode, lost in zip(modes, per_mode, strict=True):
             on, off = (
@@ -117,7 +121,7 @@ def ablate(
                 }
             )
     table = pd.DataFrame(rows)
-    table.attrs = {"draws": draws, "seed": seed, "accuracy": baseline}
+    table.attrs = {"draws": draws, "seed": seed, "accuracy": baseline, **record}
     return table
 
 

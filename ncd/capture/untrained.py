@@ -10,15 +10,12 @@ import pandas as pd
 import torch
 from torch import nn
 
-from ncd.analysis.controls import control_table
-from ncd.analysis.detectors import detect
+from ncd.analysis.controls import control_table, detector_counts
 from ncd.analysis.dissection import Dissection, require_dissection
-from ncd.analysis.scores import resolve_score, score
 from ncd.capture.model import Runner
 from ncd.capture.record import record
-from ncd.core.checks import whole_number
+from ncd.core.checks import MAX_DRAWS, whole_number
 from ncd.core.errors import NcdError
-from ncd.reduce.profile import profile
 
 _DERIVED = re.compile(r"parametrizations\.|weight_(g|v|orig)$")
 
@@ -41,18 +38,17 @@ def untrained_control(
         dissection: Gives the layers, views, classes, score, scale and thresholds.
         repeats: How many initialisations to try.
         seed: Seeds them. Torch's own random state is left as it was.
-        **recording: Further arguments of `ncd.record`, such as `forward`.
+        **recording: Further arguments of `ncd.record`, such as `forward`, or a `view` of your own.
 
     Returns:
         Per `layer` and `family`: the real `detectors`, the mean `control` count, and its range
         from `control_low` to `control_high`.
     """
     require_dissection(dissection)
-    repeats, seed = whole_number("repeats", repeats, 1), whole_number("seed", seed, 0)
-    made, method = dissection.provenance, dissection.plugin("method")
+    repeats, seed = whole_number("repeats", repeats, 1, MAX_DRAWS), whole_number("seed", seed, 0)
+    made = dissection.provenance
     options = {"classes": made.classes, "groups": made.groups, "view": made.views or None}
     batches = list(batches) if isinstance(batches, Iterator) else batches
-    cells = pd.MultiIndex.from_frame(dissection.summary()[["layer", "family"]])
     found = []
     for draw in np.random.SeedSequence(seed).generate_state(repeats):
         with torch.random.fork_rng():
@@ -61,30 +57,15 @@ def untrained_control(
             acts = record(fresh, batches, list(dissection.layers), **(options | recording))
         if acts.provenance.weights == made.weights:
             raise NcdError("The function gave the trained model. It must build an untrained one.")
-        merges = {old: new for old, new in made.relabelled.items() if old in acts.classes}
-        statistics = profile(
-            acts.relabel(merges),
-            reducers=resolve_score(method).reducers,
-            min_count=dissection.settings["min_count"],
-            scale=dissection.plugin("scale"),
-        )
-        counts = [
-            each["counts"].to_series().loc[lambda n: n > 0].to_dict()
-            for each in (statistics, dissection.profile)
-        ]
-        if counts[0] != counts[1]:
-            raise NcdError(
-                "These batches have other class counts than the dissection, and detector counts "
-                "depend on those. Pass the very samples that were dissected."
-            )
-        detectors = detect(
-            score(statistics, dissection.concepts, method), dissection.evidence["threshold"]
-        )
-        found.append(detectors.groupby(["layer", "family"]).size().reindex(cells, fill_value=0))
+        found.append(detector_counts(dissection, acts))
+    counts = np.array(found)
+    columns = {
+        "control": counts.mean(0),
+        "control_low": counts.min(0),
+        "control_high": counts.max(0),
+    }
     settings = {"control": "untrained model", "repeats": repeats, "seed": seed}
-    table = control_table(dissection, np.array(found), settings).drop(columns="p_value")
-    table["control_low"], table["control_high"] = np.min(found, axis=0), np.max(found, axis=0)
-    return table
+    return control_table(dissection, columns, settings)
 
 
 def _initialised(model: nn.Module) -> nn.Module:

@@ -19,6 +19,8 @@ _OPTIONS = {
     "ncd.list_layers": "`ncd layers`",
     "ncd.record": "`ncd record`",
     "absent=": "--absent",
+    "allow=": "--allow",
+    "`stand_ins`": "--stand-ins",
     "sheet=": "--sheet",
     "view=": "--view",
     **{f"`{name}`": f"--{name}" for name in _SAME_NAME.split()},

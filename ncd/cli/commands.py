@@ -28,6 +28,9 @@ Classes = Annotated[
     Option(help="The names that integer labels index: a,b,c or a file with one per line."),
 ]
 By = Annotated[str | None, Option(help="The group to split by, such as speaker.")]
+Allow = Annotated[
+    list[str] | None, Option(help="weights or views: accept others than the dissection's.")
+]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is already there.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Csv = Annotated[bool, Option("--csv", help="Print CSV.")]
@@ -149,9 +152,17 @@ def dissect(
     threshold: Annotated[float, Option(help="What abs(score) must exceed.")] = 0.25,
     fdr: Annotated[float | None, Option(help="Calibrate thresholds to this rate instead.")] = None,
     method: Annotated[
-        str, Option(help="median_contrast, auroc, pearson or a plugin.")
-    ] = "median_contrast",
-    scale: Annotated[str, Option(help="max, quantile or a plugin.")] = "max",
+        str | None,
+        Option(help="median_contrast, pearson, auroc or a plugin. By default, chosen by the data."),
+    ] = None,
+    scale: Annotated[
+        str | None,
+        Option(help="max, quantile or a plugin. By default, max without extreme samples."),
+    ] = None,
+    null: Annotated[
+        str | None, Option(help="classes, units or a plugin. By default, classes if they suffice.")
+    ] = None,
+    by: Annotated[str | None, Option(help="The independent unit, such as speaker.")] = None,
     min_count: Annotated[int, Option(help="Leave out classes with fewer samples.")] = 5,
     permutations: Annotated[int, Option(help="Random tables for the chance level.")] = 999,
     seed: Annotated[int, Option(help="Seeds the random tables.")] = 0,
@@ -180,10 +191,12 @@ def dissect(
         if is_file
         else concepts
     )
-    acts = inputs.activations(source, labels, inputs.class_list(classes), encoding)
+    acts = inputs.activations(source, labels, inputs.class_list(classes), encoding, by=by)
     found = ncd.dissect(
         acts,
         traits,
+        by=by,
+        null=null,
         threshold=threshold,
         fdr=fdr,
         method=method,
@@ -210,8 +223,12 @@ def compare(
         str | None, Option(help="What was dissected; adds the healthy band.")
     ] = None,
     reference_labels: Annotated[Path | None, Option(help="--labels, for --reference.")] = None,
-    draws: Annotated[int, Option(help="Healthy samples in the band.")] = 100,
-    seed: Annotated[int, Option(help="Seeds the healthy samples.")] = 0,
+    stand_ins: Annotated[
+        str | None, Option(help="The reference's units that the band is made of.")
+    ] = None,
+    draws: Annotated[int, Option(help="Healthy stand-ins in the band.")] = 100,
+    seed: Annotated[int, Option(help="Seeds the stand-ins.")] = 0,
+    allow: Allow = None,
     encoding: Annotated[str, Option(help="Of the label files, if not UTF-8 or UTF-16.")] = "utf-8",
     json: Json = False,
     csv: Csv = False,
@@ -223,11 +240,20 @@ def compare(
     found, names = ncd.load(dissection), inputs.class_list(classes)
     acts = inputs.activations(source, labels, names, encoding, found, by)
     healthy = (
-        inputs.activations(reference, reference_labels, names, encoding, found)
+        inputs.activations(reference, reference_labels, names, encoding, found, by, needs_by=False)
         if reference
         else None
     )
-    result = ncd.compare(found, acts, by, reference=healthy, draws=draws, seed=seed)
+    result = ncd.compare(
+        found,
+        acts,
+        by,
+        reference=healthy,
+        stand_ins=stand_ins,
+        draws=draws,
+        seed=seed,
+        allow=allow or (),
+    )
     output.show_comparison(result, json, csv)
 
 
@@ -241,6 +267,7 @@ def report(
     compare: Annotated[str | None, Option(help="A store of other inputs to compare.")] = None,
     by: By = None,
     title: Annotated[str | None, Option(help="The page's title.")] = None,
+    allow: Allow = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Write a dissection as one HTML file."""
@@ -251,14 +278,16 @@ def report(
         raise ncd.NcdError("--by splits the store named by --compare, which is missing.")
     found = ncd.load(dissection)
     acts = ncd.open(reference) if reference else None
-    comparison = ncd.compare(found, ncd.open(compare), by, reference=acts) if compare else None
+    comparison = None
+    if compare:
+        comparison = ncd.compare(found, ncd.open(compare), by, reference=acts, allow=allow or ())
     found.report(out, overwrite=overwrite, title=title, acts=acts, comparison=comparison)
     print(f"Wrote {out}")
 
 
 @app.command()
 def plugins(json: Json = False, csv: Csv = False) -> None:
-    """List the installed views, reducers, scores and concept tables."""
+    """List the installed views, reducers, scores, nulls and concept tables."""
     import pandas as pd
 
     from ncd.cli import output

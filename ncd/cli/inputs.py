@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 import ncd
 from ncd.core.errors import NcdError, listing
@@ -81,8 +82,12 @@ def activations(
     encoding: str,
     like: "ncd.Dissection | None" = None,
     by: str | None = None,
+    needs_by: bool = True,
 ) -> "ncd.Activations":
-    """Open a store, or wrap `.npy` or `.npz` arrays. A lone array is the layer of `like`."""
+    """Open a store, or wrap `.npy` or `.npz` arrays. A lone array is the layer of `like`.
+
+    Every full column beside the labels is a group, since any may be the independent unit.
+    """
     if Path(source).suffix.lower() not in (".npy", ".npz"):
         if labels or (classes and not like):
             raise NcdError("--labels and --classes go with .npy or .npz. A store has its own.")
@@ -107,17 +112,24 @@ def activations(
         own = [columns.pop("label")]
     if len(own) != 1:
         raise NcdError(f"Name the labels of {source} with --labels, or store them as 'labels'.")
+    names = {
+        name.casefold(): name for name in (*OWN_COLUMNS, by, like and like.settings["by"]) if name
+    }
     groups = {}
-    if by and by not in OWN_COLUMNS:
-        matches = [name for name in columns if name == by] or [
-            n for n in columns if n.casefold() == by.casefold()
-        ]
-        if not matches:
-            raise NcdError(f"The labels have no column {by!r}. They have: {listing(columns)}.")
-        groups[by] = columns[matches[0]]
-        if (blank := np.asarray(groups[by]).astype(str) == "").any():
-            raise NcdError(f"Sample {blank.argmax()} has no {by!r}. Fill in every row.")
-    return ncd.from_arrays(layers, own[0], classes=classes, groups=groups)
+    for title, values in columns.items():
+        name, column = (
+            title if title == by else names.get(title.casefold(), title),
+            np.asarray(values),
+        )
+        blank = column == "" if column.dtype.kind == "U" else pd.isna(column)
+        if name.casefold() in names and blank.any():
+            raise NcdError(f"Sample {blank.argmax()} has no {name!r}. Fill in every row.")
+        if name != "position" and column.shape == (samples,) and not blank.any():
+            groups[name] = column
+    if by and needs_by and by not in (*OWN_COLUMNS, *groups):
+        raise NcdError(f"The labels have no column {by!r}. They have: {listing(columns)}.")
+    items = groups.pop("item", None)
+    return ncd.from_arrays(layers, own[0], classes=classes, groups=groups, items=items)
 
 
 def _arrays(path: Path) -> dict[str, np.ndarray]:

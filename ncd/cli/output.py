@@ -51,7 +51,7 @@ def print_json(value: Any) -> None:
 
 def show_recording(acts: "ncd.Activations", as_json: bool) -> None:
     """Print what a recording holds, and how it was made."""
-    counts = np.bincount(acts.codes, minlength=len(acts.classes))
+    counts = acts.class_counts()
     if as_json:
         layers = {layer: acts.source(layer).units for layer in acts.layers}
         classes = dict(zip(acts.classes, counts, strict=True))
@@ -99,7 +99,7 @@ def show_comparison(result: xr.Dataset, as_json: bool, as_csv: bool) -> None:
         for title, dims in _COMPARISON.items()
     }
     if as_json:
-        print_json({title: table.reset_index() for title, table in tables.items()})
+        print_json({k: t.reset_index() for k, t in tables.items()} | {"settings": result.attrs})
     elif as_csv:
         long = [
             t.melt(var_name="measure", ignore_index=False).reset_index() for t in tables.values()

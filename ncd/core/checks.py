@@ -7,6 +7,8 @@ from typing import Any
 
 from ncd.core.errors import NcdError
 
+MAX_DRAWS = 100_000
+
 
 def whole_number(name: str, value: object, least: int, most: float = math.inf) -> int:
     """Return `value` as an int, or refuse it."""

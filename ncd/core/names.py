@@ -47,6 +47,12 @@ def natural_order(name: str) -> tuple[list[str | int], str]:
     return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name
 
 
+def folded_name(value: object) -> str:
+    """A group's name without what typing and spreadsheets change: case, leading zeros and ".0"."""
+    text = re.sub(r"^([0-9]+)\.0+$", r"\1", class_name(value).casefold())
+    return re.sub(r"(?<![0-9.])0+(?=[0-9])", "", text)
+
+
 def unmatched(
     ours: Sequence[str], theirs: Sequence[str], sides: tuple[str, str]
 ) -> tuple[list[str], list[str]]:

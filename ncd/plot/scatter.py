@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 
-from ncd.analysis.ratings import correlate
+from ncd.analysis.ratings import correlate, grouped_by
 from ncd.plot import canvas
 from ncd.plot.selection import by_group
 
@@ -30,9 +30,10 @@ def ratings(
         annotate: Write each group's name beside its point.
         ax: Where to draw.
     """
-    values, rated = by_group(measure, "`measure`"), by_group(ratings, "`ratings`")
-    result = correlate(values.rename("measure"), rated.rename("rating")).iloc[0]
-    pairs = pd.DataFrame({"x": rated.reindex(values.index), "y": values})
+    values = by_group(measure, "`measure`")
+    rated = by_group(ratings, "`ratings`", values.index, grouped_by(measure))
+    pairs = pd.DataFrame({"x": rated, "y": values}).rename_axis("group")
+    result = correlate(pairs["y"], pairs["x"]).iloc[0]
     pairs = pairs.loc[np.isfinite(pairs.to_numpy()).all(axis=1)]
     x, y = pairs["x"].to_numpy(), pairs["y"].to_numpy()
     ax = canvas.axes(ax, 5.2, 4.4)

@@ -8,6 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from ncd.analysis.dissection import Dissection
+from ncd.analysis.ratings import grouped_by, ratings_for
 from ncd.core.errors import NcdError, listing, unknown
 from ncd.core.names import class_name
 from ncd.plot.canvas import short
@@ -49,12 +50,14 @@ def cell_name(data: xr.Dataset, layer: object, family: object) -> str:
     return short(layer) + (f" · {short(family)}" if data.sizes["family"] > 1 else "")
 
 
-def by_group(values: Any, what: str) -> pd.Series:
-    """One number per group, indexed by the groups' names as `ncd.correlate` matches them."""
+def by_group(values: Any, what: str, groups: pd.Index | None = None, by: str = "") -> pd.Series:
+    """One number per group. With `groups`, one for each of those, matched as `correlate` does."""
     if isinstance(values, xr.DataArray):
         if others := [d for d in values.dims if d != "group" and values.sizes[d] > 1]:
             raise NcdError(f"{what} must be one number per group: select one {listing(others)}.")
         values = values.squeeze([dim for dim in values.dims if dim != "group"]).to_series()
+    if groups is not None and isinstance(values, pd.DataFrame | pd.Series | Mapping):
+        values = ratings_for(groups, values, by, f"The values of {what}")
     if isinstance(values, pd.DataFrame) and values.shape[1] == 1:
         values = values.iloc[:, 0]
     if not isinstance(values, pd.Series | Mapping):
@@ -62,12 +65,8 @@ def by_group(values: Any, what: str) -> pd.Series:
             f"{what} must be one number per group, in a Series or a dict, "
             f"not a {type(values).__name__}."
         )
-    series = pd.Series(values).rename(index=class_name)
-    if series.index.has_duplicates:
-        twice = series.index[series.index.duplicated()].unique()
-        raise NcdError(f"{what} has several rows for {listing(twice)}. Average them first.")
     try:
-        return series.astype(float)
+        return (values if isinstance(values, pd.Series) else pd.Series(values)).astype(float)
     except (TypeError, ValueError) as error:
         raise NcdError(f"{what} must be numbers: {error}.") from error
 
@@ -77,9 +76,9 @@ def ordered(comparison: xr.Dataset, order: Order) -> tuple[xr.Dataset, str]:
     label = short(comparison.attrs.get("by") or "group")
     if not isinstance(order, Mapping | pd.Series | pd.DataFrame | xr.DataArray):
         return narrow(comparison, group=order), label
-    rating = by_group(order, "`order`")
-    names = [class_name(group) for group in comparison["group"].values]
-    values = rating.reindex(names).to_numpy()
+    names = pd.Index(comparison["group"].values)
+    rating = by_group(order, "`order`", names, grouped_by(comparison))
+    values = rating.to_numpy()
     if np.isnan(values).all():
         raise NcdError(f"No group ({listing(names, 4)}) has a rating in `order`.")
     label += f", by rising {short(rating.name or 'rating')}"

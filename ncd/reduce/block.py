@@ -6,7 +6,12 @@ from typing import Protocol
 
 import numpy as np
 
+from ncd.core.errors import NcdError
 from ncd.store.sources import TILE
+
+CLASS_DIMS = ("label", "other_label")
+# The dimensions of a statistic per row, which is summed over the blocks of a layer.
+PER_ROW = ("row",)
 
 Statistics = dict[str, tuple[tuple[str, ...], np.ndarray]]
 
@@ -30,6 +35,8 @@ class Block:
     @classmethod
     def of(cls, values: np.ndarray, labels: np.ndarray, classes: int) -> "Block":
         """Build a block on the paper's scale from `samples × units` and integer labels."""
+        if np.shape(values)[1] > TILE:
+            raise NcdError(f"A block has at most {TILE} units. Use ncd.profile for wider layers.")
         rows = np.asarray(values, np.result_type(values, np.float32))[np.argsort(labels)]
         bounds = np.append(0, np.cumsum(np.bincount(labels, minlength=classes)))
         low, high = rows.min(axis=0, initial=0), rows.max(axis=0, initial=0)
@@ -82,9 +89,11 @@ class Reducer(Protocol):
     """Turns a block into named statistics: `{name: (dims, array)}`.
 
     The first dimension is `"unit"`. A dimension named `"label"` or `"other_label"` runs over the
-    classes. A reducer whose result for a class depends on that class alone can set
-    `classwise = True`, and then serves many groups in one call. A reducer that gives `low` and
-    `high` can be used as a `scale`.
+    classes. A reducer that gives `low` and `high` can be used as a `scale`. It may declare:
+
+    - `classwise = True`, if its result for a class depends on that class alone. It then serves
+      many groups in one call.
+    - `row_bytes`, the memory that it needs per row beside the block, for the budget.
     """
 
     def __call__(self, block: Block) -> Statistics:

@@ -13,8 +13,10 @@ import numpy as np
 from ncd.core import budget
 from ncd.core.errors import NcdError
 from ncd.core.threads import cores, one_blas_thread
+from ncd.reduce.arrangement import Arrangement
 from ncd.reduce.block import Statistics
-from ncd.reduce.task import Arrangement, Job, NotFinite, Task
+from ncd.reduce.job import Job
+from ncd.reduce.task import NotFinite, Task
 from ncd.store.activations import Activations
 from ncd.store.sources import TILE, Source
 
@@ -23,11 +25,13 @@ Scale = tuple[np.ndarray, np.ndarray]
 # A task's result is handled while it is still in the processor's cache.
 _RESULT_BYTES = 16_000_000
 _BLOCKS_PER_TASK = 8
+# About a third of a second's work, so that Ctrl-C is answered soon.
+_VALUES_PER_TASK = 250_000_000
 
 
 @dataclass(frozen=True)
-class Slab:
-    """The statistics of a run of units of one layer. Each array is `(part, unit, ...)`."""
+class UnitStatistics:
+    """The statistics of a run of units of one layer, as `Task.run` gives them."""
 
     layer: str
     units: slice
@@ -63,14 +67,14 @@ class Reduction:
 
     def _plan(self, unit_bytes: int, kept: int) -> _Plan:
         arrangement = self.arrangement
-        rows, itemsize = arrangement.rows.size, self.itemsize
+        rows, itemsize = arrangement.rows.size + arrangement.gathered_rows, self.itemsize
         largest_class = int(arrangement.counts.max())
         held = kept + arrangement.nbytes + self.acts.nbytes
         reading = max(source.buffer_bytes for source in self.sources.values())
 
         def worker_bytes(width: int) -> int:
             block = width * (rows * itemsize + largest_class + 4 * unit_bytes)
-            return block + reading + self.job.row_scratch * rows + largest_class * itemsize
+            return block + reading + self.job.row_bytes * rows + largest_class * itemsize
 
         budget.require(
             held + worker_bytes(1),
@@ -85,13 +89,14 @@ class Reduction:
         workers = min(cores(), free // worker_bytes(width))
         # Results wait in a queue twice as long as there are workers.
         spare = (free // workers - worker_bytes(width)) // 3
-        blocks = min(spare, _RESULT_BYTES) // (width * unit_bytes)
+        blocks = min(spare, _RESULT_BYTES) // max(width * unit_bytes, 1)
         shared_out = math.ceil(self.neurons / width / workers / 2)
-        return _Plan(width, workers, max(1, min(blocks, shared_out, _BLOCKS_PER_TASK)))
+        brief = _VALUES_PER_TASK // (width * max(int(arrangement.counts.sum()), 1))
+        return _Plan(width, workers, max(1, min(blocks, shared_out, brief, _BLOCKS_PER_TASK)))
 
-    def slabs(
+    def run(
         self, executor: Executor | None, scales: Mapping[str, Scale] | None = None
-    ) -> Iterator[Slab]:
+    ) -> Iterator[UnitStatistics]:
         """Yield the results in the order of the neurons. `scales` fixes each layer's scale."""
         if executor is not None and not hasattr(executor, "submit"):
             raise NcdError(
@@ -138,7 +143,7 @@ class Reduction:
         for first in range(0, len(blocks), self.plan.blocks_per_task):
             yield blocks[first : first + self.plan.blocks_per_task]
 
-    def _finish(self, layer: str, units: slice, future: Future[Any]) -> Slab:
+    def _finish(self, layer: str, units: slice, future: Future[Any]) -> UnitStatistics:
         result = future.result()
         if isinstance(result, NotFinite):
             raise NcdError(
@@ -146,4 +151,4 @@ class Reduction:
                 f"{units.start + result.unit}. Activations must be finite, and below 1e150. Mend "
                 "the input or the model, or leave such samples out with `select`."
             )
-        return Slab(layer, units, result)
+        return UnitStatistics(layer, units, result)

@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ncd.core.checks import whole_number
+from ncd.core.checks import as_list, whole_number
 from ncd.core.errors import NcdError
 from ncd.core.progress import progress_bar
-from ncd.core.specs import describe
+from ncd.core.specs import Spec
+from ncd.reduce.arrangement import Arrangement
+from ncd.reduce.block import CLASS_DIMS
 from ncd.reduce.engine import Reduction
+from ncd.reduce.extremes import Screen
+from ncd.reduce.job import Job
 from ncd.reduce.reducers import Histogram
-from ncd.reduce.task import Arrangement, Job
 from ncd.store.activations import Activations, require_activations
-
-CLASS_DIMS = ("label", "other_label")
 
 
 def profile(
@@ -25,7 +26,7 @@ def profile(
     reducers: Sequence[Any] = ("median", "histogram"),
     bins: int = 20,
     min_count: int = 5,
-    scale: Any = "max",
+    scale: Any = None,
     executor: Executor | None = None,
 ) -> xr.Dataset:
     """Reduce activations to statistics per neuron and class.
@@ -36,20 +37,36 @@ def profile(
         bins: The number of bins of `"histogram"`.
         min_count: A class with fewer samples has NaN for its medians and other real values.
         scale: `"max"` (the paper's), `"quantile"`, or any reducer that gives `low` and `high`.
+            The default is `"max"`, after leaving out the few samples, if there are any, that are
+            extreme for most neurons at once.
         executor: Runs the blocks of units. By default, a thread per core.
 
     Returns:
         `medians (neuron, label)`, `histograms (neuron, label, bin)` or what else the reducers
         give; `counts (label)`; and `low`, `high` and `dead (neuron)`. `neuron` has the
-        coordinates `layer` and `unit`.
+        coordinates `layer` and `unit`. `attrs["extreme_samples"]` lists the rows of
+        `acts.samples` that were left out.
     """
     require_activations(acts)
     min_count = whole_number("min_count", min_count, 1)
-    listed = [reducers] if isinstance(reducers, str) or callable(reducers) else reducers
-    job = Job.of([Histogram(bins) if each == "histogram" else each for each in listed], scale or "")
-    if not job.scale:
-        raise NcdError(f'`scale` must be "max", "quantile" or a reducer, not {scale!r}.')
-    arrangement = Arrangement.of(acts, acts.codes, (1, len(acts.classes)))
+    listed = [Histogram(bins) if each == "histogram" else each for each in as_list(reducers)]
+    job = Job.of(listed, "max" if scale is None else scale)
+    screen = Screen(acts, acts.codes, len(acts.classes)) if scale is None else None
+    found = _reduced(acts, job, min_count, executor, screen)
+    extreme = screen.extreme_samples(executor) if screen else []
+    if extreme:
+        del found  # or the budget would have to hold two
+        found = _reduced(acts.without(extreme), job, min_count, executor, None)
+    name = str(Spec.of("reducers", "max" if scale is None else scale))
+    return found.assign_attrs(min_count=min_count, scale=name, extreme_samples=extreme)
+
+
+def _reduced(
+    acts: Activations, job: Job, min_count: int, executor: Executor | None, screen: Screen | None
+) -> xr.Dataset:
+    classes = len(acts.classes)
+    arrangement = screen.arrangement if screen else Arrangement.of(acts, acts.codes, (1, classes))
+    job = screen.added_to(job) if screen else job
     reduction = Reduction(acts, acts.layers, job, arrangement, keeps_results=True)
     arrays = {
         name: np.empty((reduction.neurons, *array.shape[1:]), array.dtype)
@@ -57,10 +74,12 @@ def profile(
     }
     done = 0
     with progress_bar("Profiling", reduction.neurons, "neurons") as bar:
-        for slab in reduction.slabs(executor):
-            width = slab.units.stop - slab.units.start
-            for name, array in slab.statistics.items():
-                arrays[name][done : done + width] = array[0]
+        for result in reduction.run(executor):
+            width = result.units.stop - result.units.start
+            for name, array in arrays.items():
+                array[done : done + width] = result.statistics[name][0]
+            if screen:
+                screen.add(result)
             done += width
             bar.update(width)
 
@@ -80,8 +99,15 @@ def profile(
         "unit": ("neuron", np.concatenate([np.arange(width) for width in widths])),
         **{dim: np.array(acts.classes, object) for dim in CLASS_DIMS if dim in used},
     }
-    settings = {"min_count": min_count, "scale": describe(scale)}
-    return xr.Dataset(variables, coordinates, settings)
+    return xr.Dataset(variables, coordinates)
+
+
+def layer_runs(profile: xr.Dataset) -> dict[str, slice]:
+    """For each layer, its run of a profile's neurons."""
+    starts = np.flatnonzero(profile["unit"].values == 0).tolist()
+    stops = [*starts[1:], profile.sizes["neuron"]]
+    names = profile["layer"].values[starts]
+    return {str(name): slice(*run) for name, *run in zip(names, starts, stops, strict=True)}
 
 
 def representation_vectors(profile: xr.Dataset) -> xr.DataArray:

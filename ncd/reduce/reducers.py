@@ -72,6 +72,8 @@ class Moments:
 class Dominance:
     """`dominance`: for each pair of classes, 2·AUROC - 1 of the first against the second."""
 
+    row_bytes: ClassVar[int] = 20
+
     def __call__(self, block: Block) -> Statistics:
         """Reduce one block."""
         from ncd.reduce.kernels.ranks import wins
@@ -124,6 +126,7 @@ class QuantileScale:
     """
 
     quantile: float = 0.999
+    row_bytes: ClassVar[int] = TILE + 8
 
     def __post_init__(self) -> None:
         share("quantile", self.quantile, above=0.5)

@@ -1,6 +1,8 @@
 """The optional results that a report shows beside its dissection."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -26,7 +28,8 @@ class Extras:
     correlations: pd.DataFrame | None
 
     def require_of(self, found: Dissection) -> None:
-        """Refuse what is not the result it should be, or visibly comes from another dissection."""
+        """Refuse what is not the result it should be, or comes from another dissection."""
+        # A result that was joined or rebuilt may have lost its mark, so its contents count too.
         fits: dict[str, bool] = {}
         if (comparison := self.comparison) is not None:
             dims = ("layer", "family", "concept")
@@ -54,12 +57,30 @@ class Extras:
             agrees = _rows(table, _COUNT) <= _rows(found.summary(), _COUNT)
             fits["controls"] = fits.get("controls", True) and agrees
         if self.correlations is not None:
-            require_result(self.correlations, "ncd.correlate", "measure", "rating", "pearson_p")
+            require_result(
+                self.correlations, "ncd.correlate", "measure", "rating", "pearson_p_adjusted"
+            )
+        for name, result in self._results():
+            marked = result.attrs.get("dissection", found.fingerprint)
+            fits[name] = fits.get(name, True) and marked == found.fingerprint
         if strangers := [name for name, agrees in fits.items() if not agrees]:
             raise NcdError(
                 f"`{strangers[0]}` does not match this dissection's detectors. "
                 "Compute it from this dissection, and pass it whole."
             )
+
+    def notes(self) -> Iterator[str]:
+        """What the results themselves say a reader should know."""
+        for name, result in self._results():
+            if differences := result.attrs.get("allowed"):
+                yield f"For the {name}, this difference was explicitly allowed: {differences}."
+            if reason := result.attrs.get("no_band"):
+                yield reason
+
+    def _results(self) -> list[tuple[str, Any]]:
+        named = [(name, each) for name, each in vars(self).items() if name != "controls"]
+        named += [("controls", table) for table in self.controls]
+        return [(name, each) for name, each in named if each is not None]
 
 
 def _rows(table: pd.DataFrame, keys: list[str]) -> set[tuple[object, ...]]:

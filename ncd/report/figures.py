@@ -15,8 +15,6 @@ from ncd.plot.canvas import detached
 from ncd.plot.selection import Order
 from ncd.report.extras import Extras
 
-# The threshold curve repeats the permutation test: neurons × classes × concepts × tables products.
-MOST_CURVE_WORK = 5e10
 _MOST_SVG_BYTES = 300_000
 _STYLE = {
     # The browser sets the text, so names in any script render.
@@ -42,8 +40,7 @@ def figures(found: Dissection, extras: Extras, order: Order) -> dict[str, Pictur
         drawn: dict[str, Axes] = {}
         if len(found.detectors):
             drawn |= {"detectors": plot.detectors(found), "medians": plot.medians(found)}
-        if _curve_work(found) <= MOST_CURVE_WORK:
-            drawn["thresholds"] = plot.thresholds(found)
+        drawn["thresholds"] = plot.thresholds(found)
         if extras.comparison is not None:
             for measure in ("dice", "concept_dice"):
                 drawn[measure] = plot.dice(extras.comparison, measure=measure, order=order)
@@ -51,12 +48,6 @@ def figures(found: Dissection, extras: Extras, order: Order) -> dict[str, Pictur
         if extras.ablation is not None:
             drawn["ablation"] = plot.ablation(extras.ablation)
         return {name: _picture(ax) for name, ax in drawn.items()}
-
-
-def _curve_work(found: Dissection) -> float:
-    # Counting a score costs about as much as 100 products, and a pairwise score reads class pairs.
-    classes = found.profile.sizes["label"] ** (2 if "other_label" in found.profile.dims else 1)
-    return found.scores.size * (classes + 100.0) * (found.settings["permutations"] or 99)
 
 
 def _picture(ax: Axes) -> Picture:

@@ -8,10 +8,10 @@ import pandas as pd
 
 from ncd._version import __version__
 from ncd.analysis.dissection import Dissection
-from ncd.analysis.notes import LEVEL
+from ncd.method.significance import LEVEL
 from ncd.reduce.reducers import QuantileScale
 from ncd.report.extras import Extras
-from ncd.report.words import count, series
+from ncd.report.words import count, how_drawn, series
 
 _SCALES = {
     "max": "to the range from its lowest to its highest activation, zero included",
@@ -57,14 +57,18 @@ def citations(found: Dissection, extras: Extras) -> list[str]:
 
 def settings(found: Dissection) -> dict[str, str]:
     """The settings in force, and the versions."""
-    made, unused = found.provenance, "threshold" if found.settings["fdr"] else "fdr"
-    rows = {name: value for name, value in found.settings.items() if name not in (unused, "ncd")}
+    made, used = found.provenance, found.settings
+    names = ["fdr" if used["fdr"] else "threshold", "method", *["scale"] * used["uses_scale"]]
+    rows = {
+        name: used[name] for name in (*names, "null", "by", "min_count", "permutations", "seed")
+    }
+    rows["chosen by ncd"] = series(used["automatic"])
     rows |= {
-        "model": made.get("model"),
-        "weights' checksum": made.get("weights"),
-        "views": series(dict.fromkeys(made.get("views", {}).values())),
-        "torch, recording": made.get("torch"),
-        "ncd, recording": made.get("ncd"),
+        "model": made.model,
+        "weights' checksum": made.weights,
+        "views": series(dict.fromkeys(map(str, made.views.values()))),
+        "torch, recording": made.torch,
+        "ncd, recording": made.ncd,
         "ncd, dissection": found.settings["ncd"],
         "ncd, report": __version__,
     }
@@ -91,12 +95,17 @@ def _detection(found: Dissection) -> Iterator[str]:
         yield f"The concept table does not cover {count(unlisted, 'class', 'classes')}."
     scale = _SCALES.get(used["scale"], f"with the scale {used['scale']}")
     score = _SCORES.get(used["method"], f"computed by {used['method']}")
-    yield f"Each neuron was normalised {scale}. Its score for a concept was {score}."
+    if extreme := len(found.extreme_samples):
+        yield f"We had left out {count(extreme, 'sample')}, extreme for most neurons at once."
+    if used["uses_scale"]:
+        yield f"Each neuron was normalised {scale}."
+    yield f"A neuron's score for a concept was {score}."
     rule = f"{used['threshold']:g}"
     if used["fdr"]:
         rule = (
             "a threshold chosen per layer and family: the lowest at which the count expected "
-            f"from random concepts was at most {100 * used['fdr']:g}% of the count found"
+            f"from random concepts was at most {100 * used['fdr']:g}% of the count found, "
+            f"where the corrected p was at most {used['fdr']:g}"
         )
     yield (
         f"A neuron counted as a detector of its top concept{' in each family' * (families > 1)} "
@@ -109,23 +118,29 @@ def _chance(found: Dissection) -> Iterator[str]:
     if not tested.any():
         yield "The counts were not tested against chance."
         return
-    evidence = found.evidence.isel(family=tested.any("layer").values)
+    evidence, used = found.evidence.isel(family=tested.any("layer").values), found.settings
     ways: dict[str, list[str]] = {}
-    for family, tables, exact in evidence[["tables", "exact"]].to_dataframe().itertuples():
-        way = f"{count(tables - 1, 'random permutation')}, seed {found.settings['seed']}"
-        ways.setdefault(f"all {tables:,} distinct arrangements" if exact else way, []).append(
-            family
+    facts = evidence[["null", "tables", "exact"]].to_dataframe()
+    for family, null, tables, exact in facts.itertuples():
+        draws = f"{count(tables - 1, 'random draw')}, seed {used['seed']}"
+        draws = f"all {tables:,} distinct arrangements" if exact else draws
+        ways.setdefault(f"{how_drawn([null], used['by'])} ({draws})", []).append(family)
+    hows = (way + f" for {series(own)}" * (len(ways) > 1) for way, own in ways.items())
+    yield f"Detectors were tested, one-sided, against random concepts made by {'; and by '.join(hows)}."
+    if "tested" in evidence:
+        level = "the best score of a typical draw" if used["fdr"] else "the threshold"
+        correction = "Westfall and Young's step-down method"
+        yield (
+            f"Concepts were ranked by the summed squared excess of the scores over {level}. The "
+            f"independent unit was the {used['by']} ({used['units']:,} in all). Where classes or "
+            "units differed in size, the test used subsets of like size; it ran on "
+            f"{series(f'{size:,}' for size in evidence['test_samples'].values)} samples."
         )
-    how = "; ".join(f"{series(own)}: " * (len(ways) > 1) + way for way, own in ways.items())
-    within = " within each family" * (found.evidence.sizes["family"] > 1)
-    yield (
-        "Detector counts were tested, one-sided, against random concepts made by permuting the "
-        f"rows of the concept table{within} ({how})."
-    )
-    if found.settings["fdr"]:
-        yield "For the p-values, each permuted table had its own threshold, by the same rule."
+    else:  # saved in format 1
+        correction = "Holm's method"
+        yield "Concepts were ranked by their number of detectors."
     if (tests := int(tested.sum())) > 1:
-        yield f"The {tests:,} p-values were corrected by Holm's method, at a level of {LEVEL}."
+        yield f"The {tests:,} p-values were corrected by {correction}, at a level of {LEVEL}."
 
 
 def _checks(extras: Extras) -> Iterator[str]:
@@ -158,24 +173,26 @@ def _groups(extras: Extras) -> Iterator[str]:
             f"We compared {count(comparison.sizes['group'], 'group')} of other inputs{by} with "
             "this reference, on the reference's scale and on the classes that both had, by the "
             "Dice overlap of their detectors and by ANPS (Abderrazek et al., 2024), computed as "
-            "the ratio of the detectors' summed class medians to the reference's, capped at 1."
+            "the ratio of the detectors' summed responses to the reference's, capped at 0 and 1. A "
+            "response was a neuron's class medians on its side of the concept or, if it went below "
+            "0, its contrast between the sides."
         )
-        if "dice_healthy_low" in comparison:
+        if "anps_healthy_low" in comparison and comparison["anps_healthy_low"].notnull().any():
             yield (
-                "The 95% healthy bands came from random splits of the reference to each group's "
-                f"class counts{_given(comparison, 'draws', 'seed')}."
+                "The 95% healthy bands came from whole units of the reference, set aside and cut "
+                f"to each group's class counts{_given(comparison, 'stand_ins', 'draws', 'seed')}."
             )
     if extras.correlations is not None:
         ratings = series(pd.unique(extras.correlations["rating"]))
         yield (
             f"Group measures were correlated with {ratings} (Pearson and Spearman; intervals from "
-            "Fisher's z), and Pearson's p-values were corrected by Holm's method."
+            "Fisher's z, widened by the jackknife), and Pearson's p-values were corrected by Holm's method."
         )
 
 
 def _given(result: Any, *names: str) -> str:
     """The settings that a result still carries, in brackets."""
-    forms = {"by": "drawn by {}", "seed": "seed {}"}
+    forms = {"by": "drawn by {}", "stand_ins": "drawn by {}", "seed": "seed {}"}
     known = [name for name in names if name in result.attrs]
     said = ", ".join(
         forms[name].format(value) if name in forms else count(value, name.removesuffix("s"))

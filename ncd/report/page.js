@@ -164,10 +164,16 @@ function topSamples(top) {
   return [element("h4", "", "Samples that drive it most, with their class"), list];
 }
 
-// As in ncd.tables.write_csv, an apostrophe keeps a spreadsheet from running a name as a formula.
+// As in ncd.tables.write_csv, an apostrophe keeps a spreadsheet from running a name as a formula,
+// and control characters are spelled out.
 function csvCell(value) {
   if (typeof value !== "string") return value ?? "";
-  return `"${(/^'*\s*[=+\-@]/.test(value) ? "'" + value : value).replaceAll('"', '""')}"`;
+  const spelled = (character) => `<U+${character.charCodeAt(0).toString(16).toUpperCase().padStart(4, "0")}>`;
+  const text = (/^'*\s*[=+\-@]/.test(value) ? "'" + value : value).replace(
+    /[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]|<(?=U\+[0-9A-F]{4}>)/g,
+    spelled,
+  );
+  return `"${text.replaceAll('"', '""')}"`;
 }
 
 function saveCsv() {

@@ -10,6 +10,7 @@ import jinja2
 import pandas as pd
 import xarray as xr
 
+from ncd.analysis.belonging import model_faults
 from ncd.analysis.dissection import Dissection, require_dissection
 from ncd.core.errors import NcdError
 from ncd.core.files import check_target, write_file
@@ -65,7 +66,8 @@ def write_report(
     if order is not None and comparison is None:
         raise NcdError("`order` sorts the groups of a `comparison`. Pass that too.")
     if acts is not None:
-        dissection.check_same_model(acts, list(dissection.layers))
+        for fault in model_faults(dissection.provenance, dissection.layers, acts).values():
+            raise NcdError(f"{fault} Pass as `acts` a recording of the dissected model.")
     listed = [controls] if isinstance(controls, pd.DataFrame) else list(controls or ())
     extras = Extras(comparison, ablation, stability, confirmation, listed, correlations)
     extras.require_of(dissection)
@@ -94,7 +96,7 @@ def write_report(
         ablation=None if ablation is None else sections.ablation(ablation),
         correlations=None if correlations is None else sections.correlations(correlations),
         concepts=sections.concepts(dissection),
-        notes=dissection.notes,
+        notes=[*dissection.notes, *extras.notes()],
         settings=methods.settings(dissection),
         methods=methods.paragraph(dissection, extras),
         citations=methods.citations(dissection, extras),

@@ -10,7 +10,6 @@ import xarray as xr
 from ncd.analysis.dissection import Dissection
 from ncd.plot.canvas import signed
 from ncd.plot.selection import sides
-from ncd.report.verdict import holm
 from ncd.report.words import figure, p_value, series
 
 MOST_ROWS = 500
@@ -41,7 +40,7 @@ def tests(table: pd.DataFrame) -> Table:
         "Chance": _figures(rows["chance"], ",.1f"),
         "95% band": _bands(rows, "chance", ",.0f"),
         "p": _each(p_value, rows["p_value"]),
-        "Corrected p": _each(p_value, rows["p_holm"]),
+        "Corrected p": _each(p_value, rows["p_adjusted"]),
         "Threshold": ["none" if np.isinf(t) else f"{t:.3g}" for t in rows["threshold"]],
     }
     return Table(columns, 3, len(table))
@@ -58,7 +57,8 @@ def control(table: pd.DataFrame) -> Table:
         "95% band" if tested else "Range": _bands(rows, "control", ",.0f"),
     }
     if tested:
-        columns["p, uncorrected"] = _each(p_value, rows["p_value"])
+        columns["p"] = _each(p_value, rows["p_value"])
+        columns["Corrected p"] = _each(p_value, rows["p_adjusted"])
     return Table(columns, 2, len(table), f"Control: {table.attrs.get('control', 'unnamed')}")
 
 
@@ -102,8 +102,7 @@ def ablation(table: pd.DataFrame) -> Table:
 
 def correlations(table: pd.DataFrame) -> Table:
     """The strongest first, with p corrected for all of them."""
-    rows = table.assign(p_holm=holm(table["pearson_p"].to_numpy(float)))
-    rows = rows.sort_values("pearson", key=abs, ascending=False, kind="stable").head(MOST_ROWS)
+    rows = table.sort_values("pearson", key=abs, ascending=False, kind="stable").head(MOST_ROWS)
     columns = {
         "Measure": _each(str, rows["measure"]),
         "Of": _each(_cell, rows.to_dict("records")),
@@ -111,7 +110,7 @@ def correlations(table: pd.DataFrame) -> Table:
         "Groups": _figures(rows["n"], ",.0f"),
         "Pearson": _figures(rows["pearson"]),
         "Interval": _bands(rows, "pearson", ".2f"),
-        "Corrected p": _each(p_value, rows["p_holm"]),
+        "Corrected p": _each(p_value, rows["pearson_p_adjusted"]),
         "Spearman": _figures(rows["spearman"]),
     }
     return Table(columns, 3, len(table))

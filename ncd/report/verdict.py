@@ -6,9 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ncd.analysis.dissect import MAX_PERMUTATIONS
 from ncd.analysis.dissection import Dissection
-from ncd.analysis.notes import LEVEL
+from ncd.method.significance import LEVEL
 from ncd.report import words
 from ncd.report.extras import Extras
 from ncd.report.words import count, series
@@ -17,7 +16,7 @@ STABLE = 0.8
 
 
 class Verdict(NamedTuple):
-    """The opening. `tests` is the summary, with its bands, `p_holm` and a `result` in words."""
+    """The opening. `tests` is the summary, with its bands and a `result` in words."""
 
     tone: str
     headline: str
@@ -27,20 +26,10 @@ class Verdict(NamedTuple):
     tests: pd.DataFrame
 
 
-def holm(p_values: np.ndarray) -> np.ndarray:
-    """Holm's adjusted p-values, which hold however the tests depend on each other. NaN stays."""
-    tested = np.flatnonzero(np.isfinite(p_values))
-    order = tested[np.argsort(p_values[tested])]
-    adjusted = np.full(len(p_values), np.nan)
-    adjusted[order] = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1))
-    # Rounded, so that 50 × 0.001 is not above 0.05.
-    return np.minimum(adjusted, 1).round(12)
-
-
 def verdict(found: Dissection, extras: Extras) -> Verdict:
     """Judge the counts, with one test per layer and family, corrected for their number."""
     tests, detectors = _tests(found), found.detectors
-    tested, passed = tests["p_value"].count(), tests[tests["p_holm"] <= LEVEL]
+    tested, passed = tests["p_value"].count(), tests[tests["result"] == "beats chance"]
     neurons, active = found.profile.sizes["neuron"], len(detectors.groupby(["layer", "unit"]))
     sentences = [
         f"Of {count(neurons, 'neuron')} in {count(len(found.layers), 'layer')}, "
@@ -57,7 +46,7 @@ def verdict(found: Dissection, extras: Extras) -> Verdict:
         sentences.append("Random concepts get detectors too, so the count alone shows nothing.")
     else:
         sentences.append(
-            f"Random concepts, made by dealing the concept table's rows out to other classes, get "
+            f"Random concepts, made by {words.how_drawn(tests['null'], found.settings['by'])}, get "
             f"{tests['chance'].sum():,.1f} detectors on average."
         )
         if len(passed):
@@ -78,22 +67,19 @@ def verdict(found: Dissection, extras: Extras) -> Verdict:
 
 
 def _tests(found: Dissection) -> pd.DataFrame:
-    bands = found.evidence[["chance_low", "chance_high", "threshold"]].to_dataframe()
     keys = ["layer", "family"]
-    tests = found.summary()[[*keys, "detectors", "chance", "p_value"]].join(bands, on=keys)
-    tests["p_holm"] = holm(tests["p_value"].to_numpy())
-    floor = tests["family"].map(found.evidence["smallest_p"].to_series())
-    # Holm's method multiplies the next p-value by the number of tests that have not passed.
-    rivals = (tests["p_holm"] > LEVEL).sum()
-    tests["reachable"] = ((floor * rivals).round(12) <= LEVEL) & tests["p_value"].notna()
+    facts = found.evidence[["chance_low", "chance_high", "threshold", "smallest_p"]]
+    tests = found.summary()[[*keys, "detectors", "chance", "p_value", "p_adjusted", "null"]]
+    tests = tests.join(facts.to_dataframe(keys), on=keys)
+    tests["reachable"] = (tests["smallest_p"] <= LEVEL) & tests["p_value"].notna()
     tests["result"] = np.select(
         [
             tests["p_value"].isna(),
-            tests["p_holm"] <= LEVEL,
             tests["detectors"] == 0,
+            tests["p_adjusted"] <= LEVEL,
             ~tests["reachable"],
         ],
-        ["not tested", "beats chance", "no detectors", "cannot tell"],
+        ["not tested", "no detectors", "beats chance", "cannot tell"],
         "not significant",
     )
     return tests
@@ -103,11 +89,13 @@ def _outcome(tests: pd.DataFrame, passed: pd.DataFrame) -> str:
     tested = tests["p_value"].count()
     if tested == 1:
         side = "significantly" if len(passed) else "not significantly"
-        return f"The real count is {side} higher (p = {words.p_value(tests['p_value'].min())})."
+        return (
+            f"The real detectors are {side} stronger (p = {words.p_value(tests['p_value'].min())})."
+        )
     several = tests["family"].nunique() > 1
     opening = (
         f"Each layer{' and family' * several} is one test. After correcting for the {tested:,} "
-        f"tests (Holm's method, at {LEVEL:.0%}), the real count is significantly higher in "
+        f"tests, at a level of {LEVEL:.0%}, the real detectors are significantly stronger in "
     )
     if len(passed) == tested:
         return opening + ("both." if tested == 2 else "all of them.")
@@ -122,31 +110,30 @@ def _limits(found: Dissection, tests: pd.DataFrame) -> Iterator[str]:
     """Where no result could have been significant, say why."""
     blocked = tests.loc[tests["result"] == "cannot tell", "family"].unique()
     evidence = found.evidence.sel(family=list(blocked))
-    repeats = evidence["smallest_p"] * evidence["tables"] > 1.5
-    # A few draws may hit the real split by luck, so they do not prove the table small.
-    small = (evidence["exact"] | (repeats & (evidence["tables"] > 1 / LEVEL))).values
-    tested = int(tests["p_value"].count())
+    # A few draws may hit the real split by luck, so they do not prove the data small.
+    small = (evidence["exact"] | (evidence["tables"] >= 1 / LEVEL)).values
     if small.any():
         which = f" in family {series(blocked[small])}" * (tests["family"].nunique() > 1)
         yield (
-            f"The concept table is too small for significance{which}: its classes can be dealt "
-            f"out in so few ways that no count could pass{' the corrected test' * (tested > 1)}. "
-            "That is no evidence against the detectors."
+            f"The data are too small for significance{which}: they can be dealt out in so few "
+            "ways that no result could pass. That is no evidence against the detectors."
         )
     if not small.all():
         yield (
-            f"{count(found.settings['permutations'], 'random table')} cannot give a p-value low "
-            f"enough for {count(tested, 'test')}. That is no evidence against the detectors: "
-            f"dissect again with permutations={min(100 * tested, MAX_PERMUTATIONS)}."
+            f"{count(found.settings['permutations'], 'random concept')} cannot give a p-value low "
+            "enough. That is no evidence against the detectors: dissect again with "
+            "permutations=999."
         )
 
 
 def _further(found: Dissection, extras: Extras) -> Iterator[str]:
-    """A line for each further result. These describe; they claim no significance."""
+    """A line for each further result."""
     if not (total := len(found.detectors)):
         return
-    tops = found.detectors["concept"].value_counts().head(3)
-    yield f"The most detected: {series(f'{name} ({n:,})' for name, n in tops.items())}."
+    rows = found.summary("concept").query(f"p_adjusted <= {LEVEL} and detectors > 0")
+    if len(tops := rows.groupby("concept")["detectors"].sum().nlargest(len(rows))):
+        named = series(f"{name} ({number:,})" for name, number in tops.items())
+        yield f"Single concepts that beat chance, with their detectors where they do: {named}."
     if extras.confirmation is not None:
         confirmed = extras.confirmation["confirmed"].sum()
         yield f"Held-out samples confirm {confirmed:,} of {count(total, 'detector')}."

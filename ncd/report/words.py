@@ -19,6 +19,16 @@ def p_value(value: float) -> str:
     return f"{value:.2g}" if value < 0.001 else figure(value, ".3f")
 
 
+def how_drawn(nulls: Iterable[str], unit: str) -> str:
+    """How the random concepts were made, from the names in the column `null`."""
+    known = {
+        "classes": "dealing the concept table's rows out to other classes",
+        unit: f"dealing the labels of each {unit} out to another",
+    }
+    ways = (known.get(name, f"the null {name}") for name in dict.fromkeys(nulls) if name)
+    return ", or by ".join(ways)
+
+
 def series(names: Iterable[object], most: int = 5) -> str:
     """Such as "a, b and c", or "a, b and 7 more"."""
     every = [str(name) for name in names]

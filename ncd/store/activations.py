@@ -80,6 +80,12 @@ class Activations:
             raise NcdError("The selection leaves no sample.")
         return replace(self, codes=self.codes[keep], _rows=self.source_rows()[keep])
 
+    def without(self, samples: Iterable[int]) -> "Activations":
+        """Leave out some samples, given as rows of `samples`."""
+        keep = np.ones(len(self), bool)
+        keep[np.fromiter(samples, int)] = False
+        return self if keep.all() else self.select(keep)
+
     def relabel(
         self, merge: Mapping[Any, Any] | None = None, *, drop: Iterable[Any] = ()
     ) -> "Activations":
@@ -93,9 +99,7 @@ class Activations:
                 f"`merge` maps old classes to new ones, such as {{'e': 'E'}}, and is not "
                 f"{merge!r:.60}. To leave classes out, pass them as `drop`."
             )
-        changes = {
-            class_name(old): new for old, new in dict({} if merge is None else merge).items()
-        }
+        changes = {} if merge is None else {class_name(old): new for old, new in merge.items()}
         changes |= dict.fromkeys(map(class_name, as_list(drop)))
         for old, new in changes.items():
             if old not in self.classes:
@@ -160,6 +164,26 @@ class Activations:
         item, position = (self._read_column(name)[row] for name in ("item", "position"))
         place = f"item {item}" + (f", position {position}" if position >= 0 else "")
         return f"sample {sample} ({place}, class {self.classes[self.codes[sample]]!r})"
+
+    def require_finite(self, layer: str, values: np.ndarray, rows: np.ndarray) -> None:
+        """Refuse `rows × units` values of a layer, read from those stored rows, unless finite."""
+        if not (finite := np.isfinite(values).all(axis=1)).all():
+            sample = self.describe_row(rows[finite.argmin()])
+            raise NcdError(f"Layer {layer!r} is NaN or infinite at {sample}.")
+
+    def rows_of_samples(self, samples: Any) -> pd.DataFrame:
+        """Some rows of `samples`, after a column `sample` that has their numbers."""
+        table = pd.DataFrame({"sample": np.asarray(samples, int)})
+        for name in self._columns():
+            values = self.column(name)[table["sample"]] if len(table) else np.zeros(0, int)
+            table[f"group_{name}" if name == "sample" else name] = values
+        return table
+
+    def class_counts(self) -> np.ndarray:
+        """The number of samples in each of `classes`."""
+        # In pieces, since bincount widens its input to int64.
+        pieces = np.split(self.codes, range(2**20, len(self), 2**20))
+        return np.sum([np.bincount(each, minlength=len(self.classes)) for each in pieces], axis=0)
 
     @property
     def nbytes(self) -> int:

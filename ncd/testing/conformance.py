@@ -1,17 +1,22 @@
 """Checks that a plugin keeps its seam's contract. Each raises AssertionError, saying how not."""
 
 import pickle
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ncd.analysis.scores import OnClasses, Scoring, resolve_score
+from ncd.analysis.chance import checked_draws, resolve_null
+from ncd.analysis.subsets import stored_statistics
 from ncd.concepts import Concepts
 from ncd.core import plugins
 from ncd.core.errors import NcdError
-from ncd.reduce.block import Block
-from ncd.reduce.profile import CLASS_DIMS, profile
-from ncd.reduce.task import Job
+from ncd.method.nulls import Design
+from ncd.method.scores import resolve_score
+from ncd.method.scoring import Scoring, Traits
+from ncd.reduce.block import CLASS_DIMS, Block
+from ncd.reduce.job import Job
+from ncd.reduce.profile import profile
 from ncd.testing.simulation import simulate
 
 
@@ -78,17 +83,18 @@ def check_score(method: Any) -> None:
     call = resolve_score(method)
     simulated = simulate(units=16, planted=6)
     statistics = profile(simulated.acts, reducers=call.reducers)
-    scoring = Scoring(statistics, simulated.concepts, call)
-    classes, _, present, absent = scoring.sides(scoring.usable)
+    traits = Traits.of(simulated.concepts, simulated.acts.classes)
+    scoring = Scoring(call, traits, {name: each.dims for name, each in statistics.items()})
+    present, absent = traits.cells, 1 - traits.cells
 
     def run(how: Any, neurons: slice, order: np.ndarray, *sides: np.ndarray) -> np.ndarray:
-        narrowed = OnClasses(scoring.of_neurons(neurons), scoring.dims, classes[order])
+        narrowed = scoring.on(stored_statistics(statistics, neurons), order)
         try:
-            return scoring.checked(how, narrowed, *(side[order] for side in sides))
+            return scoring.call(how, narrowed, *(side[order] for side in sides))
         except NcdError as error:
             raise AssertionError(str(error)) from error
 
-    every, order = slice(None), np.arange(len(classes))
+    every, order = slice(None), np.arange(len(present))
     scores = run(call, every, order, present, absent)
     _require(bool(np.isfinite(scores).all()), "Some scores are not finite.")
     for other, fault in (
@@ -106,11 +112,41 @@ def check_score(method: Any) -> None:
         "Concepts affect each other.",
     )
     planted = simulated.planted
-    own = scores[[scoring.names.index(name) for name in planted["concept"]], planted["unit"]]
+    own = scores[
+        [traits.families.concepts.index(name) for name in planted["concept"]], planted["unit"]
+    ]
     noise = np.abs(np.delete(scores, planted["unit"], axis=1)).max()
     _require(
         bool((own * planted["sign"] > noise).all()), "Planted detectors do not outscore noise."
     )
+
+
+def check_null(null: Any, classes: Sequence[str] | None = None) -> None:
+    """A null follows its seed, puts the real table first, and does not flatter rare classes.
+
+    `classes` are names that the null knows, if it needs any. The first half of them are rare,
+    and have the concept.
+    """
+    call, names = resolve_null(null), tuple(classes or (f"class{index}" for index in range(12)))
+    rare = np.arange(len(names)) < len(names) // 2
+    labels = np.arange(len(names)).repeat(np.where(rare, 6, 60))
+    design = Design(rare[:, None].astype(float), names, labels, np.arange(len(labels)) // 3, "item")
+    try:
+        drawn, again = (
+            checked_draws(call(design, 199, np.random.default_rng(0)), design, null) for _ in "ab"
+        )
+    except NcdError as error:
+        raise AssertionError(str(error)) from error
+    for first, second in ((drawn.rows, again.rows), (drawn.samples, again.samples)):
+        _same(first, second, "The draws differ between calls with the same seed.")
+    rows = drawn.rows if drawn.per_sample else drawn.rows[:, labels[drawn.samples]]
+    present = rare[rows].sum(axis=1)
+    _require(
+        present[0] >= np.median(present) / 2,
+        "Random concepts get more samples than the real one, so noise in rare classes would beat "
+        "them. Score them on design.equal_classes().",
+    )
+    _require(bool((rows != rows[0]).any()), "Every draw is the real one.")
 
 
 def check_concepts(table: Any) -> None:

@@ -1,15 +1,10 @@
-from dataclasses import replace
-
 import numpy as np
-import pandas as pd
 import pytest
 import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
 
 import ncd
-from benchmarks import calibration
 from ncd.store.sources import ArraySource
 from tests import oracle
 
@@ -119,46 +114,6 @@ def test_many_groups_take_one_pass(found, simulated, monkeypatch):
     assert sum(read) == 2000 * 128
 
 
-def test_the_healthy_band_tells_a_damaged_group_from_a_small_one():
-    simulation = ncd.testing.simulate(samples=24_000, units=150, class_effect=1.5, strength=2)
-    values, labels = simulation.acts["layer0"].values.copy(), simulation.acts.samples["label"]
-    groups = np.repeat(
-        ["reference", "large", "damaged", *map(str, range(30))], [3000, 15_000, 1500, *[150] * 30]
-    )
-    values[groups == "damaged"] *= 0.6
-    acts = ncd.from_arrays({"layer0": values}, labels, groups={"g": groups})
-    reference = acts.select(groups == "reference")
-    found = ncd.dissect(reference, simulation.concepts, threshold=0.2)
-    result = ncd.compare(
-        found, acts.select(groups != "reference"), "g", reference=reference
-    ).squeeze()
-    for measure in ("dice", "anps_global"):
-        below = (result[measure] < result[f"{measure}_healthy_low"]).to_series()
-        assert below["damaged"]
-        assert not below["large"]
-        assert below.drop("damaged").mean() <= 0.1
-    assert result["dice_healthy"].sel(group="0") < result["dice_healthy"].sel(group="large")
-    with pytest.raises(ncd.NcdError, match="that were dissected"):
-        ncd.compare(found, acts, reference=acts)
-
-
-@pytest.mark.parametrize(
-    ("kind", "most"), [("near the threshold", 0.05), ("mostly under it, Pearson", 0.2)]
-)
-def test_healthy_groups_stay_in_the_band_as_the_manual_says(kind, most):
-    below = calibration.healthy_runs(calibration.DETECTORS[kind], size=600, runs=4, draws=40)
-    assert below["dice"] <= most
-    assert max(below["anps"], below["anps_global"]) <= 0.05
-
-
-def test_spearman_on_few_groups_is_exact():
-    row = ncd.correlate(
-        {"a": 0.1, "b": 0.2, "c": 0.5, "d": 0.9}, dict(zip("abcd", range(4), strict=True))
-    ).iloc[0]
-    assert (row["spearman"], row["spearman_p"]) == pytest.approx((1, 2 / 24))
-    assert np.isnan(row["spearman_low"])
-
-
 def test_mismatched_activations_are_refused_or_pointed_out(found, simulated):
     acts, labels = simulated.acts, simulated.acts.samples["label"]
     values = acts["layer0"].values
@@ -174,31 +129,31 @@ def test_mismatched_activations_are_refused_or_pointed_out(found, simulated):
         ncd.compare(found, acts, by="grup")
     with pytest.warns(ncd.NcdWarning, match="'new'"):
         assert ncd.compare(found, acts.relabel({"class3": "new"}))["dice"].min() == 1
-    made = {"views": dict.fromkeys(acts.layers, "mean")}
-    with pytest.warns(ncd.NcdWarning, match="other weights"):
-        ncd.compare(
-            replace(found, provenance=made | {"weights": "a"}),
-            replace(acts, provenance=made | {"weights": "b"}),
-        )
 
 
-def test_correlations_equal_scipy_and_match_groups_by_name():
-    random = np.random.default_rng(0)
-    measure = xr.DataArray(
-        random.random((12, 2)), {"group": range(12), "layer": ["a", "b"]}, name="dice"
+@pytest.mark.parametrize("method", [None, "median_contrast", "auroc"])
+@pytest.mark.parametrize(("effect", "offset"), [(8, 0), (-8, 0), (8, -20), (8, -3)])
+def test_anps_of_signed_units_is_the_share_of_their_contrast(method, effect, offset):
+    random, labels = np.random.default_rng(0), np.arange(4800) % 12
+
+    def units(share):
+        return random.normal(size=(4800, 16)) + offset + share * effect * (labels < 4)[:, None]
+
+    concepts = ncd.Concepts.from_sets({"c": range(4)}, range(12))
+    found = ncd.dissect(ncd.from_arrays({"x": units(1)}, labels), concepts, method=method)
+    groups = np.vstack([units(1), units(0.5), units(0), 0 * units(0), units(-1)])
+    acts = ncd.from_arrays(
+        {"x": groups}, np.tile(labels, 5), groups={"g": np.arange(5).repeat(4800)}
     )
-    rating = measure.values[:, 1] + random.random(12)
-    ratings = pd.DataFrame({"severity": rating}, index=map(str, range(12))).iloc[:0:-1]
-    with pytest.warns(ncd.NcdWarning, match="no rating: '0'"):
-        row = ncd.correlate(measure, ratings).set_index("layer").loc["b"]
-    pearson = stats.pearsonr(measure.values[1:, 1], rating[1:])
-    expected = [11, pearson.statistic, *pearson.confidence_interval(), pearson.pvalue]
-    assert row[
-        ["n", "pearson", "pearson_low", "pearson_high", "pearson_p"]
-    ].tolist() == pytest.approx(expected)
-    assert row["spearman"] == pytest.approx(
-        stats.spearmanr(measure.values[1:, 1], rating[1:]).statistic
-    )
-    assert row["spearman_low"] < row["spearman"] < row["spearman_high"]
-    with pytest.raises(ncd.NcdError, match="several rows"):
-        ncd.correlate(measure, pd.concat([ratings, ratings]))
+    result = ncd.compare(found, acts, "g")
+    np.testing.assert_allclose(result["anps_global_uncapped"][:, 0], [1, 0.5, 0, 0, -1], atol=0.01)
+    assert result["anps_global"][-1] == 0
+
+
+def test_anps_sees_units_that_fire_too_seldom_for_a_median():
+    random, labels = np.random.default_rng(0), np.arange(6000) % 12
+    values = (random.random((6000, 8)) < 0.3) * (labels < 6)[:, None] * 1.0
+    concepts = ncd.Concepts.from_sets({"c": range(6)}, range(12))
+    found = ncd.dissect(ncd.from_arrays({"x": values}, labels), concepts, method="pearson")
+    halved = ncd.compare(found, ncd.from_arrays({"x": values / 2}, labels))
+    assert halved["anps_global"].item() == pytest.approx(0.5)

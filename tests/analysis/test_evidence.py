@@ -101,5 +101,3 @@ def test_the_dissected_activations_are_told_from_others(simulated, tmp_path):
     )
     with pytest.raises(ncd.NcdError, match="that were dissected"):
         ncd.stability(found, halved)
-    with pytest.warns(ncd.NcdWarning, match="confirm nothing"):
-        ncd.confirm(found, acts)

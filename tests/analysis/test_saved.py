@@ -13,6 +13,8 @@ def assert_same(a, b):
     for part in ("profile", "scores", "evidence"):
         xr.testing.assert_identical(getattr(a, part), getattr(b, part))
     pd.testing.assert_frame_equal(a.detectors, b.detectors)
+    xr.testing.assert_identical(a.threshold_curve(), b.threshold_curve())
+    assert (a.plugins, a.fingerprint) == (b.plugins, b.fingerprint)
     assert (a.concepts, a.settings, a.provenance, repr(a)) == (
         b.concepts,
         b.settings,
@@ -79,7 +81,7 @@ def test_damage_is_an_error_or_harmless(found, tmp_path):
 def test_a_newer_format_and_a_pickle_are_refused(found, tmp_path, member, message):
     found.save(tmp_path / "found.ncd")
     arrays = dict(np.load(tmp_path / "found.ncd"))
-    manifest = json.dumps(json.loads(arrays["ncd_dissection"].tobytes()) | {"format": 2})
+    manifest = json.dumps(json.loads(arrays["ncd_dissection"].tobytes()) | {"format": 3})
     arrays[member] = (
         np.array([print]) if member == "concepts" else np.frombuffer(manifest.encode(), "u1")
     )

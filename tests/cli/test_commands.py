@@ -121,7 +121,7 @@ def test_a_mistake_gets_one_line(run, tmp_path, line, message, status):
 
 
 def test_plugins_are_listed(run):
-    assert "ncd.analysis.scores:Auroc" in run("plugins")
+    assert "ncd.method.scores:Auroc" in run("plugins")
 
 
 def test_the_demo_finds_detectors_that_noise_erodes_and_overwrites_nothing(run, tmp_path):

@@ -26,5 +26,12 @@ class FiringContrast:
         return profile["firing_rate"] @ (present / present.sum(0) - absent / absent.sum(0))
 
 
+def by_pairs(design, draws, random):
+    """Neighbouring classes resemble each other, so they change places in pairs."""
+    pairs = np.arange(len(design.classes)).reshape(-1, 2)
+    rows = [pairs.ravel(), *(random.permutation(pairs).ravel() for _ in range(draws))]
+    return ncd.Draws("pairs", design.equal_classes(), np.array(rows))
+
+
 def parity():
     return ncd.Concepts.from_sets({"odd": [1, 3]}, classes=range(4))

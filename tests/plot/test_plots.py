@@ -175,9 +175,9 @@ def test_ratings_match_groups_by_name(comparison, ax):
     x, y = rating.to_numpy()[::-1], measure.values
     close(drawn(ax, "groups")[0].get_offsets(), np.c_[x, y])
     close(drawn(ax, "fit")[0].get_ydata(), np.polyval(np.polyfit(x, y, 1), [1, 9]))
-    result = stats.pearsonr(x, y)
-    low, high = result.confidence_interval()
-    assert ax.get_title() == f"r = {result[0]:.2f} (95% CI {low:.2f} to {high:.2f}), n = 6"
+    low, high = ncd.correlate(measure, rating).loc[0, ["pearson_low", "pearson_high"]]
+    title = f"r = {stats.pearsonr(x, y)[0]:.2f} (95% CI {low:.2f} to {high:.2f}), n = 6"
+    assert ax.get_title() == title.replace("-", "−")
 
 
 def test_ratings_with_the_identity_line_and_too_few_groups(ax):
@@ -204,7 +204,7 @@ def test_ablation_in_points_with_the_worst_first(ax):
 
 def test_track_places_numbered_runs_by_their_number(found, acts, ax):
     strict = ncd.dissect(acts, found.concepts, threshold=0.99, permutations=0)
-    tracked = ncd.track({100: found, 3: strict})
+    tracked = ncd.track({100: found, 3: strict}, allow="settings")
     plot.track(tracked, layer="_first", family="v", ax=ax)
     count = len(found.detectors.query("layer == '_first' and family == 'v'"))
     close(drawn(ax, "detectors")[0].get_xydata(), [[3, 0], [100, count]])
@@ -240,7 +240,7 @@ def test_mistakes_are_named_and_leave_no_figure(found, comparison):
         (lambda: plot.medians(comparison), "Expected a Dissection"),
         (lambda: plot.dice(found), "ncd.compare"),
         (lambda: plot.anps(comparison, order=["nobody"]), "no group 'nobody'"),
-        (lambda: plot.anps(comparison, order={"nobody": 1}), "No group"),
+        (lambda: plot.anps(comparison, order={"nobody": 1}), "name no group"),
         (lambda: plot.ratings(comparison["dice"], {"u": 1}), "select one 'layer', 'family'"),
         (lambda: plot.ablation(found.detectors), "ncd.ablate"),
         (lambda: plot.track(comparison), "ncd.track"),

@@ -162,10 +162,10 @@ def test_one_outlier_is_flagged_and_the_quantile_scale_resists_it():
     values = simulation.acts["layer0"].values.copy()
     values[0] = 255
     acts = ncd.from_arrays({"layer0": values}, simulation.acts.samples["label"])
-    spoilt = ncd.dissect(acts, simulation.concepts)
+    spoilt = ncd.dissect(acts, simulation.concepts, scale="max")
     assert spoilt.profile["outlier_scaled"].all()
     assert spoilt.detectors.empty
-    assert "outliers" in repr(spoilt)
+    assert "a few samples set" in repr(spoilt)
     assert not ncd.dissect(simulation.acts, simulation.concepts).profile["outlier_scaled"].any()
     robust = ncd.dissect(acts, simulation.concepts, scale="quantile")
     assert ncd.dice(robust.detectors, simulation.planted, by_concept=True) == 1
@@ -184,7 +184,7 @@ def test_representation_vectors_join_the_histograms(found, simulated):
         {"bins": 257},
         {"min_count": 0},
         {"scale": "median"},
-        {"scale": None},
+        {"scale": 3},
         {"reducers": ["mode"]},
     ],
 )

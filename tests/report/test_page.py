@@ -12,7 +12,6 @@ from PIL import Image
 
 import ncd
 from ncd.report import explorer, samples
-from ncd.report.verdict import holm
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 
@@ -40,11 +39,6 @@ def simulated(options=None, **simulation):
     return ncd.dissect(made.acts, made.concepts, **options or {})
 
 
-def test_holm_on_a_worked_example():
-    adjusted = holm(np.array([0.01, 0.04, np.nan, 0.03, 0.005, 0.9]))
-    np.testing.assert_allclose(adjusted, [0.04, 0.09, np.nan, 0.09, 0.025, 0.9])
-
-
 def test_planted_detectors_beat_chance(write):
     found = simulated(layers=2, classes=40)
     opening = text(write(found), "verdict")
@@ -56,23 +50,28 @@ def test_planted_detectors_beat_chance(write):
     ("p_values", "said"),
     [
         ([0.02, 0.5, 0.9], "No clear evidence.* in none. Without the correction, 1 would pass"),
-        ([0.5, 0.01, 0.03], "would give, in 1 of 3 tests.* higher in layer layer1\\."),
+        ([0.5, 0.01, 0.03], "would give, in 1 of 3 tests.* stronger in layer layer1\\."),
     ],
 )
 def test_the_verdict_corrects_for_the_number_of_tests(write, p_values, said):
     found = simulated(layers=3)
     found.evidence["p_value"][:, 0] = p_values
+    found.evidence["p_adjusted"][:, 0] = np.minimum(3 * np.array(p_values), 1)
     assert re.search(said, text(write(found), "verdict"))
 
 
 @pytest.mark.parametrize(
     ("options", "simulation", "said"),
     [
-        ({}, {"classes": 4, "concepts": 1}, "cannot tell.*table is too small for significance"),
-        ({"permutations": 39}, {"layers": 3}, "cannot tell.*again with permutations=300"),
+        ({"by": "group"}, {"classes": 3, "concepts": 1, "groups": 2}, "cannot tell.*too small"),
+        ({"permutations": 9}, {"layers": 3}, "cannot tell.*again with permutations=999"),
         ({"permutations": 0}, {}, "not tested against chance"),
         ({"threshold": 1}, {}, "^No detectors were found"),
-        ({"fdr": 0.01}, {"classes": 4, "concepts": 1}, "^No detectors were found"),
+        (
+            {"fdr": 0.01, "null": "classes"},
+            {"classes": 4, "concepts": 1},
+            "^No detectors were found",
+        ),
     ],
 )
 def test_the_verdict_says_what_could_not_be_shown(write, options, simulation, said):
@@ -83,17 +82,28 @@ def test_the_verdict_says_what_could_not_be_shown(write, options, simulation, sa
 
 def test_methods_follow_the_settings(write):
     usual = text(write(simulated({"threshold": 0.3, "permutations": 99, "seed": 7})), "methods")
-    for phrase in ("class medians", "exceeded 0.3.", "(99 random permutations, seed 7)", "highest"):
+    for phrase in ("class medians", "exceeded 0.3.", "(99 random draws, seed 7)", "highest"):
         assert phrase in usual
-    assert "Holm" not in usual
-    options = {"fdr": 0.2, "method": "auroc", "scale": "quantile", "min_count": 6}
+    assert "corrected" not in usual
+    options = {
+        "fdr": 0.2,
+        "method": "auroc",
+        "scale": "quantile",
+        "min_count": 6,
+        "null": "classes",
+    }
     other = simulated(options, classes=7, concepts=1, rare_classes=1, layers=2)
     said = text(write(other), "methods")
-    for phrase in ("AUROC", "at most 20%", "0.999 quantiles", "1 class with fewer than 6", "Holm"):
+    for phrase in ("AUROC", "at most 20%", "1 class with fewer than 6", "Westfall"):
         assert phrase in said
     assert f"all {other.evidence['tables'].item()} distinct arrangements" in said
     assert "medians" not in said
     assert "0.25" not in said
+    assert "quantile" not in said
+    assert "0.999 quantiles" in text(write(simulated({"scale": "quantile"})), "methods")
+    few = text(write(simulated(classes=3, concepts=1, signed=True)), "methods")
+    for phrase in ("Pearson", "labels of each item out to another", "chosen by ncd by, method"):
+        assert phrase in few
 
 
 def test_what_was_left_out_is_named(write, found):
@@ -141,7 +151,7 @@ def test_further_results(write):
         order=[4, 3, 2, 1, 0],
         ablation=ablation,
         correlations=related,
-        confirmation=ncd.confirm(found, acts).iloc[::-1],
+        confirmation=ncd.confirm(found, acts, allow="overlap").iloc[::-1],
         controls=ncd.shuffled_control(found, acts, repeats=4),
     )
     assert "confirm 6 of 6 detectors" in text(page, "verdict")
@@ -156,6 +166,7 @@ def test_further_results(write):
     for phrase in ("set to their mean,", "(3 draws, seed 0)", "(4 repeats", "5 groups", "(2024)"):
         assert phrase in text(page, "methods")
     assert "healthy" not in text(page, "methods")
+    assert "explicitly allowed: overlap" in text(page, "left-out")
 
 
 @pytest.mark.filterwarnings("ignore::ncd.NcdWarning")
@@ -166,12 +177,15 @@ def test_mistakes_are_refused_before_the_work(tmp_path, found, acts):
     path = tmp_path / "mine.html"
     path.write_text("mine")
     other = ncd.dissect(acts, found.concepts, threshold=0.6, permutations=0)
+    compared, rated = ncd.compare(other, acts, "speaker"), {f"<s>{i}": i for i in range(5)}
     for target, options, message in [
         (path, {}, "exists"),
         (tmp_path / "no" / "r.html", {}, "there is no folder"),
         (tmp_path / "r.html", {"acts": None}, "needs `acts`"),
         (tmp_path / "r.html", {"ablation": found.detectors}, "ncd.ablate"),
-        (tmp_path / "r.html", {"confirmation": ncd.confirm(other, acts)}, "does not match"),
+        (tmp_path / "r.html", {"stability": ncd.stability(other, acts)}, "does not match"),
+        (tmp_path / "r.html", {"comparison": compared}, "does not match"),
+        (tmp_path / "r.html", {"correlations": ncd.correlate(compared, rated)}, "does not match"),
         (tmp_path / "r.html", {"controls": ncd.shuffled_control(other, acts)}, "does not match"),
     ]:
         with pytest.raises(ncd.NcdError, match=message):

@@ -90,6 +90,27 @@ def count_outside(flat: np.ndarray, width: int, rows: int, limits: np.ndarray) -
 
 
 @kernel
+def loudness(values: np.ndarray, factors: np.ndarray, out: np.ndarray) -> None:
+    """Per row, the sum of each unit's absolute value times its factor, rounded down."""
+    for row in range(values.shape[0]):
+        total = np.int32(0)
+        for unit in range(values.shape[1]):
+            total = np.int32(total + np.int32(abs(values[row, unit]) * factors[unit]))
+        out[row] = total
+
+
+@kernel
+def magnitudes(values: np.ndarray, out: np.ndarray) -> None:
+    """Fill `out`'s rows with each unit's largest and summed absolute value, and its non-zeros."""
+    for row in range(values.shape[0]):
+        for unit in range(values.shape[1]):
+            size = abs(values[row, unit])
+            out[0, unit] = max(out[0, unit], size)
+            out[1, unit] += size
+            out[2, unit] += size > 0
+
+
+@kernel
 def moments(
     values: np.ndarray, bounds: np.ndarray, means: np.ndarray, variances: np.ndarray
 ) -> None:

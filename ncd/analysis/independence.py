@@ -1,0 +1,96 @@
+"""Groups of samples, and the independent unit that tests, controls and bands move whole."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ncd.core.errors import NcdError, listing, unknown
+from ncd.core.names import folded_name, natural_order
+from ncd.method.cells import Cells
+from ncd.method.scoring import Traits
+from ncd.store.activations import Activations
+
+# More samples than this would not change a test, and would fill the budget with bookkeeping.
+_MOST_SAMPLES = 2**20
+
+
+class Units(NamedTuple):
+    """The samples that tests draw on, each with its independent unit.
+
+    Attributes:
+        name: The column of `acts.samples` that the units come from.
+        samples: Rows of `acts.samples`: all of them, or evenly spaced ones of each huge class.
+        numbers: The unit of each of those, as an index into `values`.
+        values: The units, as the column spells them.
+    """
+
+    name: str
+    samples: np.ndarray
+    numbers: np.ndarray
+    values: np.ndarray
+
+    @classmethod
+    def of(cls, acts: Activations, name: str) -> "Units":
+        """The units that a column names."""
+        check_unit(acts, name)
+        samples = _evenly_spaced(acts)
+        return cls(name, samples, *groups_of(acts, name, samples))
+
+    @classmethod
+    def coarsest(cls, acts: Activations, traits: Traits, usable: np.ndarray) -> "Units":
+        """The items; or, if coarser groups fix a concept, the coarsest of those groups."""
+        found = cls.of(acts, "item")
+        table = np.where(usable[:, None], traits.cells, np.nan)
+        name, count, labels = "item", len(found.values), acts.codes[found.samples]
+        for group in acts.groups:
+            numbers, values = pd.factorize(acts.column(group)[found.samples])
+            if 1 < len(values) < count and Cells.of(labels, numbers).fix_a_concept(table):
+                name, count = group, len(values)
+        return found if name == "item" else cls.of(acts, name)
+
+
+def check_unit(acts: Activations, name: str) -> None:
+    """Refuse a name that is neither `"item"` nor a group."""
+    if name not in ("item", *acts.groups):
+        raise unknown("group", name, ("item", *acts.groups))
+
+
+def groups_of(
+    acts: Activations, by: str, samples: np.ndarray | slice = slice(None)
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each sample's group as an index, and the groups' values in natural order."""
+    if not isinstance(by, str):
+        raise NcdError(f"`by` is the name of one group, such as {listing(acts.groups)}: {by!r}.")
+    column = acts.column(by)[samples]
+    if column.dtype.kind not in "OUT":
+        values, index = np.unique(column, return_inverse=True)
+        return index, values
+    index, values = pd.factorize(column.astype(object, copy=False))
+    if by in acts.groups:
+        _check_spelling(by, values)
+    order = np.array(sorted(range(len(values)), key=lambda i: natural_order(str(values[i]))))
+    return np.argsort(order)[index], values[order]
+
+
+def _check_spelling(by: str, values: np.ndarray) -> None:
+    seen: dict[str, str] = {}
+    for value in values:
+        if (first := seen.setdefault(folded_name(value), value)) != value:
+            raise NcdError(
+                f"The group {by!r} has both {first!r} and {value!r}, which differ only in letter "
+                "case or zeros. If they are the same, spell them alike. If not, number the groups."
+            )
+
+
+def _evenly_spaced(acts: Activations) -> np.ndarray:
+    if len(acts) <= _MOST_SAMPLES:
+        return np.arange(len(acts))
+    pieces, sizes = np.split(acts.codes, range(2**18, len(acts), 2**18)), acts.class_counts()
+    quota = np.minimum(sizes, _MOST_SAMPLES // np.count_nonzero(sizes))
+    kept, before = [], np.zeros_like(sizes)
+    for piece in pieces:
+        ranks = before[piece] + pd.Series(piece).groupby(piece).cumcount().to_numpy()
+        kept.append(ranks * quota[piece] % sizes[piece] < quota[piece])
+        before += np.bincount(piece, minlength=len(sizes))
+    return np.flatnonzero(np.concatenate(kept))

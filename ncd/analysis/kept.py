@@ -1,0 +1,60 @@
+"""Adds up, a run of neurons at a time, how much of a reference's detectors some groups keep."""
+
+import numpy as np
+
+from ncd.analysis.reference import Reference
+from ncd.analysis.subsets import Piece
+from ncd.method.detectors import DetectorSet
+from ncd.method.overlap import Overlap, Response, anps_of
+from ncd.method.scores import Arrays
+from ncd.method.scoring import SCORES_AT_ONCE
+
+_PER_LAYER = ("group", "layer", "family")
+DIMS = {
+    **dict.fromkeys(["dice", "concept_dice", "dice_chance", "concept_dice_chance"], _PER_LAYER),
+    **dict.fromkeys(["detectors", "reference_detectors"], _PER_LAYER),
+    **dict.fromkeys(["anps", "anps_uncapped"], ("group", "concept", "sign")),
+    **dict.fromkeys(["anps_global", "anps_global_uncapped"], ("group", "family")),
+}
+
+
+class Kept:
+    """Dice and ANPS of some groups, each on its own `usable` classes (`group × class`)."""
+
+    def __init__(self, reference: Reference, usable: np.ndarray, centre: str) -> None:
+        self._reference, self._usable, self._centre = reference, usable, centre
+        self._families, layers = reference.rule.families, len(reference.found.layers)
+        self._overlap = Overlap.zeros((len(usable), layers), self._families)
+        self._responses = np.zeros((2, len(usable), len(self._families.concepts), 2))
+        self._alike: dict[bytes, list[int]] = {}
+        for group, classes in enumerate(usable):
+            self._alike.setdefault(classes.tobytes(), []).append(group)
+
+    def add(self, piece: Piece, theirs: Arrays, whole: DetectorSet, classes: np.ndarray) -> None:
+        """Count a piece that has the groups' statistics.
+
+        `theirs` are the reference's statistics, and `whole` its detectors on all its `classes`.
+        """
+        reference = self._reference
+        response = Response(whole, reference.scoring.traits.cells, theirs, self._centre)
+        step = max(1, SCORES_AT_ONCE // (len(self._families.concepts) * len(theirs["dead"])))
+        for groups in (
+            g[i : i + step] for g in self._alike.values() for i in range(0, len(g), step)
+        ):
+            usable, own = self._usable[groups[0]], [piece.statistics[group] for group in groups]
+            # Missing classes must not look like damage, so the reference loses them too.
+            same = (usable == classes).all()
+            expected = whole if same else reference.detect([theirs], usable, piece.layer)
+            overlap = Overlap.of(reference.detect(own, usable, piece.layer), expected)
+            self._overlap.add((groups, piece.layer), overlap)
+            sums = response.sums([theirs, *own], usable)
+            self._responses[0, groups] += sums[1:]
+            self._responses[1, groups] += sums[0]
+
+    def measures(self) -> dict[str, np.ndarray]:
+        """The finished measures, laid out as `DIMS` says."""
+        found = self._reference.found
+        live = ~found.profile["dead"].values
+        pool = np.array([[live[run].sum()] for run in found.layers.values()])
+        own, theirs = self._responses
+        return self._overlap.measures(self._families, pool) | anps_of(own, theirs, self._families)

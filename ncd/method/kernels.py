@@ -1,0 +1,56 @@
+"""Kernels that pick each neuron's top concept, and count the outcomes."""
+
+import numpy as np
+
+from ncd.reduce.kernels.lanes import kernel
+
+# Scores this close to each other, or to a threshold, differ from it by rounding alone.
+TIE = 1e-12
+
+
+@kernel
+def top_concepts(scores: np.ndarray, top: np.ndarray, best: np.ndarray) -> None:
+    """For `scores[draw, concept, neuron]`, each neuron's first top concept and its absolute score.
+
+    The score is lowered by `TIE`, so that one equal to a threshold never passes it. A neuron with
+    only NaN scores gets -1.
+    """
+    for draw in range(scores.shape[0]):
+        concepts, sizes = top[draw], best[draw]
+        for neuron in range(sizes.size):
+            concepts[neuron], sizes[neuron] = 0, -1
+        for concept in range(scores.shape[1]):
+            row = scores[draw, concept]
+            for neuron in range(sizes.size):
+                size = abs(row[neuron]) - TIE
+                better = size > sizes[neuron] + TIE
+                concepts[neuron] = concept if better else concepts[neuron]
+                sizes[neuron] = size if better else sizes[neuron]
+
+
+@kernel
+def sum_excess(
+    top: np.ndarray,
+    best: np.ndarray,
+    threshold: float,
+    level: float,
+    counts: np.ndarray,
+    squares: np.ndarray,
+) -> None:
+    """Per draw and concept, add the neurons past `threshold`, and the squared excess over `level`."""
+    for draw in range(best.shape[0]):
+        for neuron in range(best.shape[1]):
+            size = best[draw, neuron]
+            if size > threshold or size > level:
+                counts[draw, top[draw, neuron]] += size > threshold
+                squares[draw, top[draw, neuron]] += max(size - level, 0) ** 2
+
+
+@kernel
+def count_steps(best: np.ndarray, step: float, out: np.ndarray) -> None:
+    """Add to `out[draw, k]` the neurons for which `k * step` is the last multiple that they pass."""
+    last = out.shape[1] - 1
+    for draw in range(out.shape[0]):
+        for neuron in range(best.shape[1]):
+            if best[draw, neuron] > 0:
+                out[draw, int(min(best[draw, neuron] / step, last))] += 1

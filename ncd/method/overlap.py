@@ -1,0 +1,111 @@
+"""How much of a reference's detectors other data keep: Dice (the paper's Eq. 2) and ANPS."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ncd.method.detectors import DetectorSet, Families
+from ncd.method.scores import Arrays
+
+
+def ratio(top: Any, bottom: Any) -> Any:
+    """`top / bottom`, and NaN where `bottom` is not above 0."""
+    return top / np.where(bottom > 0, bottom, np.nan)
+
+
+def dice_of(shared: Any, first: Any, second: Any) -> Any:
+    """The paper's Eq. 2, from the sizes of two sets and of their intersection."""
+    return ratio(2 * shared, first + second)
+
+
+class Overlap(NamedTuple):
+    """Counts of two detector sets, which add up over runs of neurons.
+
+    Attributes:
+        shared: Per family, the neurons that are in both sets.
+        agreeing: Those of them that have the same concept and sign in both.
+        first: The first set's detectors, per concept and side.
+        second: The second set's.
+    """
+
+    shared: np.ndarray
+    agreeing: np.ndarray
+    first: np.ndarray
+    second: np.ndarray
+
+    @classmethod
+    def of(cls, first: DetectorSet, second: DetectorSet) -> "Overlap":
+        """Count two sets of the same neurons."""
+        both = (first.choices >= 0) & (second.choices >= 0)
+        agreeing = both & (first.choices == second.choices)
+        return cls(both.sum(axis=-1), agreeing.sum(axis=-1), first.counts(), second.counts())
+
+    @classmethod
+    def zeros(cls, shape: tuple[int, ...], families: Families) -> "Overlap":
+        """Room for an array of overlaps."""
+        per_family = np.zeros((2, *shape, len(families.runs)), int)
+        return cls(*per_family, *np.zeros((2, *shape, len(families.concepts), 2), int))
+
+    def add(self, place: Any, other: "Overlap") -> None:
+        """Add to some places of an array of overlaps."""
+        for total, counts in zip(self, other, strict=True):
+            total[place] += counts
+
+    def measures(self, families: Families, pool: Any) -> dict[str, np.ndarray]:
+        """Dice per family, beside what random sets of these sizes get among `pool` neurons."""
+        first, second = families.totals(self.first), families.totals(self.second)
+        alike = families.totals(self.first * self.second)
+        return {
+            "dice": dice_of(self.shared, first, second),
+            "concept_dice": dice_of(self.agreeing, first, second),
+            "dice_chance": dice_of(ratio(first * second, pool), first, second),
+            "concept_dice_chance": dice_of(ratio(alike, pool), first, second),
+            "detectors": first,
+            "reference_detectors": second,
+        }
+
+
+class Response:
+    """Measures how strongly a reference's detectors respond. ANPS is a ratio of two such sums.
+
+    A neuron that never goes below 0 responds by its medians on its side of the concept, as in
+    DSIT. For any other neuron 0 is no floor, so it responds by its contrast between the sides.
+    So does one that fires too seldom to have any median above 0.
+    """
+
+    def __init__(
+        self, detectors: DetectorSet, cells: np.ndarray, reference: Arrays, centre: str
+    ) -> None:
+        self._neurons, _, concepts, sides = detectors.members()
+        self._places, self._size = 2 * concepts + sides, 2 * cells.shape[1]
+        self._own, self._other = (cells.T[concepts] == s[:, None] for s in (1 - sides, sides))
+        fires = (self._own & (reference["medians"][self._neurons] > 0)).any(axis=1)
+        self._by_level = fires & (reference["low"][self._neurons] == 0)
+        self._centre = centre
+
+    def sums(self, statistics: list[Arrays], usable: np.ndarray) -> np.ndarray:
+        """The response in each of `statistics`, on the `usable` classes, per concept and side."""
+        own, other = self._own & usable, self._other & usable
+        balance = ratio(own.sum(axis=1), other.sum(axis=1))[:, None]
+        weights = np.where(self._by_level[:, None], own, np.nan_to_num(own - other * balance))
+        sums = np.zeros((len(statistics), self._size))
+        for total, each in zip(sums, statistics, strict=True):
+            values = each["medians"][self._neurons]
+            if self._centre != "medians":
+                values = np.where(
+                    self._by_level[:, None], values, each[self._centre][self._neurons]
+                )
+            responses = (values * weights).sum(axis=1, where=usable)
+            total += np.bincount(self._places, responses, self._size)
+        return sums.reshape(len(statistics), -1, 2)
+
+
+def anps_of(own: np.ndarray, reference: np.ndarray, families: Families) -> dict[str, np.ndarray]:
+    """Local and global ANPS, from the summed responses per `(..., concept, side)`."""
+    local, overall = ratio(own, reference), ratio(families.totals(own), families.totals(reference))
+    return {
+        "anps": local.clip(0, 1),
+        "anps_uncapped": local,
+        "anps_global": overall.clip(0, 1),
+        "anps_global_uncapped": overall,
+    }

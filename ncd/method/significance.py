@@ -1,0 +1,74 @@
+"""From what the draws of a null get to chance levels, p-values and corrected p-values.
+
+Arrays have the draws on their first axis, and draw 0 is the real one.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+LEVEL = 0.05
+BAND = (0.025, 0.975)
+# Two draws that are the same split can differ by this much, through rounding.
+_SLACK = 1e-9
+
+
+def p_values(statistics: np.ndarray) -> np.ndarray:
+    """The share of draws, the real one included, that do as well as the real one."""
+    return (statistics >= statistics[0] * (1 - _SLACK)).mean(axis=0)
+
+
+def chance_levels(counts: np.ndarray, whole: np.ndarray, exact: bool) -> dict[str, np.ndarray]:
+    """The mean and the 95% band of the draws' detector counts.
+
+    `whole` is the real count on all samples. If the draws were scored on fewer, chance keeps the
+    share of the real count that it had there.
+    """
+    random, carried = counts if exact else counts[1:], (whole + 1) / (counts[0] + 1)
+    low, high = np.quantile(random, BAND, axis=0) * carried
+    return {"chance": random.mean(axis=0) * carried, "chance_low": low, "chance_high": high}
+
+
+def adjusted_p_values(families: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Westfall and Young's step-down p-values, over the rows of some `draw × row` statistics.
+
+    A row is set against the best of all rows that are no stronger, draw by draw. Unlike Holm's
+    method, this needs no more draws for more rows. Families have draws of their own.
+    """
+    strengths = [_comparable(each) for each in families]
+    real = np.concatenate([each[0] for each in strengths])
+    order = np.argsort(-real, kind="stable")
+    levels = real[order] - _SLACK * np.abs(real[order])
+    ranks = np.split(np.argsort(order), np.cumsum([each.shape[1] for each in families])[:-1])
+    unbeaten = np.ones(len(real))
+    for each, own in zip(strengths, ranks, strict=True):
+        weakest_first = np.argsort(-own)
+        best = np.sort(np.maximum.accumulate(each[:, weakest_first], axis=1), axis=0)
+        stops = own[weakest_first] + 1
+        for column, (start, stop) in enumerate(zip([*stops[1:], 0], stops, strict=False)):
+            unbeaten[start:stop] *= np.searchsorted(best[:, column], levels[start:stop]) / len(best)
+    adjusted = np.maximum.accumulate(1 - unbeaten).round(12)
+    return [
+        np.maximum(adjusted[own], p_values(each)) for own, each in zip(ranks, families, strict=True)
+    ]
+
+
+def _comparable(statistics: np.ndarray) -> np.ndarray:
+    """Put rows on one scale, on which a wide noisy layer does not hide a narrow clean one.
+
+    Dividing by the whole spread would saturate, since strong detectors widen it in proportion.
+    """
+    sizes = np.sqrt(statistics)
+    spread = sizes.std(axis=0)
+    varies = spread > _SLACK * sizes.max(axis=0, initial=0)
+    return (sizes - sizes.mean(axis=0)) / np.sqrt(np.where(varies, spread, np.inf))
+
+
+def holm(p_values: np.ndarray) -> np.ndarray:
+    """Holm's adjusted p-values, which hold however the tests depend on each other. NaN stays."""
+    tested = np.flatnonzero(np.isfinite(p_values))
+    order = tested[np.argsort(p_values[tested])]
+    adjusted = np.full(len(p_values), np.nan)
+    adjusted[order] = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1))
+    # Rounded, so that 50 × 0.001 is not above 0.05.
+    return np.minimum(adjusted, 1).round(12)

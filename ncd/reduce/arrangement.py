@@ -1,0 +1,95 @@
+"""`Arrangement`: which stored rows a reduction reads, and the order that it puts them in."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ncd.store.activations import Activations
+
+# Parts that share rows are copied out of the block this many rows at a time, to stay in the cache.
+_GATHERED_ROWS = 8192
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """Samples ordered by part, then by class. A part is a group, or one resampling of the data.
+
+    Attributes:
+        rows: The stored rows to read, ascending.
+        targets: Where each of them goes in a block.
+        counts: The number of samples per part and class.
+        picks: None if the block is then in order. Where parts share rows, each is read once, and
+            this gives the block's row for each place in the order.
+    """
+
+    rows: np.ndarray
+    targets: np.ndarray
+    counts: np.ndarray
+    picks: np.ndarray | None = None
+
+    @classmethod
+    def of(
+        cls,
+        acts: Activations,
+        cells: np.ndarray,
+        shape: tuple[int, int],
+        samples: np.ndarray | None = None,
+    ) -> "Arrangement":
+        """Put each of `samples` (by default, all) in its cell: `part * classes + class`."""
+        from ncd.reduce.kernels.rows import places
+
+        rows = acts.source_rows(samples)
+        counts = np.zeros(shape[0] * shape[1], np.int64)
+        for start in range(0, cells.size, 2**20):  # bincount widens its input to int64
+            counts += np.bincount(cells[start : start + 2**20], minlength=counts.size)
+        place = np.empty(rows.size, np.int32)
+        places(cells, np.cumsum(counts) - counts, place)
+        counts = counts.reshape(shape)
+        if (rows[1:] > rows[:-1]).all():
+            return cls(rows, place, counts)
+        used = np.zeros(rows.max() + 1, bool)
+        used[rows] = True
+        index = (np.cumsum(used, dtype=np.int32) - 1)[rows]
+        distinct, inverse = np.flatnonzero(used).astype(np.int32), np.empty_like(place)
+        if distinct.size == rows.size:
+            inverse[index] = place
+            return cls(distinct, inverse, counts)
+        inverse[place] = index
+        return cls(distinct, np.arange(distinct.size, dtype=np.int32), counts, inverse)
+
+    @property
+    def parts(self) -> int:
+        """How many parts there are."""
+        return self.counts.shape[0]
+
+    @property
+    def classes(self) -> int:
+        """How many classes each part has."""
+        return self.counts.shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the arrangement takes."""
+        arrays = (self.rows, self.targets, self.counts, self.picks)
+        return sum(array.nbytes for array in arrays if array is not None)
+
+    @cached_property
+    def gathered_rows(self) -> int:
+        """The most rows that a run of parts copies out of the block."""
+        return 0 if self.picks is None else max(int(self.counts.sum(axis=1).max()), _GATHERED_ROWS)
+
+    def runs(self) -> Iterator[tuple[range, np.ndarray, np.ndarray | None]]:
+        """Runs of parts, each with the bounds of its classes and the rows to copy, if any."""
+        bounds = np.append(0, np.cumsum(self.counts))
+        if self.picks is None:
+            yield range(self.parts), bounds, None
+            return
+        edges, first = bounds[:: self.classes], 0
+        while first < self.parts:
+            reach = int(np.searchsorted(edges, edges[first] + _GATHERED_ROWS, "right")) - 1
+            stop = max(reach, first + 1)
+            own = bounds[first * self.classes : stop * self.classes + 1]
+            yield range(first, stop), own - own[0], self.picks[own[0] : own[-1]]
+            first = stop

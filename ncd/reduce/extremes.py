@@ -1,0 +1,134 @@
+"""Finds the few samples that are extreme for most neurons at once, such as a loud clip.
+
+Suspects are the samples that are far louder than the rest of their class, which any pass over the
+data can tell. Only if there are some does a second pass ask whether they distort the scale.
+"""
+
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import ClassVar
+
+import numpy as np
+
+from ncd.reduce.arrangement import Arrangement
+from ncd.reduce.block import PER_ROW, Block, Statistics
+from ncd.reduce.engine import Reduction, UnitStatistics
+from ncd.reduce.job import Job
+from ncd.store.activations import Activations
+
+# At most this share of the samples is suspected, in one layer.
+_MOST = 0.015
+# How much louder a suspect is than any sample outside that share, and how far it lifts a maximum.
+_MARGIN = 1.5
+# With fewer raised neurons than this per suspect, they are single neurons' own outliers.
+_FEWEST_NEURONS = 5
+# A natural tail lifts fewer maxima than these shares of the neurons that one sample activates:
+# for each of its samples, and for all of them together.
+_LIFTED_SHARE, _LIFTED_TOGETHER = 0.05, 1 / 3
+# Loudness is summed in whole steps, so that the width of the blocks cannot change it.
+_MOST_STEPS = 2**20
+
+
+@dataclass(frozen=True)
+class _Loudness:
+    """Per row, the sum over units of the absolute value, as a share of the unit's largest."""
+
+    steps: int
+    row_bytes: ClassVar[int] = 8
+
+    def __call__(self, block: Block) -> Statistics:
+        from ncd.reduce.kernels.rows import loudness
+
+        largest = np.maximum(block.high, -block.low)
+        factors = self.steps / np.where(largest > 1e-30, largest, np.inf)
+        sums = np.empty(block.bounds[-1], np.int32)
+        loudness(block.values, factors.astype(block.flat.dtype), sums)
+        return {"loudness": (PER_ROW, sums)}
+
+
+def _distortion(block: Block) -> Statistics:
+    """Per suspect (class 1): its active units, those at twice their usual level among the rest
+    (class 0), and those whose maximum it lifts."""
+    from ncd.reduce.kernels.rows import magnitudes
+
+    largest, total, nonzero = rest = np.zeros((3, block.units))
+    magnitudes(block.of_classes(0, 1).values, rest)
+    suspects = np.abs(block.values[block.bounds[1] :]) * (nonzero > 0)
+    levels = (0, 2 * total / np.maximum(nonzero, 1), _MARGIN * largest)
+    return {"distortion": (PER_ROW, np.array([(suspects > each).sum(axis=1) for each in levels]))}
+
+
+class Screen:
+    """Watches a pass over all samples, each of which is judged against the others of its cell."""
+
+    def __init__(self, acts: Activations, cells: np.ndarray, count: int) -> None:
+        self.acts = acts
+        self.arrangement = Arrangement.of(acts, cells, (1, count))
+        self._loudness: np.ndarray | None = None
+        self._suspects: dict[str, np.ndarray] = {}
+
+    def added_to(self, job: Job) -> Job:
+        """The job, with what `add` needs."""
+        widest = max(self.acts.source(layer).units for layer in self.acts.layers)
+        steps = min(_MOST_STEPS, 2**30 // widest)  # so that a layer's sum fits 32 bits
+        return replace(job, reducers=(*job.reducers, _Loudness(steps)))
+
+    def add(self, result: UnitStatistics) -> None:
+        """Take in the next result of a pass over `arrangement`."""
+        if self._loudness is None:
+            self._loudness = np.require(result.statistics["loudness"], requirements="W")
+        else:
+            self._loudness += result.statistics["loudness"]
+        if result.units.stop == self.acts.source(result.layer).units:
+            if (loud := self._too_loud(self._loudness)).any():
+                rows = self.arrangement.rows[loud[self.arrangement.targets]]
+                self._suspects[result.layer] = np.isin(self.acts.source_rows(), rows)
+            self._loudness = None
+
+    def extreme_samples(self, executor: Executor | None) -> list[int]:
+        """The suspects of each layer whose scale they distort."""
+        found = [self._distorting(*each, executor) for each in self._suspects.items()]
+        return np.unique(np.concatenate(found)).tolist() if found else []
+
+    def _too_loud(self, sums: np.ndarray) -> np.ndarray:
+        """Rows that are loud for their cell. A quiet cell's loudness varies widely, so the rows
+        are judged once more with no cell counted as quieter than the average."""
+        cells = [
+            (slice(start, stop), np.median(sums[start:stop]))
+            for start, stop in pairwise(np.append(0, np.cumsum(self.arrangement.counts)))
+            if stop > start
+        ]
+        ordinary = max(len(sums) - 1 - max(int(_MOST * len(sums)), 1), 0)
+        loud, scratch = np.zeros(len(sums), bool), np.empty(len(sums), np.float32)
+        for floor in (1, max(sums.mean(), 1)):
+            for rows, usual in cells:
+                np.divide(sums[rows], max(usual, floor), out=scratch[rows], casting="unsafe")
+            scratch.partition(ordinary)
+            for rows, usual in cells:
+                loud[rows] |= sums[rows] > _MARGIN * float(scratch[ordinary]) * max(usual, floor)
+        return loud
+
+    def _distorting(
+        self, layer: str, suspects: np.ndarray, executor: Executor | None
+    ) -> np.ndarray:
+        arrangement = Arrangement.of(self.acts, suspects.astype(np.int16), (1, 2))
+        results = Reduction(self.acts, [layer], Job((_distortion,)), arrangement).run(executor)
+        active, raised, lifted = counts = np.sum([r.statistics["distortion"] for r in results], 0)
+        kept = (raised > active / 2) | (lifted > 0)
+        active, raised, lifted = counts[:, kept].sum(axis=1)
+        broad = raised > active / 2 and raised >= _FEWEST_NEURONS * kept.sum()
+        harmful = lifted >= active * max(_LIFTED_SHARE, _LIFTED_TOGETHER / max(kept.sum(), 1))
+        return np.flatnonzero(suspects)[kept & (broad and harmful)]
+
+
+def extreme_samples(
+    acts: Activations, layers: list[str], cells: np.ndarray, executor: Executor | None
+) -> list[int]:
+    """Screen some layers in a pass of their own. `cells` number the samples' cells from 0."""
+    screen = Screen(acts, cells, int(cells.max()) + 1)
+    for result in Reduction(acts, layers, screen.added_to(Job(())), screen.arrangement).run(
+        executor
+    ):
+        screen.add(result)
+    return screen.extreme_samples(executor)

@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+import ncd
+from tests import oracle
+
+HALF = ncd.Concepts.from_sets({"c": range(2)}, range(4))
+
+
+def speakers(count, seed, size=40, **columns):
+    random, labels = np.random.default_rng(seed), np.arange(count * size) % 4
+    speaker = np.arange(count).repeat(size)
+    values = (random.normal(size=(len(labels), 6)) + 6 * (labels < 2)[:, None]).clip(0)
+    values *= random.uniform(0.7, 1, count)[speaker, None]
+    return ncd.from_arrays({"x": values}, labels, groups={"speaker": speaker, **columns})
+
+
+def test_the_band_equals_leaving_each_speaker_out_by_hand():
+    reference = speakers(45, 0)
+    result = ncd.compare(
+        ncd.dissect(reference, HALF), speakers(3, 1), "speaker", reference=reference
+    )
+    values, labels = oracle.normalise(reference["x"].values), reference.codes
+    own = reference.column("speaker")[:, None] == np.arange(45)
+    anps = np.minimum(
+        1,
+        [
+            oracle.medians(values[rows], labels[rows], 4)[:, :2].sum()
+            / oracle.medians(values[~rows], labels[~rows], 4)[:, :2].sum()
+            for rows in own.T
+        ],
+    )
+    predicted = anps.mean() - stats.t.ppf(0.975, 44) * anps.std(ddof=1) * np.sqrt(1 + 1 / 45)
+    np.testing.assert_allclose(result["anps_global_healthy"], np.median(anps))
+    np.testing.assert_allclose(result["anps_global_healthy_low"], min(anps.min(), predicted))
+    assert (result.attrs["stand_ins"], result.attrs["draws"]) == ("speaker", 45)
+
+
+def test_the_dissections_unit_stands_in_for_groups_of_another_name():
+    reference, patients = speakers(45, 0), speakers(3, 1)
+    found = ncd.dissect(reference, HALF, by="speaker")
+    groups = {"patient": patients.column("speaker")}
+    renamed = ncd.from_arrays({"x": patients["x"].values}, patients.codes, groups=groups)
+    first = ncd.compare(found, patients, "speaker", reference=reference)
+    second = ncd.compare(found, renamed, "patient", reference=reference)
+    np.testing.assert_array_equal(first["anps_healthy_low"], second["anps_healthy_low"])
+
+
+def test_a_group_of_many_units_gets_a_narrower_band_than_one_of_few():
+    reference = speakers(80, 0)
+    others = speakers(22, 1, site=np.repeat(["few", "many"], [80, 800]))
+    found = ncd.dissect(reference, HALF, by="speaker")
+    few, many = ncd.compare(found, others, "site", reference=reference)["anps_global_healthy_low"]
+    assert few < many - 0.04
+
+
+def test_too_few_stand_ins_give_no_band_and_the_reason():
+    reference = speakers(38, 0)
+    found = ncd.dissect(reference, HALF)
+    with pytest.warns(ncd.NcdWarning, match="at least 39 of 'speaker'.*has 38"):
+        result = ncd.compare(found, speakers(2, 1), "speaker", reference=reference)
+    assert result["dice_healthy_low"].isnull().all()
+    assert "has 38" in result.attrs["no_band"]
+    finer = ncd.compare(
+        found, speakers(2, 1), "speaker", reference=reference, stand_ins="item", draws=5
+    )
+    assert finer["dice_healthy_low"].notnull().all()
+    assert (finer.attrs["no_band"], finer.attrs["draws"]) == ("", 39)
+
+
+def test_the_band_tells_a_damaged_group_from_a_small_one():
+    simulation = ncd.testing.simulate(samples=24_000, units=150, class_effect=1.5, strength=2)
+    values, labels = simulation.acts["layer0"].values.copy(), simulation.acts.samples["label"]
+    groups = np.repeat(["large", "damaged", *map(str, range(30))], [15_000, 1500, *[150] * 30])
+    values[3000:][groups == "damaged"] *= 0.6
+    reference = ncd.from_arrays({"layer0": values[:3000]}, labels[:3000])
+    acts = ncd.from_arrays({"layer0": values[3000:]}, labels[3000:], groups={"g": groups})
+    found = ncd.dissect(reference, simulation.concepts, threshold=0.2)
+    result = ncd.compare(found, acts, "g", reference=reference, draws=39).squeeze()
+    for measure in ("dice", "anps_global"):
+        below = (result[measure] < result[f"{measure}_healthy_low"]).to_series()
+        assert below["damaged"]
+        assert not below["large"]
+        assert below.drop("damaged").mean() <= 0.1
+    assert result["dice_healthy"].sel(group="0") < result["dice_healthy"].sel(group="large")
+    with pytest.raises(ncd.NcdError, match="that were dissected"):
+        ncd.compare(found, acts, reference=acts)
+
+
+def test_a_large_group_has_no_dice_band_where_noise_makes_the_detectors():
+    random, labels = np.random.default_rng(0), np.arange(4400) % 4
+    values = random.normal(size=(4400, 400)) + 0.38 * (labels < 2)[:, None]
+    reference, large = (ncd.from_arrays({"x": values[s]}, labels[s]) for s in np.s_[:400, 400:])
+    with pytest.warns(ncd.NcdWarning, match="noise makes many of the detectors"):
+        result = ncd.compare(
+            ncd.dissect(reference, HALF, permutations=0), large, reference=reference
+        )
+    assert result["dice"].item() == 0
+    assert result["dice_healthy_low"].isnull().all()
