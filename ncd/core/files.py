@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import stat
 from pathlib import Path
 
 from ncd.core.errors import NcdError
@@ -12,10 +13,17 @@ FilePath = str | os.PathLike[str]
 def check_target(path: FilePath, *, overwrite: bool = False) -> Path:
     """Refuse, before any long work, a path that `write_file` would refuse after it."""
     target = Path(os.path.realpath(Path(path).expanduser()))
-    if os.path.exists(target) and not os.path.isfile(target):
-        raise NcdError(f"{path} is not a plain file. Choose another path.")
-    if os.path.exists(target) and not overwrite:
-        raise NcdError(f"{path} exists. Choose another path, or pass overwrite=True.")
+    try:
+        mode = target.stat().st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except OSError as error:  # the file may well be there
+        raise NcdError(f"{path} cannot be written: {error.strerror}.") from error
+    else:
+        if not stat.S_ISREG(mode):
+            raise NcdError(f"{path} is not a plain file. Choose another path.")
+        if not overwrite:
+            raise NcdError(f"{path} exists. Choose another path, or pass overwrite=True.")
     if not os.path.isdir(target.parent):
         raise NcdError(f"{path} cannot be written: there is no folder {target.parent}.")
     return target

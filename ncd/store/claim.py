@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 from filelock import FileLock, Timeout
 
 from ncd.core.errors import StoreError, listing
 from ncd.store import manifest
-from ncd.store.folders import Folder, LocalFolder, RemoteFolder, reported
+from ncd.store.folders import TRY_AGAIN, Folder, LocalFolder, RemoteFolder, reported
 from ncd.store.manifest import LITTER, PROGRESS, ROOT, Manifest
 
 _NEW, _OLD, _LOCK = ".ncd-new", ".ncd-old", ".ncd-lock"
@@ -27,7 +27,7 @@ class Claim:
 def claim(store: Folder, *, resume: bool, overwrite: bool) -> Iterator[Claim]:
     """Hold the right to write `store`. A replacement is written beside it, and moved in last."""
     with _lock(store):
-        with reported("write", store):
+        with reported("write", store, TRY_AGAIN):
             chosen = _choose(store, resume, overwrite)
         yield chosen
         if chosen.target != store:
@@ -38,7 +38,7 @@ def claim(store: Folder, *, resume: bool, overwrite: bool) -> Iterator[Claim]:
 def _choose(store: Folder, resume: bool, overwrite: bool) -> Claim:
     draft = store.sibling(_NEW)
     existing = manifest.read(store)
-    drafted = manifest.read(draft) if ROOT in draft.names() else None
+    drafted = manifest.find(draft)
     if drafted and drafted["finished"]:  # an earlier replacement was killed as it moved in
         _move_in(store)
         existing, drafted = drafted, None
@@ -84,7 +84,7 @@ def _move_in(store: Folder) -> None:
     old = store.sibling(_OLD)
     _check_only_ours(old)
     old.remove()
-    if store.path.exists():
+    with suppress(FileNotFoundError):
         store.path.rename(old.path)
     store.sibling(_NEW).path.rename(store.path)
     old.remove()

@@ -1,7 +1,13 @@
-"""A folder of files, on a local disk or at an fsspec URL. Files appear whole or not at all."""
+"""A folder of files, on a local disk or at an fsspec URL. Files appear whole or not at all.
+
+Only `FileNotFoundError` means that something is absent. Any other fault is another `OSError`,
+which says nothing about the files. So nothing here decides by `exists`, `isfile` or `walk`, which
+take a fault for absence.
+"""
 
 import os
 import shutil
+import stat
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -13,6 +19,7 @@ import numpy as np
 from ncd.core.errors import StoreError
 
 Location = str | os.PathLike[str]
+TRY_AGAIN = "Check the disk or the connection, and your access to it. Then try again."
 
 
 @dataclass(frozen=True)
@@ -32,16 +39,19 @@ class LocalFolder:
         """The folder beside this one whose name has `suffix` added."""
         return LocalFolder(self.path.with_name(self.path.name + suffix))
 
-    def names(self) -> list[str]:
-        """What the folder holds at its top level."""
-        if self.path.is_file():
-            raise StoreError(f"{self} is a file, and a store is a folder. Name another path.")
-        return sorted(os.listdir(self.path)) if self.path.exists() else []
+    def names(self) -> dict[str, bool]:
+        """What the folder holds at its top level, and whether each is a folder."""
+        try:
+            with os.scandir(self.path) as found:
+                return {each.name: each.is_dir(follow_symlinks=False) for each in found}
+        except FileNotFoundError:
+            return {}
+        except NotADirectoryError as error:
+            raise _not_a_folder(self) from error
 
     def keys(self) -> list[str]:
         """Every file below the folder."""
-        files = (each for each in self.path.rglob("*") if each.is_symlink() or not each.is_dir())
-        return [each.relative_to(self.path).as_posix() for each in files]
+        return list(_walk(self))
 
     def read(self, key: str) -> bytes:
         """A whole file."""
@@ -71,15 +81,20 @@ class LocalFolder:
 
     def remove(self) -> None:
         """Delete the folder, or the file at its path."""
-        if self.path.is_dir():
+        try:
+            mode = self.path.lstat().st_mode
+        except FileNotFoundError:
+            return
+        if stat.S_ISDIR(mode):
             shutil.rmtree(self.path)
-        self.path.unlink(missing_ok=True)
+        else:
+            self.path.unlink()
 
     def free_bytes(self) -> float:
         """The room left on the folder's disk."""
-        return shutil.disk_usage(
-            next(p for p in (self.path, *self.path.parents) if p.exists())
-        ).free
+        with reported("read", self, TRY_AGAIN):
+            nearest = next(each for each in (self.path, *self.path.parents) if each.exists())
+            return shutil.disk_usage(nearest).free
 
 
 @dataclass(frozen=True)
@@ -100,28 +115,38 @@ class RemoteFolder:
         """See `LocalFolder`."""
         return replace(self, path=self.path + suffix)
 
-    def names(self) -> list[str]:
+    def names(self) -> dict[str, bool]:
         """See `LocalFolder`."""
-        self.fs.invalidate_cache()
-        if self.fs.isfile(self.path):
-            raise StoreError(f"{self} is a file, and a store is a folder. Name another path.")
-        paths = self.fs.ls(self.path, detail=False) if self.fs.exists(self.path) else []
-        return sorted(
-            {path.rstrip("/").removeprefix(self.path).lstrip("/") for path in paths} - {""}
-        )
+        names = {}
+        for each in self._list():
+            if each["name"].strip("/") != self.path.strip("/"):
+                names[each["name"].rstrip("/").rpartition("/")[2]] = each["type"] == "directory"
+            elif each["type"] != "directory" and not each["name"].endswith("/"):
+                raise _not_a_folder(self)
+        return names
 
     def keys(self) -> list[str]:
         """See `LocalFolder`."""
-        self.fs.invalidate_cache()
-        return [path.removeprefix(f"{self.path}/") for path in self.fs.find(self.path)]
+        if "s3" not in self.fs.protocol:  # fsspec's own `find` skips what it fails to list
+            return list(_walk(self))
+        paths = self._call("find", self.path) if self.names() else []
+        # S3's console marks a folder with an empty object whose name ends in a slash.
+        return [path.removeprefix(f"{self.path}/") for path in paths if not path.endswith("/")]
 
     def read(self, key: str) -> bytes:
         """See `LocalFolder`."""
-        return bytes(self.fs.cat_file(f"{self.path}/{key}"))
+        return bytes(self._call("cat_file", f"{self.path}/{key}"))
 
     def read_into(self, key: str, offset: int, buffer: np.ndarray) -> int:
         """See `LocalFolder`."""
-        data = self.fs.cat_file(f"{self.path}/{key}", start=offset, end=offset + buffer.size)
+        path = f"{self.path}/{key}"
+        try:
+            data = self._call("cat_file", path, start=offset, end=offset + buffer.size)
+        except OSError:
+            with suppress(OSError):  # servers refuse a range that starts past the end
+                if (size := self._call("size", path)) is not None and size <= offset:
+                    return 0
+            raise
         buffer[: len(data)] = np.frombuffer(data, np.uint8)
         return len(data)
 
@@ -129,18 +154,34 @@ class RemoteFolder:
         """See `LocalFolder`."""
         target = f"{self.path}/{key}"
         if "s3" not in self.fs.protocol:  # S3 has no folders, and s3fs would create a bucket
-            self.fs.makedirs(target.rpartition("/")[0], exist_ok=True)
-        self.fs.pipe_file(target, bytes(data))
+            self._call("makedirs", target.rpartition("/")[0], exist_ok=True)
+        self._call("pipe_file", target, bytes(data))
 
     def remove(self) -> None:
         """See `LocalFolder`."""
-        self.fs.invalidate_cache()
-        if self.fs.exists(self.path):
-            self.fs.rm(self.path, recursive=True)
+        with suppress(FileNotFoundError):
+            self._call("rm", self.path, recursive=True)
+        if self._list():  # s3fs does not report the objects that it was not allowed to delete
+            raise OSError(f"{self} could not be deleted")
 
     def free_bytes(self) -> float:
         """An object store does not say."""
         return float("inf")
+
+    def _list(self) -> list[dict[str, Any]]:
+        try:
+            return list(self._call("ls", self.path, detail=True))
+        except FileNotFoundError:
+            return []
+
+    def _call(self, method: str, *args: Any, **options: Any) -> Any:
+        try:
+            self.fs.invalidate_cache()  # a cached listing would make a newer file look absent
+            return getattr(self.fs, method)(*args, **options)
+        except OSError:
+            raise
+        except Exception as error:  # botocore, aiohttp and others have errors of their own
+            raise OSError(f"{type(error).__name__}: {error}") from error
 
 
 Folder = LocalFolder | RemoteFolder
@@ -164,6 +205,8 @@ def folder_at(location: Location, storage_options: Mapping[str, Any] | None = No
     except (ImportError, ValueError) as error:
         scheme = text.partition("://")[0]
         raise StoreError(f"Cannot use {scheme}:// (ncd's extra `s3` adds S3): {error}") from error
+    except Exception as error:  # some file systems connect at once
+        raise StoreError(f"Cannot reach the store: {error!r}. Check `storage_options`.") from error
     return RemoteFolder(fs, path.rstrip("/"))
 
 
@@ -173,6 +216,22 @@ def reported(action: str, place: object, mend: str = "") -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise StoreError(
-            f"Cannot {action} {place}: {error.strerror or error}. {mend}".strip()
-        ) from error
+        raise refusal(action, place, error, mend) from error
+
+
+def refusal(action: str, place: object, error: OSError, mend: str) -> StoreError:
+    """The error that `reported` raises."""
+    cause = (error.strerror or str(error) or type(error).__name__).rstrip(".")
+    return StoreError(f"Cannot {action} {place}: {cause}. {mend}".strip())
+
+
+def _walk(folder: Folder) -> Iterator[str]:
+    for name, is_folder in folder.names().items():
+        if is_folder:
+            yield from (f"{name}/{key}" for key in _walk(folder.child(name)))
+        else:
+            yield name
+
+
+def _not_a_folder(folder: Folder) -> StoreError:
+    return StoreError(f"{folder} is a file, and a store is a folder. Name another path.")

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ncd.core.errors import StoreError
-from ncd.store.folders import Folder, RemoteFolder
+from ncd.store.folders import Folder, RemoteFolder, reported
 from ncd.store.manifest import PROGRESS, checksum, foreign_files
 
 Columns = dict[str, np.ndarray]
@@ -85,8 +85,11 @@ class Journal:
 
 def remove_progress(store: Folder) -> None:
     """Delete a finished store's journal, unless someone has put other files in its folder."""
-    if PROGRESS in store.names() and not any(k.startswith(PROGRESS) for k in foreign_files(store)):
-        store.child(PROGRESS).remove()
+    with reported("tidy", store, "The recording is whole. Pass resume=True to tidy it."):
+        if PROGRESS in store.names() and not any(
+            key.startswith(f"{PROGRESS}/") for key in foreign_files(store)
+        ):
+            store.child(PROGRESS).remove()
 
 
 def joined(pieces: list[Columns]) -> Columns:

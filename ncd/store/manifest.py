@@ -7,7 +7,7 @@ from typing import Any
 from fastcrc import crc64
 
 from ncd.core.errors import StoreError
-from ncd.store.folders import Folder, reported
+from ncd.store.folders import TRY_AGAIN, Folder, reported
 
 FORMAT = 1
 ROOT = "zarr.json"
@@ -41,11 +41,24 @@ def write(folder: Folder, manifest: Manifest) -> None:
 
 def read(folder: Folder) -> Manifest | None:
     """The store's manifest, or None where there is nothing yet. Anything else is refused."""
-    with reported("read", folder):
-        names = set(folder.names()) - LITTER
-        if not names:
+    if found := find(folder):
+        return found
+    with reported("read", folder, TRY_AGAIN):
+        names = folder.names().keys() - LITTER
+        if ROOT in names:  # another writer has just begun, or the server is unreliable
+            raise OSError(f"{ROOT} is listed, but was not found")
+    if names:
+        raise _foreign(folder)
+    return None
+
+
+def find(folder: Folder) -> Manifest | None:
+    """The manifest, or None if the folder has no root file, whatever else it holds."""
+    with reported("read", folder, TRY_AGAIN):
+        try:
+            text = folder.read(ROOT)
+        except (FileNotFoundError, NotADirectoryError):
             return None
-        text = folder.read(ROOT) if ROOT in names else b"{}"
     damaged = StoreError(f"{folder}/{ROOT} is damaged. Restore it, or record to another path.")
     try:
         found = json.loads(text).get("attributes", {})
@@ -53,10 +66,7 @@ def read(folder: Folder) -> Manifest | None:
     except (ValueError, AttributeError) as error:
         raise damaged from error
     if not isinstance(manifest, dict):
-        raise StoreError(
-            f"{folder} is not an ncd store: it has no {ROOT} written by ncd. "
-            "It is left as it is. Name another path."
-        )
+        raise _foreign(folder)
     check_format(manifest.get("format"), folder)
     if found.get("ncd_checksum") != _seal(manifest):
         raise damaged
@@ -65,7 +75,6 @@ def read(folder: Folder) -> Manifest | None:
 
 def foreign_files(folder: Folder) -> list[str]:
     """The files below a folder that no recording would have written."""
-    folder.names()  # refuses a file
     keys = folder.keys()
     return sorted(k for k in keys if not _OURS.fullmatch(k) and k.rpartition("/")[2] not in LITTER)
 
@@ -77,6 +86,13 @@ def check_format(version: object, place: object) -> None:
             f"{place} has format {version}, which is newer than this release of ncd reads "
             f"(up to {FORMAT}). Upgrade ncd."
         )
+
+
+def _foreign(folder: Folder) -> StoreError:
+    return StoreError(
+        f"{folder} is not an ncd store: it has no {ROOT} written by ncd. "
+        "It is left as it is. Name another path."
+    )
 
 
 def _seal(manifest: Manifest) -> str:

@@ -12,9 +12,10 @@ from ncd.core.progress import progress_bar
 from ncd.core.provenance import Provenance
 from ncd.store import columns, manifest
 from ncd.store.activations import Activations
-from ncd.store.folders import Folder, Location, folder_at, reported
-from ncd.store.manifest import ROOT, Manifest
-from ncd.store.shards import Geometry, Part, StoredLayer, damaged
+from ncd.store.damage import damaged, failed_read
+from ncd.store.folders import Folder, Location, folder_at
+from ncd.store.manifest import Manifest
+from ncd.store.shards import Geometry, Part, StoredLayer
 
 _RESUME = "Call ncd.record again as before, with resume=True, to finish it."
 
@@ -92,8 +93,10 @@ class _Recording:
         }
 
     def file(self, key: str) -> bytes:
-        with reported("read", f"{self.folder}/{key}", "The store is damaged."):
+        try:
             data = self.folder.read(key)
+        except OSError as error:
+            raise failed_read(self.folder, key, error) from error
         if manifest.checksum(data) != self.manifest["files"][key]:
             next(iter(self.layers().values())).check_not_replaced()
             raise damaged(self.folder, key, "fails its checksum")
@@ -134,9 +137,7 @@ def _parts(folder: Folder) -> list[_Recording]:
             raise StoreError(f"The recording at {folder} is unfinished. {_RESUME}")
         return [_Recording(folder, found)]
     children = [folder.child(name) for name in found["entries"]]
-    parts = [
-        _Recording(each, (ROOT in each.names() and manifest.read(each)) or {}) for each in children
-    ]
+    parts = [_Recording(each, manifest.find(each) or {}) for each in children]
     missing = [str(rank) for rank, part in enumerate(parts) if not part.manifest.get("finished")]
     if missing or not found["finished"]:
         lacking = f": it lacks rank {', '.join(missing)} of {len(parts)}" if missing else ""

@@ -14,6 +14,7 @@ import numpy as np
 from fastcrc import crc32
 
 from ncd.core.errors import StoreError
+from ncd.store.damage import DamageError, damaged, failed_read
 from ncd.store.folders import Folder
 from ncd.store.manifest import ROOT
 from ncd.store.sources import Band, occupied_bands
@@ -78,10 +79,8 @@ class Geometry:
         ending = self.index if tile == self.tiles - 1 else b""
         try:
             found = folder.read_into(key, tile * size, buffer if ending else buffer[:size])
-        except FileNotFoundError as error:
-            raise damaged(folder, key, "is missing") from error
         except OSError as error:
-            raise damaged(folder, key, f"cannot be read ({error})") from error
+            raise failed_read(folder, key, error) from error
         if found != size + len(ending):
             raise damaged(
                 folder, key, "is truncated" if found < size + len(ending) else "is too long"
@@ -112,8 +111,13 @@ class Part:
         start = np.zeros(512, np.uint8)
         try:
             self.folder.read_into(ROOT, 0, start)
+        except FileNotFoundError as error:
+            raise StoreError(
+                f"{self.folder} is no longer there. It was moved or deleted after it was opened, "
+                "or its disk is not mounted."
+            ) from error
         except OSError as error:
-            raise damaged(self.folder, ROOT, "is missing") from error
+            raise failed_read(self.folder, ROOT, error) from error
         if self.recording.encode() not in start.tobytes():
             raise StoreError(f"{self.folder} was replaced after it was opened. Open it again.")
 
@@ -152,20 +156,12 @@ class StoredLayer:
                     values = part.geometry.read(
                         part.folder, (first - offset) // height, tile, buffer
                     )
-                except StoreError:
+                except DamageError:
                     part.check_not_replaced()
                     raise
                 yield first, values[:, within : within + stop - start], wanted
             part.check_not_replaced()
             offset += part.rows
-
-
-def damaged(folder: Folder, key: str, fault: str) -> StoreError:
-    """The error for a file of a store that is not as it was written."""
-    return StoreError(
-        f"The store is damaged: {folder}/{key} {fault}. Restore that file from a copy, "
-        "or record again with overwrite=True."
-    )
 
 
 def _crc(data: Any) -> bytes:

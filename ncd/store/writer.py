@@ -17,6 +17,7 @@ from ncd.core import budget
 from ncd.core.errors import LimitError, NcdError, StoreError
 from ncd.store import manifest
 from ncd.store.columns import OWN_COLUMNS
+from ncd.store.damage import DamageError
 from ncd.store.finish import finish_store
 from ncd.store.folders import Folder, reported
 from ncd.store.journal import Columns, Entry, Journal, joined, remove_progress
@@ -145,7 +146,7 @@ class Writer:
         self._jobs: deque[Future[None]] = deque()
         self._saved_at = time.monotonic()
         self._pool = ThreadPoolExecutor(2, "ncd-write")
-        with reported("write", folder):
+        with reported("resume" if resume else "write", folder, _RESUME):
             if not resume:
                 manifest.write(folder, plan)
             self.journal = Journal(folder, list(plan["columns"]))
@@ -206,7 +207,7 @@ class Writer:
             self.journal.check_sole_writer()
             finish_store(self.folder, done, bands)
             self.resumable = False
-            remove_progress(self.folder)
+        remove_progress(self.folder)
 
     def _commit_bands(self) -> None:
         columns = joined(self._columns)
@@ -277,7 +278,7 @@ class Writer:
         try:
             for layer in self.layers.values():
                 layer.geometry.check(self.folder, band)
-        except StoreError:
+        except DamageError:
             return False
         return True
 
