@@ -11,7 +11,7 @@ from ncd.capture.items import distributed_sampler
 from ncd.capture.run import Run
 from ncd.core.errors import NcdError, StoreError
 from ncd.store import manifest
-from ncd.store.claim import claim
+from ncd.store.destination import open_for_writing
 from ncd.store.folders import Folder, reported
 from ncd.store.reader import open_folder
 
@@ -36,16 +36,16 @@ def write_part(run: Run, store: Folder, *, resume: bool, overwrite: bool) -> Non
     with ExitStack() as held:
 
         def begin() -> str:
-            chosen = held.enter_context(claim(store, resume=resume, overwrite=overwrite))
+            chosen = held.enter_context(open_for_writing(store, resume=resume, overwrite=overwrite))
             if not chosen.earlier:
                 with reported("write", store):
-                    manifest.write(chosen.target, root)
+                    manifest.write(chosen.folder, root)
             elif chosen.earlier.get("ranks") != len(names):
                 raise StoreError(
                     f"Cannot resume {store}: it was recorded by {chosen.earlier.get('ranks', 1)} "
                     f"ranks, not {len(names)}. Use as many, or start again with overwrite=True."
                 )
-            return str(chosen.target).removeprefix(str(store))
+            return str(chosen.folder).removeprefix(str(store))
 
         def end() -> None:
             parts = [manifest.read(target.child(name)) for name in names]

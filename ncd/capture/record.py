@@ -21,8 +21,8 @@ from ncd.core.checks import as_list
 from ncd.core.errors import NcdError
 from ncd.core.names import class_names
 from ncd.store.activations import Activations
-from ncd.store.claim import claim
 from ncd.store.columns import check_group_names
+from ncd.store.destination import open_for_writing
 from ncd.store.folders import LocalFolder, Location, folder_at
 from ncd.store.reader import open_folder
 
@@ -85,8 +85,8 @@ def record(
             if items.ranks > 1:
                 write_part(run, folder, resume=resume, overwrite=overwrite)
             else:
-                with claim(folder, resume=resume, overwrite=overwrite) as chosen:
-                    run.write(chosen.target, chosen.earlier)
+                with open_for_writing(folder, resume=resume, overwrite=overwrite) as chosen:
+                    run.write(chosen.folder, chosen.earlier)
     return open_folder(folder)
 
 

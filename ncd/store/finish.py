@@ -16,19 +16,19 @@ from ncd.store.shards import FLOAT, Geometry
 _COLUMN_ROWS = 2**19
 
 
-def finish_store(folder: Folder, plan: Manifest, bands: Callable[[], Iterable[Columns]]) -> None:
-    """Complete a store whose shards are written. `bands` yields the columns, band by band."""
+def finish_store(folder: Folder, plan: Manifest, pieces: Callable[[], Iterable[Columns]]) -> None:
+    """Complete a store whose shards are written. `pieces` yields the columns of each shard."""
     import zarr
     from zarr.codecs import Crc32cCodec, ZstdCodec
 
     given = plan["provenance"]["classes"]
     labels: set[Any] = set()
     dtypes: dict[str, np.dtype] = {}
-    for band in bands():
+    for piece in pieces():
         if given is None:
-            labels.update(pd.unique(band["label"]).tolist())
+            labels.update(pd.unique(piece["label"]).tolist())
             columns.check_class_count(len(labels))
-        dtypes = {key: np.result_type(dtypes.get(key, v), v) for key, v in band.items()}
+        dtypes = {key: np.result_type(dtypes.get(key, v), v) for key, v in piece.items()}
     classes = list(given or columns.found_classes(labels))
     dtypes["label"] = np.dtype(np.int16)
 
@@ -49,13 +49,13 @@ def finish_store(folder: Folder, plan: Manifest, bands: Callable[[], Iterable[Co
             dimension_names=("sample", f"unit_{geometry.array}"),
             attributes={"layer": layer["name"]},
         )
-    bands_per_chunk = max(1, _COLUMN_ROWS // height)
+    shards_per_chunk = max(1, _COLUMN_ROWS // height)
     arrays = {
         name: root.create_array(
             array,
             shape=(rows,),
             dtype=str if dtypes[name].kind == "U" else dtypes[name],
-            chunks=(min(rows, bands_per_chunk * height),),
+            chunks=(min(rows, shards_per_chunk * height),),
             compressors=(ZstdCodec(level=1), Crc32cCodec()),
             dimension_names=("sample",),
             attributes={"classes": classes} if name == "label" else {},
@@ -74,7 +74,7 @@ def finish_store(folder: Folder, plan: Manifest, bands: Callable[[], Iterable[Co
 
     write_out([key for key in files if key != ROOT])
     start = 0
-    for chunk in _in_chunks(bands(), bands_per_chunk):
+    for chunk in _in_chunks(pieces(), shards_per_chunk):
         chunk["label"] = columns.class_codes(chunk["label"], classes, indexed=given is not None)
         for name, values in chunk.items():
             arrays[name][start : start + len(values)] = values.astype(dtypes[name], copy=False)
@@ -93,10 +93,10 @@ def finish_store(folder: Folder, plan: Manifest, bands: Callable[[], Iterable[Co
     folder.write(ROOT, files[ROOT].to_bytes())
 
 
-def _in_chunks(bands: Iterable[Columns], count: int) -> Iterator[Columns]:
+def _in_chunks(pieces: Iterable[Columns], count: int) -> Iterator[Columns]:
     waiting = []
-    for band in bands:
-        waiting.append(band)
+    for piece in pieces:
+        waiting.append(piece)
         if len(waiting) == count:
             yield joined(waiting)
             waiting = []

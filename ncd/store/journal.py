@@ -1,7 +1,7 @@
 """What an unfinished recording has done so far, kept in its `progress` folder.
 
-A band's entry is written after its shards, so the entries say which rows are safe. The rows of
-a band that is not full yet are saved now and then as the tail. An entry is a checksum, a line of
+An entry follows the layers' shards of its rows, so the entries say which rows are safe. The rows of
+a shard that is not full yet are saved now and then as the tail. An entry is a checksum, a line of
 JSON that describes its arrays, and their bytes.
 """
 
@@ -21,9 +21,9 @@ Columns = dict[str, np.ndarray]
 
 @dataclass
 class Entry:
-    """A band's sample columns, and each batch that ended with it: (fingerprint, rows so far)."""
+    """A shard's sample columns, and each batch that ended with it: (fingerprint, rows so far)."""
 
-    band: int
+    shard: int
     columns: Columns
     batches: list[tuple[int, int]]
     # The tail alone holds its layers' values.
@@ -51,35 +51,35 @@ class Journal:
         """Save an entry, as the tail if it holds values."""
         batches = np.array(entry.batches, "<u8").reshape(-1, 2)
         arrays = [batches, *(entry.columns[name] for name in self.columns), *entry.values]
-        header = json.dumps([entry.band, [(each.dtype.str, each.shape) for each in arrays]])
+        header = json.dumps([entry.shard, [(each.dtype.str, each.shape) for each in arrays]])
         body = b"".join([header.encode(), b"\n", *(each.tobytes() for each in arrays)])
         self.folder.write(
-            "tail" if entry.values else str(entry.band), checksum(body).encode() + body
+            "tail" if entry.values else str(entry.shard), checksum(body).encode() + body
         )
 
-    def read(self, band: int, *, tail: bool = False) -> Entry | None:
-        """A band's entry, or None if it is missing or damaged."""
+    def read(self, shard: int, *, tail: bool = False) -> Entry | None:
+        """A shard's entry, or None if it is missing or damaged."""
         try:
-            data = self.folder.read("tail" if tail else str(band))
+            data = self.folder.read("tail" if tail else str(shard))
         except FileNotFoundError:
             return None
         if data[:16] != checksum(memoryview(data)[16:]).encode():
             return None
         offset = data.index(b"\n") + 1
-        stored_band, layout = json.loads(data[16:offset])
+        stored_shard, layout = json.loads(data[16:offset])
         arrays = []
         for dtype, shape in layout:
             arrays.append(np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape))
             offset += arrays[-1].nbytes
         batches, *rest = arrays
         columns = dict(zip(self.columns, rest, strict=False))
-        entry = Entry(band, columns, list(map(tuple, batches.tolist())), rest[len(columns) :])
-        return entry if stored_band == band else None
+        entry = Entry(shard, columns, list(map(tuple, batches.tolist())), rest[len(columns) :])
+        return entry if stored_shard == shard else None
 
-    def forget_from(self, band: int) -> None:
-        """Delete the entries from `band` on, whose shards are to be written again."""
+    def forget_from(self, shard: int) -> None:
+        """Delete the entries from `shard` on, whose rows are to be written again."""
         for name in self.folder.names():
-            if name.isdigit() and int(name) >= band:
+            if name.isdigit() and int(name) >= shard:
                 self.folder.child(name).remove()
 
 
@@ -93,5 +93,5 @@ def remove_progress(store: Folder) -> None:
 
 
 def joined(pieces: list[Columns]) -> Columns:
-    """Join the columns of several batches or bands."""
+    """Join the columns of several batches or shards."""
     return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}

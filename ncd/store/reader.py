@@ -15,7 +15,7 @@ from ncd.store.activations import Activations
 from ncd.store.damage import damaged, failed_read
 from ncd.store.folders import Folder, Location, folder_at
 from ncd.store.manifest import Manifest
-from ncd.store.shards import Geometry, Part, StoredLayer
+from ncd.store.shards import Geometry, StoredArray, StoredLayer
 
 _RESUME = "Call ncd.record again as before, with resume=True, to finish it."
 
@@ -27,45 +27,45 @@ def open(store: Location, *, storage_options: Mapping[str, Any] | None = None) -
 
 def verify(store: Location, *, storage_options: Mapping[str, Any] | None = None) -> int:
     """Check every file of a store against its checksum, and return how many there are."""
-    parts = _parts(folder_at(store, storage_options))
+    ranks = _recordings(folder_at(store, storage_options))
     shards = [
-        (layer, band)
-        for part in parts
-        for layer in part.layers().values()
-        for band in range(math.ceil(layer.rows / layer.geometry.band_rows))
+        (layer, shard)
+        for each in ranks
+        for layer in each.layers().values()
+        for shard in range(math.ceil(layer.rows / layer.geometry.shard_rows))
     ]
     with progress_bar("Verifying", len(shards), "shards") as bar:
-        for layer, band in shards:
-            layer.geometry.check(layer.folder, band)
+        for layer, shard in shards:
+            layer.geometry.check(layer.folder, shard)
             bar.update()
     return len(shards) + sum(
-        1 for part in parts for key in part.manifest["files"] if part.file(key)
+        1 for each in ranks for key in each.manifest["files"] if each.file(key)
     )
 
 
 def open_folder(folder: Folder, owner: object = None) -> Activations:
     """Open a store. `owner` is kept alive for as long as the activations are."""
-    parts = _parts(folder)
-    first, layers = parts[0].manifest, [part.layers() for part in parts]
+    ranks = _recordings(folder)
+    first, layers = ranks[0].manifest, [each.layers() for each in ranks]
     sources = {
         name: StoredLayer(tuple(each[name] for each in layers), 0, layer.geometry.units)
         for name, layer in layers[0].items()
     }
     classes = first["provenance"]["classes"] or columns.found_classes(
-        name for part in parts for name in part.manifest["classes"]
+        name for each in ranks for name in each.manifest["classes"]
     )
     index = {name: code for code, name in enumerate(classes)}
     codes = np.concatenate(
         [
-            np.array([index[name] for name in part.manifest["classes"]], np.int16)[
-                part.column("label")
+            np.array([index[name] for name in each.manifest["classes"]], np.int16)[
+                each.column("label")
             ]
-            for part in parts
+            for each in ranks
         ]
     )
-    read_column = _Columns(parts, owner)
+    read_column = _Columns(ranks, owner)
     rows = None
-    if len(parts) > 1:
+    if len(ranks) > 1:
         rows = np.argsort(read_column("item"), kind="stable").astype(np.int32)
         codes = codes[rows]
     groups = tuple(name for name in first["columns"] if name not in columns.OWN_COLUMNS)
@@ -80,10 +80,10 @@ class _Recording:
     folder: Folder
     manifest: Manifest
 
-    def layers(self) -> dict[str, Part]:
+    def layers(self) -> dict[str, StoredArray]:
         found, height = self.manifest, self.manifest["band_rows"]
         return {
-            each["name"]: Part(
+            each["name"]: StoredArray(
                 self.folder,
                 found["id"],
                 Geometry(each["array"], each["units"], each["tile"], height),
@@ -118,14 +118,14 @@ class _Recording:
 
 @dataclass(frozen=True)
 class _Columns:
-    parts: list[_Recording]
+    ranks: list[_Recording]
     owner: object
 
     def __call__(self, name: str) -> np.ndarray:
-        return np.concatenate([part.column(name) for part in self.parts])
+        return np.concatenate([each.column(name) for each in self.ranks])
 
 
-def _parts(folder: Folder) -> list[_Recording]:
+def _recordings(folder: Folder) -> list[_Recording]:
     found = manifest.read(folder)
     if found is None:
         raise StoreError(
@@ -137,11 +137,11 @@ def _parts(folder: Folder) -> list[_Recording]:
             raise StoreError(f"The recording at {folder} is unfinished. {_RESUME}")
         return [_Recording(folder, found)]
     children = [folder.child(name) for name in found["entries"]]
-    parts = [_Recording(each, manifest.find(each) or {}) for each in children]
-    missing = [str(rank) for rank, part in enumerate(parts) if not part.manifest.get("finished")]
+    ranks = [_Recording(each, manifest.find(each) or {}) for each in children]
+    missing = [str(rank) for rank, each in enumerate(ranks) if not each.manifest.get("finished")]
     if missing or not found["finished"]:
-        lacking = f": it lacks rank {', '.join(missing)} of {len(parts)}" if missing else ""
+        lacking = f": it lacks rank {', '.join(missing)} of {len(ranks)}" if missing else ""
         raise StoreError(f"The recording at {folder} is unfinished{lacking}. {_RESUME}")
-    if [part.manifest["id"] for part in parts] != found["parts"]:
+    if [each.manifest["id"] for each in ranks] != found["parts"]:
         raise StoreError(f"{folder} holds parts of different runs. Record it again.")
-    return parts
+    return ranks

@@ -1,6 +1,6 @@
 """A layer's values on disk: zarr v3 shards, read and written without zarr's copies.
 
-A shard is a band of rows. Its inner chunks are tiles of up to 64 units: little-endian float32,
+A shard is a run of rows. Its inner chunks are tiles of up to 64 units: little-endian float32,
 uncompressed, each followed by its CRC-32C. The shard's index comes last.
 """
 
@@ -29,7 +29,7 @@ class Geometry:
     array: str
     units: int
     tile: int
-    band_rows: int
+    shard_rows: int
 
     @cached_property
     def tiles(self) -> int:
@@ -39,43 +39,43 @@ class Geometry:
     @cached_property
     def chunk_bytes(self) -> int:
         """The size of a chunk, with its checksum."""
-        return self.band_rows * self.tile * FLOAT.itemsize + 4
+        return self.shard_rows * self.tile * FLOAT.itemsize + 4
 
     @cached_property
     def index(self) -> bytes:
-        """The shard's index, which is the same for every band."""
+        """The shard's index, which is the same for every shard."""
         sizes = [(tile * self.chunk_bytes, self.chunk_bytes) for tile in range(self.tiles)]
         table = np.array(sizes, "<u8").tobytes()
         return table + _crc(table)
 
-    def key(self, band: int) -> str:
-        """The file of a band."""
-        return f"{self.array}/c/{band}/0"
+    def key(self, shard: int) -> str:
+        """The file of a shard."""
+        return f"{self.array}/c/{shard}/0"
 
     def new_shard(self) -> np.ndarray:
         """Room for a shard's bytes."""
         return np.empty(self.tiles * self.chunk_bytes + len(self.index), np.uint8)
 
-    def tiles_in(self, shard: np.ndarray) -> np.ndarray:
+    def tiles_in(self, buffer: np.ndarray) -> np.ndarray:
         """A shard's values, as a view `(tile, row, unit)`."""
         strides = (self.chunk_bytes, self.tile * FLOAT.itemsize, FLOAT.itemsize)
-        return np.ndarray((self.tiles, self.band_rows, self.tile), FLOAT, shard, 0, strides)
+        return np.ndarray((self.tiles, self.shard_rows, self.tile), FLOAT, buffer, 0, strides)
 
-    def write(self, folder: Folder, band: int, shard: np.ndarray) -> None:
+    def write(self, folder: Folder, shard: int, buffer: np.ndarray) -> None:
         """Add the checksums and the index to a shard's values, and write it."""
-        data = shard.data
+        data = buffer.data
         for end in range(self.chunk_bytes, (self.tiles + 1) * self.chunk_bytes, self.chunk_bytes):
             data[end - 4 : end] = _crc(data[end - self.chunk_bytes : end - 4])
         data[-len(self.index) :] = self.index
-        folder.write(self.key(band), data)
+        folder.write(self.key(shard), data)
 
     def new_buffer(self) -> np.ndarray:
         """Room for `read`: a chunk, the index, and a byte that shows a file to be too long."""
         return np.empty(self.chunk_bytes + len(self.index) + 1, np.uint8)
 
-    def read(self, folder: Folder, band: int, tile: int, buffer: np.ndarray) -> np.ndarray:
+    def read(self, folder: Folder, shard: int, tile: int, buffer: np.ndarray) -> np.ndarray:
         """Read and check one chunk. The last one of a shard is checked with the index."""
-        size, key = self.chunk_bytes, self.key(band)
+        size, key = self.chunk_bytes, self.key(shard)
         ending = self.index if tile == self.tiles - 1 else b""
         try:
             found = folder.read_into(key, tile * size, buffer if ending else buffer[:size])
@@ -88,17 +88,17 @@ class Geometry:
         data = buffer[: size - 4]
         if buffer[size - 4 : found].tobytes() != _crc(data) + ending:
             raise damaged(folder, key, "fails its checksum")
-        return data.view(FLOAT).reshape(self.band_rows, self.tile)
+        return data.view(FLOAT).reshape(self.shard_rows, self.tile)
 
-    def check(self, folder: Folder, band: int) -> None:
-        """Read every chunk of a band."""
+    def check(self, folder: Folder, shard: int) -> None:
+        """Read every chunk of a shard."""
         buffer = self.new_buffer()
         for tile in range(self.tiles):
-            self.read(folder, band, tile, buffer)
+            self.read(folder, shard, tile, buffer)
 
 
 @dataclass(frozen=True)
-class Part:
+class StoredArray:
     """One writer's rows of a layer."""
 
     folder: Folder
@@ -124,9 +124,9 @@ class Part:
 
 @dataclass(frozen=True)
 class StoredLayer:
-    """A `Source` that reads a store. Several parts follow one another, as from several ranks."""
+    """A `Source` that reads a store. The arrays of several ranks follow one another."""
 
-    parts: tuple[Part, ...]
+    arrays: tuple[StoredArray, ...]
     start: int
     units: int
     itemsize: int = FLOAT.itemsize
@@ -134,12 +134,12 @@ class StoredLayer:
     @property
     def tile(self) -> int:
         """See `Source`."""
-        return self.parts[0].geometry.tile
+        return self.arrays[0].geometry.tile
 
     @property
     def buffer_bytes(self) -> int:
         """See `Source`."""
-        return max(part.geometry.chunk_bytes for part in self.parts)
+        return max(array.geometry.chunk_bytes for array in self.arrays)
 
     def of_units(self, units: slice) -> "StoredLayer":
         """See `Source`."""
@@ -149,19 +149,19 @@ class StoredLayer:
         """See `Source`."""
         tile, within = divmod(self.start + start, self.tile)
         offset = 0
-        for part in self.parts:
-            height, buffer = part.geometry.band_rows, part.geometry.new_buffer()
-            for first, wanted in occupied_bands(rows, offset, offset + part.rows, height):
+        for array in self.arrays:
+            height, buffer = array.geometry.shard_rows, array.geometry.new_buffer()
+            for first, wanted in occupied_bands(rows, offset, offset + array.rows, height):
                 try:
-                    values = part.geometry.read(
-                        part.folder, (first - offset) // height, tile, buffer
+                    values = array.geometry.read(
+                        array.folder, (first - offset) // height, tile, buffer
                     )
                 except DamageError:
-                    part.check_not_replaced()
+                    array.check_not_replaced()
                     raise
                 yield first, values[:, within : within + stop - start], wanted
-            part.check_not_replaced()
-            offset += part.rows
+            array.check_not_replaced()
+            offset += array.rows
 
 
 def _crc(data: Any) -> bytes:

@@ -42,13 +42,13 @@ def plan_store(widths: Mapping[str, int], groups: list[str], provenance: Manifes
     copies = _BUFFERS + 3
     budget.require(copies * 16 * row_bytes, f"Recording {neurons:,} neurons", "record fewer layers")
     wanted = max(_BAND_BYTES, _LAYER_BYTES * len(widths), _BAND_ROWS * row_bytes)
-    band_rows = min(wanted, budget.budget() // copies) // row_bytes
+    shard_rows = min(wanted, budget.budget() // copies) // row_bytes
     arrays = _array_names([*OWN_COLUMNS, *groups, *widths])
     column_arrays, layer_arrays = arrays[: -len(widths)], arrays[-len(widths) :]
     return {
         "id": uuid.uuid4().hex,
         "finished": False,
-        "band_rows": band_rows,
+        "band_rows": shard_rows,
         "layers": [
             {"name": name, "array": array, "units": units, "tile": tile_width(units)}
             for (name, units), array in zip(widths.items(), layer_arrays, strict=True)
@@ -75,16 +75,16 @@ def _array_names(names: Iterable[str]) -> list[str]:
 
 
 class _LayerBuffer:
-    """One layer's current band, laid out as its shard will be."""
+    """One layer's current shard, laid out as its file will be."""
 
     def __init__(self, writer: "Writer", geometry: Geometry) -> None:
         self.writer, self.geometry = writer, geometry
-        self.band, self.filled = 0, 0
+        self.shard, self.filled = 0, 0
         self.writing: deque[tuple[Future[None], np.ndarray]] = deque()
         self._use(geometry.new_shard())
 
     def add(self, values: np.ndarray) -> None:
-        tile, height = self.geometry.tile, self.geometry.band_rows
+        tile, height = self.geometry.tile, self.geometry.shard_rows
         whole, rest = divmod(self.geometry.units, tile)
         while len(values):
             part, values = values[: height - self.filled], values[height - self.filled :]
@@ -98,9 +98,11 @@ class _LayerBuffer:
 
     def flush(self) -> None:
         self.tiles[:, self.filled :] = np.nan
-        written = self.writer.submit(self.geometry.write, self.writer.folder, self.band, self.shard)
-        self.writing.append((written, self.shard))
-        self.band, self.filled = self.band + 1, 0
+        written = self.writer.submit(
+            self.geometry.write, self.writer.folder, self.shard, self.buffer
+        )
+        self.writing.append((written, self.buffer))
+        self.shard, self.filled = self.shard + 1, 0
         if len(self.writing) == _BUFFERS or self.writing[0][0].done():
             written, free = self.writing.popleft()
             written.result()
@@ -109,17 +111,17 @@ class _LayerBuffer:
             self._use(self.geometry.new_shard())
 
     def shrink(self) -> None:
-        """Make the only band of a small recording no taller than its rows."""
+        """Make the only shard of a small recording no taller than its rows."""
         values = self.tiles[:, : self.filled]
-        self.geometry = replace(self.geometry, band_rows=self.filled)
+        self.geometry = replace(self.geometry, shard_rows=self.filled)
         self._use(self.geometry.new_shard())
         self.tiles[:] = values
 
     def rows(self, count: int) -> np.ndarray:
         return np.hstack(list(self.tiles[:, :count]))[:, : self.geometry.units]
 
-    def _use(self, shard: np.ndarray) -> None:
-        self.shard, self.tiles = shard, self.geometry.tiles_in(shard)
+    def _use(self, buffer: np.ndarray) -> None:
+        self.buffer, self.tiles = buffer, self.geometry.tiles_in(buffer)
 
 
 class Writer:
@@ -132,16 +134,16 @@ class Writer:
 
     def __init__(self, folder: Folder, plan: Manifest, *, resumable: bool, resume: bool) -> None:
         self.folder, self.plan, self.resumable = folder, plan, resumable
-        self.band_rows: int = plan["band_rows"]
+        self.shard_rows: int = plan["band_rows"]
         self.layers = {
             each["name"]: _LayerBuffer(
-                self, Geometry(each["array"], each["units"], each["tile"], self.band_rows)
+                self, Geometry(each["array"], each["units"], each["tile"], self.shard_rows)
             )
             for each in plan["layers"]
         }
         self.rows = 0
         self.batches: list[tuple[int, int]] = []
-        self._band, self._journalled = 0, 0
+        self._shard, self._journalled = 0, 0
         self._columns: list[Columns] = []
         self._jobs: deque[Future[None]] = deque()
         self._saved_at = time.monotonic()
@@ -176,62 +178,62 @@ class Writer:
             raise LimitError(f"A recording holds at most {MAX_SAMPLES:,} samples.")
         if index == len(self.batches):
             self.batches.append((fingerprint, self.rows))
-        if self.rows // self.band_rows > self._band:
-            self._commit_bands()
+        if self.rows // self.shard_rows > self._shard:
+            self._commit_shards()
         elif self.resumable and time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS:
             self._checkpoint()
 
     def finish(self) -> None:
-        """Write the last band and the sample columns, and then mark the store as finished."""
+        """Write the last shard and the sample columns, and then mark the store as finished."""
         if not self.rows:
             raise NcdError("There is no labelled sample: every label is negative or masked.")
-        height = min(self.rows, self.band_rows)
+        height = min(self.rows, self.shard_rows)
         for layer in self.layers.values():
-            if height < self.band_rows:
+            if height < self.shard_rows:
                 layer.shrink()
             if layer.filled:
                 layer.flush()
         self._wait()
 
-        def bands() -> Iterable[Columns]:
-            for band in range(self._band):
-                if (entry := self.journal.read(band)) is None:
+        def shards() -> Iterable[Columns]:
+            for shard in range(self._shard):
+                if (entry := self.journal.read(shard)) is None:
                     raise StoreError(f"{self.journal.folder} is damaged. {_RESUME}")
                 yield entry.columns
-            if self.rows % self.band_rows:
+            if self.rows % self.shard_rows:
                 yield joined(self._columns)
 
         data = data_checksum(mark for mark, _ in self.batches)
         done = self.plan | {"band_rows": height, "rows": self.rows, "data": data}
         with reported("write", self.folder, _RESUME):
             self.journal.check_sole_writer()
-            finish_store(self.folder, done, bands)
+            finish_store(self.folder, done, shards)
             self.resumable = False
         remove_progress(self.folder)
 
-    def _commit_bands(self) -> None:
+    def _commit_shards(self) -> None:
         columns = joined(self._columns)
-        while self.rows // self.band_rows > self._band:
-            band = {name: values[: self.band_rows] for name, values in columns.items()}
-            columns = {name: values[self.band_rows :] for name, values in columns.items()}
-            entry = Entry(self._band, band, self.batches[self._journalled :])
+        while self.rows // self.shard_rows > self._shard:
+            shard = {name: values[: self.shard_rows] for name, values in columns.items()}
+            columns = {name: values[self.shard_rows :] for name, values in columns.items()}
+            entry = Entry(self._shard, shard, self.batches[self._journalled :])
             self.submit(self.journal.write, entry, after=list(self._jobs))
-            self._band, self._journalled, self._columns = (
-                self._band + 1,
+            self._shard, self._journalled, self._columns = (
+                self._shard + 1,
                 len(self.batches),
                 [columns],
             )
         self._saved_at = time.monotonic()
 
     def _checkpoint(self) -> None:
-        count = self.rows - self._band * self.band_rows
-        # After an error, some layers may be a band ahead, and no longer hold these rows.
-        if 0 < count < self.band_rows and all(
-            each.band == self._band for each in self.layers.values()
+        count = self.rows - self._shard * self.shard_rows
+        # After an error, some layers may be a shard ahead, and no longer hold these rows.
+        if 0 < count < self.shard_rows and all(
+            each.shard == self._shard for each in self.layers.values()
         ):
             values = [layer.rows(count) for layer in self.layers.values()]
             tail = Entry(
-                self._band, joined(self._columns), self.batches[self._journalled :], values
+                self._shard, joined(self._columns), self.batches[self._journalled :], values
             )
             self._wait()
             self.submit(self.journal.write, tail)
@@ -258,15 +260,15 @@ class Writer:
             job.result()
 
     def _recover(self) -> None:
-        """Take over the bands of an earlier run, up to the first one that is not intact."""
-        while (entry := self.journal.read(self._band)) and self._intact(self._band):
+        """Take over the shards of an earlier run, up to the first one that is not intact."""
+        while (entry := self.journal.read(self._shard)) and self._intact(self._shard):
             self.batches += entry.batches
-            self._band += 1
-        self.journal.forget_from(self._band)
-        self.rows, self._journalled = self._band * self.band_rows, len(self.batches)
+            self._shard += 1
+        self.journal.forget_from(self._shard)
+        self.rows, self._journalled = self._shard * self.shard_rows, len(self.batches)
         for layer in self.layers.values():
-            layer.band = self._band
-        if tail := self.journal.read(self._band, tail=True):
+            layer.shard = self._shard
+        if tail := self.journal.read(self._shard, tail=True):
             for layer, values in zip(self.layers.values(), tail.values, strict=True):
                 layer.add(values)
             self._columns, self.batches = [tail.columns], self.batches + tail.batches
@@ -274,10 +276,10 @@ class Writer:
         else:
             self.journal.folder.child("tail").remove()
 
-    def _intact(self, band: int) -> bool:
+    def _intact(self, shard: int) -> bool:
         try:
             for layer in self.layers.values():
-                layer.geometry.check(self.folder, band)
+                layer.geometry.check(self.folder, shard)
         except DamageError:
             return False
         return True

@@ -16,26 +16,26 @@ _NEW, _OLD, _LOCK = ".ncd-new", ".ncd-old", ".ncd-lock"
 
 
 @dataclass(frozen=True)
-class Claim:
+class Destination:
     """Where to write, and the earlier run that is there to be resumed, if any."""
 
-    target: Folder
+    folder: Folder
     earlier: Manifest | None
 
 
 @contextmanager
-def claim(store: Folder, *, resume: bool, overwrite: bool) -> Iterator[Claim]:
+def open_for_writing(store: Folder, *, resume: bool, overwrite: bool) -> Iterator[Destination]:
     """Hold the right to write `store`. A replacement is written beside it, and moved in last."""
     with _lock(store):
         with reported("write", store, TRY_AGAIN):
             chosen = _choose(store, resume, overwrite)
         yield chosen
-        if chosen.target != store:
+        if chosen.folder != store:
             with reported("replace", store, "Pass resume=True and overwrite=True to finish."):
                 _move_in(store)
 
 
-def _choose(store: Folder, resume: bool, overwrite: bool) -> Claim:
+def _choose(store: Folder, resume: bool, overwrite: bool) -> Destination:
     draft = store.sibling(_NEW)
     existing = manifest.read(store)
     drafted = manifest.find(draft)
@@ -48,9 +48,9 @@ def _choose(store: Folder, resume: bool, overwrite: bool) -> Claim:
                 f"An unfinished run in {draft} was to replace {store}. Pass overwrite=True with "
                 f"resume=True to finish it, or delete {draft} to keep the store as it is."
             )
-        return Claim(draft, drafted)
+        return Destination(draft, drafted)
     if not existing or (resume and not (overwrite and existing["finished"])):
-        return Claim(store, existing)
+        return Destination(store, existing)
     if not overwrite:
         raise StoreError(
             f"{store} already holds a recording. Read it with ncd.open, or pass overwrite=True."
@@ -61,7 +61,7 @@ def _choose(store: Folder, resume: bool, overwrite: bool) -> Claim:
     for folder in (store, draft, store.sibling(_OLD)):
         _check_only_ours(folder)
     draft.remove()
-    return Claim(draft, None)
+    return Destination(draft, None)
 
 
 def _check_only_ours(folder: Folder) -> None:
