@@ -45,6 +45,9 @@ def write_part(run: Run, store: Folder, *, resume: bool, overwrite: bool) -> Non
                     f"Cannot resume {store}: it was recorded by {chosen.earlier.get('ranks', 1)} "
                     f"ranks, not {len(names)}. Use as many, or start again with overwrite=True."
                 )
+            for folder in map(chosen.folder.child, names):
+                if earlier := manifest.find(folder):
+                    manifest.check_resumable(folder, earlier)
             return str(chosen.folder).removeprefix(str(store))
 
         def end() -> None:
@@ -67,7 +70,7 @@ def _check_one_recording(
     if len(parts) != len(names):
         raise StoreError(f"Rank 0 cannot see every rank's part of {root}. Use a shared disk or S3.")
     for part in parts[1:]:
-        setup = [(p["layers"], p["columns"], p["provenance"]) for p in (parts[0], part)]
+        setup = [(manifest.widths(p), [*p["columns"]], p["provenance"]) for p in (parts[0], part)]
         if setup[0][:2] != setup[1][:2] or any(
             setup[0][2][key] != setup[1][2][key] for key in ("weights", "views", "classes")
         ):

@@ -28,7 +28,7 @@ from ncd.core.provenance import Provenance
 from ncd.store import columns
 from ncd.store.folders import Folder
 from ncd.store.journal import Columns, remove_progress
-from ncd.store.manifest import Manifest
+from ncd.store.manifest import Manifest, check_resumable, widths
 from ncd.store.writer import Writer, data_checksum, disk_bytes, plan_store
 
 logger = logging.getLogger("ncd")
@@ -81,6 +81,7 @@ class Run:
     def write(self, folder: Folder, earlier: Manifest | None, *, resumable: bool = True) -> None:
         """Record to `folder`, going on from the `earlier` run there if there is one."""
         if earlier:
+            check_resumable(folder, earlier)
             self._check_same_run(folder, earlier)
         if earlier and earlier["finished"]:
             marks = map(_fingerprint, chain([self._first], self._rest))
@@ -178,7 +179,7 @@ class Run:
         then, now = earlier["provenance"], self.plan["provenance"]
         same = {
             "weights": then["weights"] == now["weights"],
-            "layers": earlier["layers"] == self.plan["layers"],
+            "layers": widths(earlier) == widths(self.plan),
             "views": then["views"] == now["views"],
             "classes": then["classes"] == now["classes"],
             "groups": then["groups"] == now["groups"],

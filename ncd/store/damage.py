@@ -1,5 +1,7 @@
 """Tells a damaged file from one that could not be read just now."""
 
+import numpy as np
+
 from ncd.core.errors import StoreError
 from ncd.store.folders import TRY_AGAIN, Folder, refusal
 
@@ -21,3 +23,16 @@ def failed_read(folder: Folder, key: str, error: OSError) -> StoreError:
     if isinstance(error, FileNotFoundError):
         return damaged(folder, key, "is missing")
     return refusal("read", f"{folder}/{key}", error, TRY_AGAIN)
+
+
+def read_range(
+    folder: Folder, key: str, offset: int, size: int, buffer: np.ndarray, *, last: bool
+) -> np.ndarray:
+    """Read `size` bytes. If they are a file's `last`, `buffer` needs room for one more."""
+    try:
+        found = folder.read_into(key, offset, buffer[: size + last])
+    except OSError as error:
+        raise failed_read(folder, key, error) from error
+    if found != size:
+        raise damaged(folder, key, "is truncated" if found < size else "is too long")
+    return buffer[:size]

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ncd.store import columns, manifest
+from ncd.store.checksums import encode_table
 from ncd.store.folders import Folder
 from ncd.store.journal import Columns, joined
 from ncd.store.manifest import ROOT, Manifest
@@ -16,8 +17,16 @@ from ncd.store.shards import FLOAT, Geometry
 _COLUMN_ROWS = 2**19
 
 
-def finish_store(folder: Folder, plan: Manifest, pieces: Callable[[], Iterable[Columns]]) -> None:
-    """Complete a store whose shards are written. `pieces` yields the columns of each shard."""
+def finish_store(
+    folder: Folder,
+    plan: Manifest,
+    pieces: Callable[[], Iterable[Columns]],
+    chunk_checksums: Iterable[np.ndarray],
+) -> None:
+    """Complete a store whose shards are written.
+
+    `pieces` yields the columns of each shard, and `chunk_checksums` each layer's `tile × shard`.
+    """
     import zarr
     from zarr.codecs import Crc32cCodec, ZstdCodec
 
@@ -66,12 +75,16 @@ def finish_store(folder: Folder, plan: Manifest, pieces: Callable[[], Iterable[C
 
     checksums = {}
 
+    def write(key: str, data: bytes) -> None:
+        folder.write(key, data)
+        checksums[key] = manifest.checksum(data)
+
     def write_out(keys: list[str]) -> None:
         for key in keys:
-            data = files[key].to_bytes()
-            folder.write(key, data)
-            checksums[key] = manifest.checksum(data)
+            write(key, files[key].to_bytes())
 
+    for layer, table in zip(plan["layers"], chunk_checksums, strict=True):
+        write(layer["checksums"], encode_table(plan["id"], layer["array"], table))
     write_out([key for key in files if key != ROOT])
     start = 0
     for chunk in _in_chunks(pieces(), shards_per_chunk):

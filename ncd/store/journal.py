@@ -1,12 +1,11 @@
 """What an unfinished recording has done so far, kept in its `progress` folder.
 
 An entry follows the layers' shards of its rows, so the entries say which rows are safe. The rows of
-a shard that is not full yet are saved now and then as the tail. An entry is a checksum, a line of
-JSON that describes its arrays, and their bytes.
+a shard that is not full yet are saved now and then as the tail. An entry is a NumPy archive,
+followed by its checksum.
 """
 
-import json
-import math
+import io
 import uuid
 from dataclasses import dataclass, field
 
@@ -14,7 +13,7 @@ import numpy as np
 
 from ncd.core.errors import StoreError
 from ncd.store.folders import Folder, RemoteFolder, reported
-from ncd.store.manifest import PROGRESS, checksum, foreign_files
+from ncd.store.manifest import PROGRESS, Manifest, checksum, foreign_files
 
 Columns = dict[str, np.ndarray]
 
@@ -26,6 +25,8 @@ class Entry:
     shard: int
     columns: Columns
     batches: list[tuple[int, int]]
+    # Of the shard's chunks, layer after layer. The tail has none yet.
+    checksums: np.ndarray
     # The tail alone holds its layers' values.
     values: list[np.ndarray] = field(default_factory=list)
 
@@ -33,8 +34,9 @@ class Entry:
 class Journal:
     """Reads and writes the entries of one recording."""
 
-    def __init__(self, store: Folder, columns: list[str]) -> None:
-        self.folder, self.columns = store.child(PROGRESS), columns
+    def __init__(self, store: Folder, plan: Manifest) -> None:
+        self.folder = store.child(PROGRESS)
+        self._recording, self._columns = plan["id"], list(plan["columns"])
         # A URL has no lock: the latest writer leaves its mark, and an earlier one then stops.
         self._mark = uuid.uuid4().hex.encode() if isinstance(store, RemoteFolder) else None
         if self._mark:
@@ -49,32 +51,33 @@ class Journal:
 
     def write(self, entry: Entry) -> None:
         """Save an entry, as the tail if it holds values."""
-        batches = np.array(entry.batches, "<u8").reshape(-1, 2)
-        arrays = [batches, *(entry.columns[name] for name in self.columns), *entry.values]
-        header = json.dumps([entry.shard, [(each.dtype.str, each.shape) for each in arrays]])
-        body = b"".join([header.encode(), b"\n", *(each.tobytes() for each in arrays)])
-        self.folder.write(
-            "tail" if entry.values else str(entry.shard), checksum(body).encode() + body
+        file = io.BytesIO()
+        np.savez(
+            file,
+            f"{self._recording}/{entry.shard}",
+            np.array(entry.batches, np.uint64).reshape(-1, 2),
+            entry.checksums,
+            *(entry.columns[name] for name in self._columns),
+            *entry.values,
         )
+        file.write(checksum(file.getbuffer()).encode())
+        self.folder.write("tail" if entry.values else str(entry.shard), file.getbuffer())
 
     def read(self, shard: int, *, tail: bool = False) -> Entry | None:
-        """A shard's entry, or None if it is missing or damaged."""
+        """A shard's entry, or None if it is missing, damaged, or not this shard's."""
         try:
             data = self.folder.read("tail" if tail else str(shard))
         except FileNotFoundError:
             return None
-        if data[:16] != checksum(memoryview(data)[16:]).encode():
+        if data[-16:] != checksum(memoryview(data)[:-16]).encode():
             return None
-        offset = data.index(b"\n") + 1
-        stored_shard, layout = json.loads(data[16:offset])
-        arrays = []
-        for dtype, shape in layout:
-            arrays.append(np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape))
-            offset += arrays[-1].nbytes
-        batches, *rest = arrays
-        columns = dict(zip(self.columns, rest, strict=False))
-        entry = Entry(shard, columns, list(map(tuple, batches.tolist())), rest[len(columns) :])
-        return entry if stored_shard == shard else None
+        with np.load(io.BytesIO(data), allow_pickle=False) as archive:
+            place, batches, checksums, *rest = archive.values()
+        if place != f"{self._recording}/{shard}" or tail != (len(rest) > len(self._columns)):
+            return None
+        columns = dict(zip(self._columns, rest, strict=False))
+        ended = list(map(tuple, batches.tolist()))
+        return Entry(shard, columns, ended, checksums, rest[len(columns) :])
 
     def forget_from(self, shard: int) -> None:
         """Delete the entries from `shard` on, whose rows are to be written again."""

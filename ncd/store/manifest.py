@@ -16,7 +16,8 @@ PROGRESS = "progress"
 LITTER = {ROOT + ".tmp", ".DS_Store", "Thumbs.db", "desktop.ini"}
 
 _OURS = re.compile(
-    r"(rank-\d+/)?(([^/]+/)?zarr\.json|[^/]+/c/\d+(/0)?|progress/(\d+|tail|writer))(\.tmp)?"
+    r"(rank-\d+/)?"
+    r"(([^/]+/)?zarr\.json|[^/]+/(c/\d+(/0)?|checksums)|progress/(\d+|tail|writer))(\.tmp)?"
 )
 
 Manifest = dict[str, Any]
@@ -85,6 +86,22 @@ def check_format(version: object, place: object) -> None:
         raise StoreError(
             f"{place} has format {version}, which is newer than this release of ncd reads "
             f"(up to {FORMAT}). Upgrade ncd."
+        )
+
+
+def widths(manifest: Manifest) -> list[tuple[str, int]]:
+    """Each layer's name and number of units."""
+    return [(layer["name"], layer["units"]) for layer in manifest["layers"]]
+
+
+def check_resumable(folder: Folder, manifest: Manifest) -> None:
+    """Refuse an unfinished run of ncd 0.1, whose journal lacks the checksums of its chunks."""
+    layers = manifest.get("layers", [])
+    if not manifest["finished"] and not all("checksums" in layer for layer in layers):
+        raise StoreError(
+            f"Cannot resume {folder}: ncd 0.1 began it, and only that release can finish it. It is "
+            "left as it is. Finish it with ncd 0.1, after which this release opens it; or start "
+            "again, with overwrite=True and without resume."
         )
 
 

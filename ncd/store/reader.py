@@ -1,6 +1,5 @@
 """Opens a finished store."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +13,9 @@ from ncd.store import columns, manifest
 from ncd.store.activations import Activations
 from ncd.store.damage import damaged, failed_read
 from ncd.store.folders import Folder, Location, folder_at
+from ncd.store.layers import StoredArray, StoredLayer
 from ncd.store.manifest import Manifest
-from ncd.store.shards import Geometry, StoredArray, StoredLayer
+from ncd.store.shards import Geometry
 
 _RESUME = "Call ncd.record again as before, with resume=True, to finish it."
 
@@ -28,19 +28,13 @@ def open(store: Location, *, storage_options: Mapping[str, Any] | None = None) -
 def verify(store: Location, *, storage_options: Mapping[str, Any] | None = None) -> int:
     """Check every file of a store against its checksum, and return how many there are."""
     ranks = _recordings(folder_at(store, storage_options))
-    shards = [
-        (layer, shard)
-        for each in ranks
-        for layer in each.layers().values()
-        for shard in range(math.ceil(layer.rows / layer.geometry.shard_rows))
-    ]
-    with progress_bar("Verifying", len(shards), "shards") as bar:
-        for layer, shard in shards:
-            layer.geometry.check(layer.folder, shard)
-            bar.update()
-    return len(shards) + sum(
-        1 for each in ranks for key in each.manifest["files"] if each.file(key)
-    )
+    arrays = [array for each in ranks for array in each.layers().values()]
+    shards = sum(array.shards for array in arrays)
+    with progress_bar("Verifying", shards, "shards") as bar:
+        for array in arrays:
+            for _ in array.check_shards():
+                bar.update()
+    return shards + sum(1 for each in ranks for key in each.manifest["files"] if each.file(key))
 
 
 def open_folder(folder: Folder, owner: object = None) -> Activations:
@@ -88,6 +82,7 @@ class _Recording:
                 found["id"],
                 Geometry(each["array"], each["units"], each["tile"], height),
                 found["rows"],
+                has_table="checksums" in each,
             )
             for each in found["layers"]
         }

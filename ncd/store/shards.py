@@ -5,21 +5,17 @@ uncompressed, each followed by its CRC-32C. The shard's index comes last.
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from fastcrc import crc32
 
-from ncd.core.errors import StoreError
-from ncd.store.damage import DamageError, damaged, failed_read
+from ncd.store.damage import damaged, read_range
 from ncd.store.folders import Folder
-from ncd.store.manifest import ROOT
-from ncd.store.sources import Band, occupied_bands
 
-FLOAT = np.dtype("<f4")
+FLOAT, CRC = np.dtype("<f4"), np.dtype("<u4")
 
 
 @dataclass(frozen=True)
@@ -46,7 +42,7 @@ class Geometry:
         """The shard's index, which is the same for every shard."""
         sizes = [(tile * self.chunk_bytes, self.chunk_bytes) for tile in range(self.tiles)]
         table = np.array(sizes, "<u8").tobytes()
-        return table + _crc(table)
+        return table + crc(table).to_bytes(4, "little")
 
     def key(self, shard: int) -> str:
         """The file of a shard."""
@@ -61,108 +57,40 @@ class Geometry:
         strides = (self.chunk_bytes, self.tile * FLOAT.itemsize, FLOAT.itemsize)
         return np.ndarray((self.tiles, self.shard_rows, self.tile), FLOAT, buffer, 0, strides)
 
-    def write(self, folder: Folder, shard: int, buffer: np.ndarray) -> None:
-        """Add the checksums and the index to a shard's values, and write it."""
-        data = buffer.data
-        for end in range(self.chunk_bytes, (self.tiles + 1) * self.chunk_bytes, self.chunk_bytes):
-            data[end - 4 : end] = _crc(data[end - self.chunk_bytes : end - 4])
-        data[-len(self.index) :] = self.index
-        folder.write(self.key(shard), data)
+    def write(self, folder: Folder, shard: int, buffer: np.ndarray) -> np.ndarray:
+        """Add checksums and the index to a shard's values, write it, and return the checksums."""
+        chunks = buffer[: -len(self.index)].reshape(self.tiles, self.chunk_bytes)
+        checksums = np.array([crc(chunk[:-4]) for chunk in chunks], CRC)
+        chunks[:, -4:] = checksums.view(np.uint8).reshape(-1, 4)
+        buffer.data[-len(self.index) :] = self.index
+        folder.write(self.key(shard), buffer.data)
+        return checksums
 
     def new_buffer(self) -> np.ndarray:
         """Room for `read`: a chunk, the index, and a byte that shows a file to be too long."""
         return np.empty(self.chunk_bytes + len(self.index) + 1, np.uint8)
 
-    def read(self, folder: Folder, shard: int, tile: int, buffer: np.ndarray) -> np.ndarray:
-        """Read and check one chunk. The last one of a shard is checked with the index."""
-        size, key = self.chunk_bytes, self.key(shard)
-        ending = self.index if tile == self.tiles - 1 else b""
-        try:
-            found = folder.read_into(key, tile * size, buffer if ending else buffer[:size])
-        except OSError as error:
-            raise failed_read(folder, key, error) from error
-        if found != size + len(ending):
-            raise damaged(
-                folder, key, "is truncated" if found < size + len(ending) else "is too long"
-            )
-        data = buffer[: size - 4]
-        if buffer[size - 4 : found].tobytes() != _crc(data) + ending:
+    def read(
+        self, folder: Folder, shard: int, tile: int, buffer: np.ndarray, expected: int | None
+    ) -> np.ndarray:
+        """Read one chunk, and check it against its own checksum and the `expected` one."""
+        size, key, last = self.chunk_bytes, self.key(shard), tile == self.tiles - 1
+        ending = self.index if last else b""
+        data = read_range(folder, key, tile * size, size + len(ending), buffer, last=last)
+        found = crc(values := data[: size - 4])
+        if data[size - 4 :].tobytes() != found.to_bytes(4, "little") + ending:
             raise damaged(folder, key, "fails its checksum")
-        return data.view(FLOAT).reshape(self.shard_rows, self.tile)
+        if expected is not None and found != expected:
+            raise damaged(folder, key, "belongs to another recording, or to another place in it")
+        return values.view(FLOAT).reshape(self.shard_rows, self.tile)
 
-    def check(self, folder: Folder, shard: int) -> None:
+    def check(self, folder: Folder, shard: int, expected: np.ndarray | None) -> None:
         """Read every chunk of a shard."""
         buffer = self.new_buffer()
         for tile in range(self.tiles):
-            self.read(folder, shard, tile, buffer)
+            self.read(folder, shard, tile, buffer, None if expected is None else expected[tile])
 
 
-@dataclass(frozen=True)
-class StoredArray:
-    """One writer's rows of a layer."""
-
-    folder: Folder
-    recording: str
-    geometry: Geometry
-    rows: int
-
-    def check_not_replaced(self) -> None:
-        """Refuse to read another recording's values under this one's labels."""
-        start = np.zeros(512, np.uint8)
-        try:
-            self.folder.read_into(ROOT, 0, start)
-        except FileNotFoundError as error:
-            raise StoreError(
-                f"{self.folder} is no longer there. It was moved or deleted after it was opened, "
-                "or its disk is not mounted."
-            ) from error
-        except OSError as error:
-            raise failed_read(self.folder, ROOT, error) from error
-        if self.recording.encode() not in start.tobytes():
-            raise StoreError(f"{self.folder} was replaced after it was opened. Open it again.")
-
-
-@dataclass(frozen=True)
-class StoredLayer:
-    """A `Source` that reads a store. The arrays of several ranks follow one another."""
-
-    arrays: tuple[StoredArray, ...]
-    start: int
-    units: int
-    itemsize: int = FLOAT.itemsize
-
-    @property
-    def tile(self) -> int:
-        """See `Source`."""
-        return self.arrays[0].geometry.tile
-
-    @property
-    def buffer_bytes(self) -> int:
-        """See `Source`."""
-        return max(array.geometry.chunk_bytes for array in self.arrays)
-
-    def of_units(self, units: slice) -> "StoredLayer":
-        """See `Source`."""
-        return replace(self, start=self.start + units.start, units=units.stop - units.start)
-
-    def bands(self, start: int, stop: int, rows: np.ndarray) -> Iterator[Band]:
-        """See `Source`."""
-        tile, within = divmod(self.start + start, self.tile)
-        offset = 0
-        for array in self.arrays:
-            height, buffer = array.geometry.shard_rows, array.geometry.new_buffer()
-            for first, wanted in occupied_bands(rows, offset, offset + array.rows, height):
-                try:
-                    values = array.geometry.read(
-                        array.folder, (first - offset) // height, tile, buffer
-                    )
-                except DamageError:
-                    array.check_not_replaced()
-                    raise
-                yield first, values[:, within : within + stop - start], wanted
-            array.check_not_replaced()
-            offset += array.rows
-
-
-def _crc(data: Any) -> bytes:
-    return int(crc32.iscsi(data)).to_bytes(4, "little")
+def crc(data: Any) -> int:
+    """The CRC-32C of bytes."""
+    return int(crc32.iscsi(data))

@@ -4,7 +4,7 @@ import math
 import re
 import time
 import uuid
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -16,13 +16,14 @@ import numpy as np
 from ncd.core import budget
 from ncd.core.errors import LimitError, NcdError, StoreError
 from ncd.store import manifest
+from ncd.store.checksums import table_key
 from ncd.store.columns import OWN_COLUMNS
 from ncd.store.damage import DamageError
 from ncd.store.finish import finish_store
 from ncd.store.folders import Folder, reported
 from ncd.store.journal import Columns, Entry, Journal, joined, remove_progress
 from ncd.store.manifest import Manifest
-from ncd.store.shards import FLOAT, Geometry
+from ncd.store.shards import CRC, FLOAT, Geometry
 from ncd.store.sources import MAX_NEURONS, MAX_SAMPLES, tile_width
 
 _BUFFERS = 3
@@ -50,7 +51,13 @@ def plan_store(widths: Mapping[str, int], groups: list[str], provenance: Manifes
         "finished": False,
         "band_rows": shard_rows,
         "layers": [
-            {"name": name, "array": array, "units": units, "tile": tile_width(units)}
+            {
+                "name": name,
+                "array": array,
+                "units": units,
+                "tile": tile_width(units),
+                "checksums": table_key(array),
+            }
             for (name, units), array in zip(widths.items(), layer_arrays, strict=True)
         ],
         "columns": dict(zip([*OWN_COLUMNS, *groups], column_arrays, strict=True)),
@@ -77,8 +84,10 @@ def _array_names(names: Iterable[str]) -> list[str]:
 class _LayerBuffer:
     """One layer's current shard, laid out as its file will be."""
 
-    def __init__(self, writer: "Writer", geometry: Geometry) -> None:
+    def __init__(self, writer: "Writer", geometry: Geometry, first_chunk: int) -> None:
         self.writer, self.geometry = writer, geometry
+        # Where its chunks lie among those of all layers.
+        self.chunks = slice(first_chunk, first_chunk + geometry.tiles)
         self.shard, self.filled = 0, 0
         self.writing: deque[tuple[Future[None], np.ndarray]] = deque()
         self._use(geometry.new_shard())
@@ -98,9 +107,8 @@ class _LayerBuffer:
 
     def flush(self) -> None:
         self.tiles[:, self.filled :] = np.nan
-        written = self.writer.submit(
-            self.geometry.write, self.writer.folder, self.shard, self.buffer
-        )
+        checksums = self.writer.checksums[self.shard][self.chunks]
+        written = self.writer.submit(self._write, self.shard, self.buffer, checksums)
         self.writing.append((written, self.buffer))
         self.shard, self.filled = self.shard + 1, 0
         if len(self.writing) == _BUFFERS or self.writing[0][0].done():
@@ -120,6 +128,9 @@ class _LayerBuffer:
     def rows(self, count: int) -> np.ndarray:
         return np.hstack(list(self.tiles[:, :count]))[:, : self.geometry.units]
 
+    def _write(self, shard: int, buffer: np.ndarray, checksums: np.ndarray) -> None:
+        checksums[:] = self.geometry.write(self.writer.folder, shard, buffer)
+
     def _use(self, buffer: np.ndarray) -> None:
         self.buffer, self.tiles = buffer, self.geometry.tiles_in(buffer)
 
@@ -130,17 +141,19 @@ class Writer:
     Attributes:
         rows: How many rows are in, those of an earlier run included.
         batches: For each batch so far, its fingerprint and the number of rows at its end.
+        checksums: For each shard, those of all layers' chunks, filled in as they are written.
     """
 
     def __init__(self, folder: Folder, plan: Manifest, *, resumable: bool, resume: bool) -> None:
         self.folder, self.plan, self.resumable = folder, plan, resumable
         self.shard_rows: int = plan["band_rows"]
-        self.layers = {
-            each["name"]: _LayerBuffer(
-                self, Geometry(each["array"], each["units"], each["tile"], self.shard_rows)
-            )
-            for each in plan["layers"]
-        }
+        self.layers: dict[str, _LayerBuffer] = {}
+        chunks = 0
+        for each in plan["layers"]:
+            geometry = Geometry(each["array"], each["units"], each["tile"], self.shard_rows)
+            self.layers[each["name"]] = _LayerBuffer(self, geometry, chunks)
+            chunks += geometry.tiles
+        self.checksums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(chunks, CRC))
         self.rows = 0
         self.batches: list[tuple[int, int]] = []
         self._shard, self._journalled = 0, 0
@@ -151,7 +164,7 @@ class Writer:
         with reported("resume" if resume else "write", folder, _RESUME):
             if not resume:
                 manifest.write(folder, plan)
-            self.journal = Journal(folder, list(plan["columns"]))
+            self.journal = Journal(folder, plan)
             if resume:
                 self._recover()
 
@@ -195,7 +208,7 @@ class Writer:
                 layer.flush()
         self._wait()
 
-        def shards() -> Iterable[Columns]:
+        def pieces() -> Iterable[Columns]:
             for shard in range(self._shard):
                 if (entry := self.journal.read(shard)) is None:
                     raise StoreError(f"{self.journal.folder} is damaged. {_RESUME}")
@@ -203,20 +216,25 @@ class Writer:
             if self.rows % self.shard_rows:
                 yield joined(self._columns)
 
+        tables = (
+            np.column_stack([row[layer.chunks] for _, row in sorted(self.checksums.items())])
+            for layer in self.layers.values()
+        )
         data = data_checksum(mark for mark, _ in self.batches)
         done = self.plan | {"band_rows": height, "rows": self.rows, "data": data}
         with reported("write", self.folder, _RESUME):
             self.journal.check_sole_writer()
-            finish_store(self.folder, done, shards)
+            finish_store(self.folder, done, pieces, tables)
             self.resumable = False
         remove_progress(self.folder)
 
     def _commit_shards(self) -> None:
         columns = joined(self._columns)
         while self.rows // self.shard_rows > self._shard:
-            shard = {name: values[: self.shard_rows] for name, values in columns.items()}
+            full = {name: values[: self.shard_rows] for name, values in columns.items()}
             columns = {name: values[self.shard_rows :] for name, values in columns.items()}
-            entry = Entry(self._shard, shard, self.batches[self._journalled :])
+            ended = self.batches[self._journalled :]
+            entry = Entry(self._shard, full, ended, self.checksums[self._shard])
             self.submit(self.journal.write, entry, after=list(self._jobs))
             self._shard, self._journalled, self._columns = (
                 self._shard + 1,
@@ -232,9 +250,8 @@ class Writer:
             each.shard == self._shard for each in self.layers.values()
         ):
             values = [layer.rows(count) for layer in self.layers.values()]
-            tail = Entry(
-                self._shard, joined(self._columns), self.batches[self._journalled :], values
-            )
+            ended = self.batches[self._journalled :]
+            tail = Entry(self._shard, joined(self._columns), ended, np.empty(0, CRC), values)
             self._wait()
             self.submit(self.journal.write, tail)
         self._saved_at = time.monotonic()
@@ -261,7 +278,8 @@ class Writer:
 
     def _recover(self) -> None:
         """Take over the shards of an earlier run, up to the first one that is not intact."""
-        while (entry := self.journal.read(self._shard)) and self._intact(self._shard):
+        while (entry := self.journal.read(self._shard)) and self._intact(entry):
+            self.checksums[self._shard] = entry.checksums
             self.batches += entry.batches
             self._shard += 1
         self.journal.forget_from(self._shard)
@@ -276,10 +294,10 @@ class Writer:
         else:
             self.journal.folder.child("tail").remove()
 
-    def _intact(self, shard: int) -> bool:
+    def _intact(self, entry: Entry) -> bool:
         try:
             for layer in self.layers.values():
-                layer.geometry.check(self.folder, shard)
+                layer.geometry.check(self.folder, entry.shard, entry.checksums[layer.chunks])
         except DamageError:
             return False
         return True

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -80,6 +81,60 @@ def test_resume_writes_damaged_work_again(tmp_path, file):
     assert_whole(ncd.record(model(), BATCHES, "*", store=path, resume=True))
 
 
+@pytest.mark.parametrize(
+    "files", [["0/c/1/0"], ["progress/1"], ["progress/tail"], ["0/c/1/0", "1/c/1/0", "progress/1"]]
+)
+def test_resume_does_not_adopt_the_work_of_another_run(tmp_path, files):
+    path, other = interrupted(tmp_path / "run.zarr"), tmp_path / "other.zarr"
+    batches = [(x + 1, y + 1, groups) for x, y, groups in BATCHES]
+    with pytest.raises(KeyboardInterrupt):
+        ncd.record(model(), failing(9, batches), "*", store=other)
+    for file in files:
+        shutil.copy(other / file, path / file)
+    assert_whole(ncd.record(model(), BATCHES, "*", store=path, resume=True))
+
+
+def assert_refused(store, message):
+    with pytest.raises(ncd.StoreError, match=message):
+        ncd.verify(store)
+    with pytest.raises(ncd.StoreError, match=message):
+        ncd.profile(ncd.open(store))
+
+
+@pytest.mark.parametrize(
+    "pairs",
+    [
+        [("a/0/c/1/0", "b/0/c/1/0")],
+        [("a/0/c/1/0", "a/0/c/2/0")],
+        [("a/0/c/1/0", "a/1/c/1/0")],
+        [("a/0", "b/0")],
+        [("a/0/c", "a/1/c"), ("a/0/checksums", "a/1/checksums")],
+    ],
+)
+def test_files_that_changed_places_are_refused(tmp_path, pairs):
+    for name, scale in (("a", -1), ("b", -2)):
+        ncd.record(model(), [(X * scale, Y)], "*", store=tmp_path / name)
+    for first, second in pairs:
+        for old, new in ((first, "spare"), (second, first), ("spare", second)):
+            (tmp_path / old).rename(tmp_path / new)
+    assert_refused(tmp_path / "a", "a/0/.* belongs to another recording")
+
+
+def test_chunks_that_changed_places_in_a_shard_are_refused(store):
+    data, size = (store / "0/c/1/0").read_bytes(), 16 * 35 * 4 + 4
+    (store / "0/c/1/0").write_bytes(data[size : 2 * size] + data[:size] + data[2 * size :])
+    assert_refused(store, "0/c/1/0 belongs to .* another place")
+
+
+def test_what_a_task_pickles_does_not_grow_with_the_store(tmp_path):
+    sizes = []
+    for rows in (16, 1600):
+        batch = torch.ones(rows, 70), torch.arange(rows) % 3
+        acts = ncd.record(model(), [batch], "0", store=tmp_path / f"{rows:04d}")
+        sizes.append(len(pickle.dumps(acts.source("0").of_units(slice(0, 35)))))
+    assert sizes[1] <= sizes[0] + 8
+
+
 @pytest.mark.parametrize("finished", [False, True])
 @pytest.mark.parametrize(
     ("change", "what"),
@@ -126,7 +181,7 @@ def test_resume_refuses_a_reshuffled_loader(tmp_path):
 def test_every_damaged_file_is_named(store, damage):
     random = np.random.default_rng(0)
     files = [each for each in store.rglob("*") if each.is_file() and each.parent != store]
-    assert ncd.verify(store) == len(files) == 24
+    assert ncd.verify(store) == len(files) == 26
     for file in files:
         data = file.read_bytes()
         place = random.choice([random.integers(len(data)), len(data) - 7])
@@ -197,7 +252,7 @@ def test_a_second_writer_is_refused(tmp_path):
     assert_whole(ncd.record(model(), batches(), "*", store=tmp_path / "s"))
 
 
-@pytest.mark.parametrize("files", [0, 1, 8, 20, 25, 29])
+@pytest.mark.parametrize("files", [0, 1, 8, 20, 25, 29, 33])
 def test_a_full_disk_is_an_error_and_can_be_resumed(tmp_path, files):
     room, write = iter(range(files)), LocalFolder.write
 
