@@ -43,7 +43,7 @@ def finish_store(
 
     # zarr builds the files in memory, and they reach the folder the way that shards do.
     files: dict[str, Any] = {}
-    root = zarr.create_group(zarr.storage.MemoryStore(files))
+    root = zarr.create_group(zarr.storage.MemoryStore(files), zarr_format=3)
     rows, height = plan["rows"], plan["band_rows"]
     for layer in plan["layers"]:
         geometry = Geometry(layer["array"], layer["units"], layer["tile"], height)
@@ -102,7 +102,7 @@ def finish_store(
         # Without consolidated metadata xarray warns on every open. A finished store never
         # changes, so it cannot go stale.
         warnings.filterwarnings("ignore", "Consolidated metadata")
-        zarr.consolidate_metadata(root.store)
+        zarr.consolidate_metadata(root.store, zarr_format=3)
     folder.write(ROOT, files[ROOT].to_bytes())
 
 

@@ -99,7 +99,7 @@ class _Recording:
 
     def column(self, name: str) -> np.ndarray:
         import zarr
-        from zarr.core.buffer.cpu import Buffer
+        from zarr.buffer.cpu import Buffer
 
         prefix = self.manifest["columns"][name] + "/"
         files: dict[str, Any] = {

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import zarr
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -318,3 +319,9 @@ def test_files_deep_in_or_beside_a_store_are_kept(store, file):
     with pytest.raises(ncd.StoreError, match=r"notes\.md"):
         ncd.record(model(), BATCHES, "*", store=store, overwrite=True)
     assert mine.read_text() == "mine"
+
+
+def test_the_default_format_of_zarr_changes_nothing(tmp_path):
+    with zarr.config.set({"default_zarr_format": 2}):
+        assert_whole(ncd.record(model(), BATCHES, "*", store=tmp_path / "s"))
+    np.testing.assert_array_equal(zarr.open_group(tmp_path / "s", zarr_format=3)["0"], X)
