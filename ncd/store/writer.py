@@ -31,6 +31,8 @@ _BAND_BYTES = 8_000_000
 _BAND_ROWS = 2048
 _LAYER_BYTES = 2_000_000
 _CHECKPOINT_SECONDS = 5
+# Our dimensions, zarr's metadata, and Windows's devices, which an extension does not free.
+_RESERVED = re.compile(r"(?i)unit_|zarr\.json|(con|prn|aux|nul|com\d|lpt\d)(\.|$)")
 _RESUME = "Mend that, then pass resume=True: finished work is kept."
 
 
@@ -73,7 +75,7 @@ def _array_names(names: Iterable[str]) -> list[str]:
     for name in names:
         array = re.sub(r"[^A-Za-z0-9_.-]", "_", name)[-80:].strip("._") or "layer"
         stem, copy = array, 1
-        while array.lower() in taken or re.match(r"(?i)unit_|zarr\.json", array):
+        while array.lower() in taken or _RESERVED.match(array):
             copy += 1
             array = f"x{copy}_{stem}"
         taken.add(array.lower())

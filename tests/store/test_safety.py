@@ -4,6 +4,7 @@ import errno
 import json
 import pickle
 import shutil
+from collections import OrderedDict
 from pathlib import Path
 
 import numpy as np
@@ -325,3 +326,14 @@ def test_the_default_format_of_zarr_changes_nothing(tmp_path):
     with zarr.config.set({"default_zarr_format": 2}):
         assert_whole(ncd.record(model(), BATCHES, "*", store=tmp_path / "s"))
     np.testing.assert_array_equal(zarr.open_group(tmp_path / "s", zarr_format=3)["0"], X)
+
+
+def test_no_folder_has_a_name_that_windows_reserves(tmp_path):
+    inner = nn.Sequential(OrderedDict(head=nn.Identity()))
+    net = nn.Sequential(OrderedDict(aux=inner, CON=nn.Identity(), conv=nn.Identity()))
+    layers = ["aux", "aux.head", "CON", "conv"]
+    acts = ncd.record(net, [(X, Y, {"com1": Y})], layers, store=tmp_path / "s")
+    names = {each.name for each in (tmp_path / "s").iterdir()}
+    assert names >= {"x2_aux", "x2_aux.head", "x2_CON", "x2_com1", "conv"}
+    np.testing.assert_array_equal([acts[layer] for layer in layers], [X] * 4)
+    assert acts.samples["com1"].tolist() == Y.tolist()
