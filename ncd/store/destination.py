@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 from ncd.core.errors import StoreError, listing
 from ncd.store import manifest
 from ncd.store.folders import TRY_AGAIN, Folder, LocalFolder, RemoteFolder, reported
-from ncd.store.manifest import LITTER, PROGRESS, ROOT, Manifest
+from ncd.store.manifest import PROGRESS, ROOT, Manifest
 
 _NEW, _OLD, _LOCK = ".ncd-new", ".ncd-old", ".ncd-lock"
 
@@ -66,9 +66,10 @@ def _choose(store: Folder, resume: bool, overwrite: bool) -> Destination:
 
 def _check_only_ours(folder: Folder) -> None:
     """Refuse to delete a folder in which the user keeps anything."""
-    others = manifest.foreign_files(folder)
+    others = manifest.foreign_files(folder.keys())
     if not others and not str(folder).endswith((_NEW, _OLD)) and (found := manifest.read(folder)):
-        others = sorted(set(folder.names()) - {ROOT, PROGRESS, *LITTER, *found["entries"]})
+        unknown = folder.names().keys() - {ROOT, PROGRESS, *found["entries"]}
+        others = sorted(name for name in unknown if not manifest.is_litter(name))
     if others:
         raise StoreError(
             f"{folder} holds {listing(others)}, which ncd did not write. "

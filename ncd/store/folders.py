@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from ncd.core.errors import StoreError
+from ncd.core.files import write_atomically
 
 Location = str | os.PathLike[str]
 TRY_AGAIN = "Check the disk or the connection, and your access to it. Then try again."
@@ -67,17 +68,7 @@ class LocalFolder:
         """Write a whole file."""
         target = self.path / key
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(target.name + ".tmp")
-        try:
-            with draft.open("wb") as file:
-                if len(data) > 2**20 and hasattr(os, "posix_fallocate"):
-                    # Reserving the space makes the write faster. Any real fault shows below.
-                    with suppress(OSError):
-                        os.posix_fallocate(file.fileno(), 0, len(data))
-                file.write(data)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_atomically(target, data)
 
     def remove(self) -> None:
         """Delete the folder, or the file at its path."""

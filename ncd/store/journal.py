@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ncd.core.errors import StoreError
+from ncd.core.files import is_draft
 from ncd.store.folders import Folder, RemoteFolder, reported
 from ncd.store.manifest import PROGRESS, Manifest, checksum, foreign_files
 
@@ -87,11 +88,14 @@ class Journal:
 
 
 def remove_progress(store: Folder) -> None:
-    """Delete a finished store's journal, unless someone has put other files in its folder."""
+    """Delete a finished store's drafts, and its journal unless other files are in its folder."""
     with reported("tidy", store, "The recording is whole. Pass resume=True to tidy it."):
-        if PROGRESS in store.names() and not any(
-            key.startswith(f"{PROGRESS}/") for key in foreign_files(store)
-        ):
+        if PROGRESS not in store.names():
+            return
+        for key in (keys := store.keys()):
+            if is_draft(key.rpartition("/")[2]):
+                store.child(key).remove()
+        if not any(key.startswith(f"{PROGRESS}/") for key in foreign_files(keys)):
             store.child(PROGRESS).remove()
 
 

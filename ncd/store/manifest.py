@@ -2,18 +2,20 @@
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from fastcrc import crc64
 
 from ncd.core.errors import StoreError
+from ncd.core.files import is_draft
 from ncd.store.folders import TRY_AGAIN, Folder, reported
 
 FORMAT = 1
 ROOT = "zarr.json"
 PROGRESS = "progress"
-# What a killed writer or a file browser leaves behind.
-LITTER = {ROOT + ".tmp", ".DS_Store", "Thumbs.db", "desktop.ini"}
+# The drafts of ncd 0.1 were named after their file, with `.tmp` added.
+_LITTER = {ROOT + ".tmp", ".DS_Store", "Thumbs.db", "desktop.ini"}
 
 _OURS = re.compile(
     r"(rank-\d+/)?"
@@ -45,7 +47,7 @@ def read(folder: Folder) -> Manifest | None:
     if found := find(folder):
         return found
     with reported("read", folder, TRY_AGAIN):
-        names = folder.names().keys() - LITTER
+        names = [name for name in folder.names() if not is_litter(name)]
         if ROOT in names:  # another writer has just begun, or the server is unreliable
             raise OSError(f"{ROOT} is listed, but was not found")
     if names:
@@ -74,10 +76,15 @@ def find(folder: Folder) -> Manifest | None:
     return manifest
 
 
-def foreign_files(folder: Folder) -> list[str]:
-    """The files below a folder that no recording would have written."""
-    keys = folder.keys()
-    return sorted(k for k in keys if not _OURS.fullmatch(k) and k.rpartition("/")[2] not in LITTER)
+def is_litter(key: str) -> bool:
+    """Whether a killed writer or a file browser left this file behind."""
+    name = key.rpartition("/")[2]
+    return name in _LITTER or is_draft(name)
+
+
+def foreign_files(keys: Iterable[str]) -> list[str]:
+    """Those of a store's files that no recording would have written."""
+    return sorted(key for key in keys if not _OURS.fullmatch(key) and not is_litter(key))
 
 
 def check_format(version: object, place: object) -> None:

@@ -337,3 +337,12 @@ def test_no_folder_has_a_name_that_windows_reserves(tmp_path):
     assert names >= {"x2_aux", "x2_aux.head", "x2_CON", "x2_com1", "conv"}
     np.testing.assert_array_equal([acts[layer] for layer in layers], [X] * 4)
     assert acts.samples["com1"].tolist() == Y.tolist()
+
+
+@pytest.mark.parametrize("mend", ["resume", "overwrite"])
+def test_the_drafts_of_a_killed_writer_block_nothing_and_are_removed(tmp_path, mend):
+    path = interrupted(tmp_path / "s")
+    for folder in (path, path / "0/c/1", path / "progress"):
+        (folder / ".ncd-0123456789abcdef.tmp").write_text("half")
+    assert_whole(ncd.record(model(), BATCHES, "*", store=path, **{mend: True}))
+    assert not list(tmp_path.rglob("*.tmp"))
