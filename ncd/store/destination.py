@@ -1,18 +1,16 @@
 """Who may write where: one writer at a time, and an old store kept until the new one is whole."""
 
-import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-
-from filelock import FileLock, Timeout
 
 from ncd.core.errors import StoreError, listing
 from ncd.store import manifest
-from ncd.store.folders import TRY_AGAIN, Folder, LocalFolder, RemoteFolder, reported
+from ncd.store.folders import TRY_AGAIN, Folder, RemoteFolder, reported
+from ncd.store.locks import locked
 from ncd.store.manifest import PROGRESS, ROOT, Manifest
 
-_NEW, _OLD, _LOCK = ".ncd-new", ".ncd-old", ".ncd-lock"
+_NEW, _OLD = ".ncd-new", ".ncd-old"
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,7 @@ class Destination:
 @contextmanager
 def open_for_writing(store: Folder, *, resume: bool, overwrite: bool) -> Iterator[Destination]:
     """Hold the right to write `store`. A replacement is written beside it, and moved in last."""
-    with _lock(store):
+    with locked(store):
         with reported("write", store, TRY_AGAIN):
             chosen = _choose(store, resume, overwrite)
         yield chosen
@@ -78,6 +76,9 @@ def _check_only_ours(folder: Folder) -> None:
 
 
 def _move_in(store: Folder) -> None:
+    draft = store.sibling(_NEW)
+    if not (manifest.find(draft) or {}).get("finished"):
+        raise StoreError(f"Another writer has taken over {draft}. {store} is left as it is.")
     _check_only_ours(store)
     if isinstance(store, RemoteFolder):
         _copy_in(store)
@@ -87,7 +88,7 @@ def _move_in(store: Folder) -> None:
     old.remove()
     with suppress(FileNotFoundError):
         store.path.rename(old.path)
-    store.sibling(_NEW).path.rename(store.path)
+    draft.path.rename(store.path)
     old.remove()
 
 
@@ -101,23 +102,3 @@ def _copy_in(store: RemoteFolder) -> None:
         store.write(key, draft.read(key))
     draft.child(ROOT).remove()
     draft.remove()
-
-
-@contextmanager
-def _lock(store: Folder) -> Iterator[None]:
-    """A lock that the system frees when its holder dies. For a URL, see `Journal`."""
-    with ExitStack() as stack:
-        if isinstance(store, LocalFolder):
-            path = store.sibling(_LOCK).path
-            with reported("write", store):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                try:
-                    stack.enter_context(FileLock(path, blocking=False))
-                except Timeout as error:
-                    raise StoreError(
-                        f"Another writer is recording to {store}. Wait for it, or name another "
-                        "store. Under torchrun, use a DistributedSampler or distributed=True."
-                    ) from error
-            if os.name == "posix":
-                stack.callback(path.unlink, missing_ok=True)
-        yield

@@ -6,14 +6,12 @@ followed by its checksum.
 """
 
 import io
-import uuid
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from ncd.core.errors import StoreError
 from ncd.core.files import is_draft
-from ncd.store.folders import Folder, RemoteFolder, reported
+from ncd.store.folders import Folder, reported
 from ncd.store.manifest import PROGRESS, Manifest, checksum, foreign_files
 
 Columns = dict[str, np.ndarray]
@@ -38,17 +36,6 @@ class Journal:
     def __init__(self, store: Folder, plan: Manifest) -> None:
         self.folder = store.child(PROGRESS)
         self._recording, self._columns = plan["id"], list(plan["columns"])
-        # A URL has no lock: the latest writer leaves its mark, and an earlier one then stops.
-        self._mark = uuid.uuid4().hex.encode() if isinstance(store, RemoteFolder) else None
-        if self._mark:
-            self.folder.write("writer", self._mark)
-
-    def check_sole_writer(self) -> None:
-        """Stop if another writer has taken the store over."""
-        if self._mark and (
-            "writer" not in self.folder.names() or self.folder.read("writer") != self._mark
-        ):
-            raise StoreError(f"Another writer has taken over {self.folder}. This one stops.")
 
     def write(self, entry: Entry) -> None:
         """Save an entry, as the tail if it holds values."""

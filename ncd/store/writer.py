@@ -22,6 +22,7 @@ from ncd.store.damage import DamageError
 from ncd.store.finish import finish_store
 from ncd.store.folders import Folder, reported
 from ncd.store.journal import Columns, Entry, Journal, joined, remove_progress
+from ncd.store.locks import WriterMark
 from ncd.store.manifest import Manifest
 from ncd.store.shards import CRC, FLOAT, Geometry
 from ncd.store.sources import MAX_NEURONS, MAX_SAMPLES, tile_width
@@ -167,6 +168,7 @@ class Writer:
             if not resume:
                 manifest.write(folder, plan)
             self.journal = Journal(folder, plan)
+            self._mark = WriterMark(self.journal.folder)
             if resume:
                 self._recover()
 
@@ -225,7 +227,7 @@ class Writer:
         data = data_checksum(mark for mark, _ in self.batches)
         done = self.plan | {"band_rows": height, "rows": self.rows, "data": data}
         with reported("write", self.folder, _RESUME):
-            self.journal.check_sole_writer()
+            self._mark.check()
             finish_store(self.folder, done, pieces, tables)
             self.resumable = False
         remove_progress(self.folder)
@@ -265,7 +267,7 @@ class Writer:
             for earlier in after:
                 earlier.result()
             with reported("write", self.folder, _RESUME):
-                self.journal.check_sole_writer()
+                self._mark.check()
                 action(*args)
 
         while self._jobs and self._jobs[0].done():

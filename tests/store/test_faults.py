@@ -184,3 +184,21 @@ def test_a_file_that_cannot_be_examined_is_not_replaced(tmp_path, monkeypatch):
     with pytest.raises(ncd.NcdError, match="a passing fault"):
         write_file(path, b"new")
     assert path.read_text() == "mine"
+
+
+def test_writing_a_shard_lists_nothing(folder, monkeypatch):
+    listed, ls = [], Disk.ls
+
+    def batches():
+        yield BATCHES[0]
+        listed.clear()
+        yield from BATCHES * 10
+        assert (folder / "0/c/20/0").exists()
+        assert not listed
+
+    def watched(fs, path, **options):
+        listed.append(path)
+        return ls(fs, path, **options)
+
+    monkeypatch.setattr(Disk, "ls", watched)
+    assert len(record(f"disk://{folder}", batches())) == 410

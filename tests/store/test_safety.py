@@ -254,6 +254,23 @@ def test_a_second_writer_is_refused(tmp_path):
     assert_whole(ncd.record(model(), batches(), "*", store=tmp_path / "s"))
 
 
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_without_locks_the_later_writer_takes_over(tmp_path, monkeypatch, code):
+    def flock(*_):
+        raise OSError(code, "No locks")
+
+    def overtaken():
+        yield from BATCHES[:2]
+        assert_whole(ncd.record(model(), BATCHES, "*", store=tmp_path / "s", resume=True))
+        yield from [(x + 1, y, groups) for x, y, groups in BATCHES[2:]]
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", flock)
+    (tmp_path / "s.ncd-lock").write_text("1234\nanother-node\n")
+    with pytest.raises(ncd.StoreError, match="Another writer has taken over"):
+        ncd.record(model(), overtaken(), "*", store=tmp_path / "s")
+    assert_whole(ncd.open(tmp_path / "s"))
+
+
 @pytest.mark.parametrize("files", [0, 1, 8, 20, 25, 29, 33])
 def test_a_full_disk_is_an_error_and_can_be_resumed(tmp_path, files):
     room, write = iter(range(files)), LocalFolder.write
@@ -346,3 +363,16 @@ def test_the_drafts_of_a_killed_writer_block_nothing_and_are_removed(tmp_path, m
         (folder / ".ncd-0123456789abcdef.tmp").write_text("half")
     assert_whole(ncd.record(model(), BATCHES, "*", store=path, **{mend: True}))
     assert not list(tmp_path.rglob("*.tmp"))
+
+
+def test_a_replacement_that_another_writer_began_anew_is_not_moved_in(store, monkeypatch):
+    other = interrupted(store.with_name("other"))
+
+    def begin_anew(draft):
+        shutil.rmtree(draft.path)
+        other.rename(draft.path)
+
+    monkeypatch.setattr("ncd.store.writer.remove_progress", begin_anew)
+    with pytest.raises(ncd.StoreError, match="Another writer"):
+        ncd.record(model(), BATCHES[:1], "*", store=store, overwrite=True)
+    assert_whole(ncd.open(store))
