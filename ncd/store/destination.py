@@ -34,9 +34,10 @@ def open_for_writing(store: Folder, *, resume: bool, overwrite: bool) -> Iterato
 
 
 def _choose(store: Folder, resume: bool, overwrite: bool) -> Destination:
+    is_bucket = isinstance(store, RemoteFolder) and store.is_bucket
     draft = store.sibling(_NEW)
     existing = manifest.read(store)
-    drafted = manifest.find(draft)
+    drafted = None if is_bucket else manifest.find(draft)
     if drafted and drafted["finished"]:  # an earlier replacement was killed as it moved in
         _move_in(store)
         existing, drafted = drafted, None
@@ -55,6 +56,11 @@ def _choose(store: Folder, resume: bool, overwrite: bool) -> Destination:
             if existing["finished"]
             else f"{store} holds an unfinished recording. Unless another writer is still at work, "
             "pass resume=True to finish it, or overwrite=True to start again."
+        )
+    if is_bucket:
+        raise StoreError(
+            f"Cannot replace {store}: a replacement is written beside the store, and a bucket's "
+            f"root has no such place. Empty the bucket, or name a folder, as in {store}/run.zarr."
         )
     for folder in (store, draft, store.sibling(_OLD)):
         _check_only_ours(folder)

@@ -38,7 +38,7 @@ class LocalFolder:
 
     def sibling(self, suffix: str) -> "LocalFolder":
         """The folder beside this one whose name has `suffix` added."""
-        return LocalFolder(self.path.with_name(self.path.name + suffix))
+        return LocalFolder(Path(f"{self.path}{suffix}"))
 
     def names(self) -> dict[str, bool]:
         """What the folder holds at its top level, and whether each is a folder."""
@@ -105,6 +105,11 @@ class RemoteFolder:
     def sibling(self, suffix: str) -> "RemoteFolder":
         """See `LocalFolder`."""
         return replace(self, path=self.path + suffix)
+
+    @property
+    def is_bucket(self) -> bool:
+        """Whether this is the root of a bucket, whose sibling would be another bucket."""
+        return "/" not in self.path
 
     def names(self) -> dict[str, bool]:
         """See `LocalFolder`."""

@@ -5,6 +5,7 @@ import signal
 from dataclasses import dataclass
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 import xarray as xr
@@ -57,13 +58,10 @@ def test_dask_gives_the_same_result_even_when_a_worker_is_killed(tmp_path):
         )
 
 
-@pytest.fixture(params=["s3", "memory"])
-def remote(request, monkeypatch, tmp_path):
-    fsspec = pytest.importorskip("fsspec")
-    if request.param == "memory":
-        yield f"memory://{tmp_path.name}/run.zarr", {}, fsspec.filesystem("memory")
-        return
-    pytest.importorskip("s3fs")
+@pytest.fixture
+def s3(monkeypatch):
+    """A server with one empty bucket: the options that reach it, and its file system."""
+    s3fs = pytest.importorskip("s3fs")
     server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -74,10 +72,39 @@ def remote(request, monkeypatch, tmp_path):
         "secret": "test-secret",
         "client_kwargs": {"region_name": "eu-west-3"},
     }
-    fs = fsspec.filesystem("s3", **options)
+    fs = s3fs.S3FileSystem(**options, use_listings_cache=False)
     fs.mkdir("bucket")
-    yield "s3://bucket/run.zarr", options, fs
+    yield options, fs
+    fs.rm("bucket", recursive=True)  # moto's servers share their buckets
     server.stop()
+
+
+@pytest.fixture(params=["s3", "memory"])
+def remote(request, tmp_path):
+    if request.param == "memory":
+        return f"memory://{tmp_path.name}/run.zarr", {}, fsspec.filesystem("memory")
+    return "s3://bucket/run.zarr", *request.getfixturevalue("s3")
+
+
+def interrupted():
+    yield from BATCHES[:5]
+    raise KeyboardInterrupt
+
+
+def on_s3(s3, batches, url="s3://bucket/run.zarr", **more):
+    return ncd.record(COPY, batches, "0", store=url, storage_options=s3[0], **more)
+
+
+def watch_requests(monkeypatch, watch):
+    """Call `watch(operation, parameters)` before each request to S3."""
+    client = pytest.importorskip("aiobotocore.client").AioBaseClient
+    call = client._make_api_call
+
+    async def watched(self, operation, parameters):
+        watch(operation, parameters)
+        return await call(self, operation, parameters)
+
+    monkeypatch.setattr(client, "_make_api_call", watched)
 
 
 def test_a_store_at_a_url_resumes_is_replaced_and_shows_damage(remote):
@@ -106,3 +133,58 @@ def test_a_store_at_a_url_resumes_is_replaced_and_shows_damage(remote):
     fs.rm_file(f"{url}/0/c/1/0")
     with pytest.raises(ncd.StoreError, match="0/c/1/0 is missing"):
         ncd.profile(ncd.open(url, storage_options=options))
+
+
+def test_folder_markers_on_s3_block_nothing(s3):
+    def mark(*folders):
+        for folder in folders:
+            s3[1].call_s3("put_object", Bucket="bucket", Key=f"run.zarr/{folder}")
+
+    mark("")
+    on_s3(s3, BATCHES)
+    mark("0/", "0/c/", "progress/")
+    np.testing.assert_array_equal(on_s3(s3, BATCHES[:2], overwrite=True)["0"], VALUES[:20])
+    assert not s3[1].exists("bucket/run.zarr/progress")
+
+
+def test_a_store_at_the_root_of_a_bucket_stays_in_that_bucket(s3, monkeypatch):
+    buckets = set()
+    watch_requests(monkeypatch, lambda _, parameters: buckets.add(parameters["Bucket"]))
+    with pytest.raises(KeyboardInterrupt):
+        on_s3(s3, interrupted(), "s3://bucket/")
+    acts = on_s3(s3, BATCHES, "s3://bucket", resume=True)
+    with pytest.raises(ncd.StoreError, match="name a folder"):
+        on_s3(s3, BATCHES[:2], "s3://bucket", overwrite=True)
+    np.testing.assert_array_equal(acts["0"], VALUES)
+    assert buckets == {"bucket"}
+
+
+@pytest.mark.parametrize("cause", ["token has expired", "Could not connect"])
+def test_a_fault_of_s3_is_reported_as_what_it_is(s3, monkeypatch, cause):
+    from botocore.exceptions import ClientError, EndpointConnectionError
+
+    def fail(operation, _):
+        if cause == "Could not connect":
+            raise EndpointConnectionError(endpoint_url=s3[0]["endpoint_url"])
+        raise ClientError({"Error": {"Code": "ExpiredToken", "Message": cause}}, operation)
+
+    acts = on_s3(s3, BATCHES)
+    with monkeypatch.context() as patch:
+        watch_requests(patch, fail)
+        for action in (
+            lambda: on_s3(s3, BATCHES[:2]),
+            lambda: ncd.open("s3://bucket/run.zarr", storage_options=s3[0]),
+            lambda: acts["0"].values,
+            lambda: acts.samples,
+        ):
+            with pytest.raises(ncd.StoreError, match=f"^Cannot read .*{cause}.*try again"):
+                action()
+    np.testing.assert_array_equal(acts["0"], VALUES)
+
+
+def test_resume_on_s3_writes_a_shard_again_that_ends_where_a_chunk_starts(s3):
+    with pytest.raises(KeyboardInterrupt):
+        on_s3(s3, interrupted())
+    shard = "bucket/run.zarr/0/c/1/0"
+    s3[1].pipe_file(shard, s3[1].cat_file(shard)[: 16 * 60 * 4 + 4])
+    np.testing.assert_array_equal(on_s3(s3, BATCHES, resume=True)["0"], VALUES)
