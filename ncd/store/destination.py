@@ -24,6 +24,8 @@ class Destination:
 @contextmanager
 def open_for_writing(store: Folder, *, resume: bool, overwrite: bool) -> Iterator[Destination]:
     """Hold the right to write `store`. A replacement is written beside it, and moved in last."""
+    if isinstance(store, RemoteFolder) and store.is_web:
+        raise StoreError(f"{store} can only be read. Record to a folder, and upload that.")
     with locked(store):
         with reported("write", store, TRY_AGAIN):
             chosen = _choose(store, resume, overwrite)

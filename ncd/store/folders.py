@@ -111,6 +111,11 @@ class RemoteFolder:
         """Whether this is the root of a bucket, whose sibling would be another bucket."""
         return "/" not in self.path
 
+    @property
+    def is_web(self) -> bool:
+        """Whether a web server holds it, which serves files but cannot list or write them."""
+        return "http" in self.fs.protocol
+
     def names(self) -> dict[str, bool]:
         """See `LocalFolder`."""
         names = {}
@@ -143,6 +148,8 @@ class RemoteFolder:
                 if (size := self._call("size", path)) is not None and size <= offset:
                     return 0
             raise
+        if len(data) > buffer.size:  # a simple web server ignores the range, and sends it all
+            data = data[offset : offset + buffer.size]
         buffer[: len(data)] = np.frombuffer(data, np.uint8)
         return len(data)
 
@@ -166,7 +173,7 @@ class RemoteFolder:
 
     def _list(self) -> list[dict[str, Any]]:
         try:
-            return list(self._call("ls", self.path, detail=True))
+            return [] if self.is_web else list(self._call("ls", self.path, detail=True))
         except FileNotFoundError:
             return []
 
