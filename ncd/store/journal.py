@@ -1,8 +1,8 @@
 """What an unfinished recording has done so far, kept in its `progress` folder.
 
 An entry follows the layers' shards of its rows, so the entries say which rows are safe. The rows of
-a shard that is not full yet are saved now and then as the tail. An entry is a NumPy archive,
-followed by its checksum.
+a shard that is not full yet are saved now and then as the tail. An entry is a series of arrays in
+NumPy's format, followed by its checksum.
 """
 
 import io
@@ -39,15 +39,16 @@ class Journal:
 
     def write(self, entry: Entry) -> None:
         """Save an entry, as the tail if it holds values."""
-        file = io.BytesIO()
-        np.savez(
-            file,
-            f"{self._recording}/{entry.shard}",
+        arrays = [
+            np.array(f"{self._recording}/{entry.shard}"),
             np.array(entry.batches, np.uint64).reshape(-1, 2),
             entry.checksums,
             *(entry.columns[name] for name in self._columns),
             *entry.values,
-        )
+        ]
+        file = io.BytesIO()
+        for array in arrays:
+            np.save(file, array, allow_pickle=False)
         file.write(checksum(file.getbuffer()).encode())
         self.folder.write("tail" if entry.values else str(entry.shard), file.getbuffer())
 
@@ -59,8 +60,10 @@ class Journal:
             return None
         if data[-16:] != checksum(memoryview(data)[:-16]).encode():
             return None
-        with np.load(io.BytesIO(data), allow_pickle=False) as archive:
-            place, batches, checksums, *rest = archive.values()
+        file, arrays = io.BytesIO(data), []
+        while file.tell() < len(data) - 16:
+            arrays.append(np.load(file, allow_pickle=False))
+        place, batches, checksums, *rest = arrays
         if place != f"{self._recording}/{shard}" or tail != (len(rest) > len(self._columns)):
             return None
         columns = dict(zip(self._columns, rest, strict=False))
