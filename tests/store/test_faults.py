@@ -202,3 +202,13 @@ def test_writing_a_shard_lists_nothing(folder, monkeypatch):
 
     monkeypatch.setattr(Disk, "ls", watched)
     assert len(record(f"disk://{folder}", batches())) == 410
+
+
+def test_a_deletion_that_silently_fails_is_reported(folder, monkeypatch):
+    url = f"disk://{folder}"
+    record(url)
+    with monkeypatch.context() as patch:
+        patch.setattr(Disk, "rm_file", lambda *_: None)
+        with pytest.raises(ncd.StoreError, match="could not be deleted"):
+            record(url, BATCHES[:1], overwrite=True)
+    np.testing.assert_array_equal(record(url, BATCHES[:1], resume=True)["0"], VALUES[:10])
