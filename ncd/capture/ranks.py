@@ -45,8 +45,8 @@ def write_part(run: Run, store: Folder, *, resume: bool, overwrite: bool) -> Non
                     f"Cannot resume {store}: it was recorded by {chosen.earlier.get('ranks', 1)} "
                     f"ranks, not {len(names)}. Use as many, or start again with overwrite=True."
                 )
-            for folder in map(chosen.folder.child, names):
-                if earlier := manifest.find(folder):
+            for name in names:
+                if earlier := manifest.find(folder := chosen.folder.child(name)):
                     manifest.check_resumable(folder, earlier)
             return str(chosen.folder).removeprefix(str(store))
 

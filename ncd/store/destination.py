@@ -96,7 +96,7 @@ def _move_in(store: Folder) -> None:
     old.remove()
     with suppress(FileNotFoundError):
         store.path.rename(old.path)
-    draft.path.rename(store.path)
+    store.sibling(_NEW).path.rename(store.path)
     old.remove()
 
 
