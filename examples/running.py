@@ -43,7 +43,7 @@ def evidence(
 ) -> pd.DataFrame:
     """A row per layer and family: the count, the controls, and how many detectors hold."""
     keys = ["layer", "family"]
-    table = found.summary().set_index(keys)[["detectors", "chance", "p_value"]]
+    table = found.summary().set_index(keys)[["detectors", "chance", "p_adjusted"]]
     for control in controls:
         table[control.attrs["control"]] = control.set_index(keys)["control"]
     stable = stability.assign(stable=stability["stability"] >= 0.9)

@@ -75,8 +75,8 @@ def without_detectors(scenario: Scenario, seed: int) -> dict[str, float]:
         "has detectors": len(found.detectors) > 0,
         "p": (families["p_value"] <= LEVEL).mean(),
         "p, first concept": (concepts.query("concept == 'a'")["p_value"] <= LEVEL).mean(),
-        "p_adjusted": (families["p_adjusted"] <= LEVEL).any(),
-        "p_adjusted, concepts": (concepts["p_adjusted"] <= LEVEL).any(),
+        "p_adjusted": bool(families["p_adjusted"].min() <= LEVEL),
+        "p_adjusted, concepts": bool(concepts["p_adjusted"].min() <= LEVEL),
         "fdr": len(_dissect(world, acts, fdr=LEVEL, seed=seed).detectors) > 0,
         "shuffled": (shuffled["p_value"] <= LEVEL).mean(),
         "extreme samples": len(found.extreme_samples) > 0,
@@ -90,10 +90,10 @@ def with_detectors(scenario: Scenario, seed: int, strength: float) -> dict[str, 
     found, listed = _dissect(world, acts, seed=seed), _dissect(world, acts, fdr=LEVEL, seed=seed)
     true = ((listed.detectors["layer"] == "0") & (listed.detectors["unit"] < PLANTED)).to_numpy()
     return {
-        "p_adjusted": found.summary()["p_adjusted"][0] <= LEVEL,
+        "p_adjusted": float(found.summary()["p_adjusted"][0]) <= LEVEL,
         "shuffled": ncd.shuffled_control(found, acts, seed=seed)["p_adjusted"][0] <= LEVEL,
-        "fdr, found": true.sum() / PLANTED,
-        "fdr, false": (~true).sum() / max(len(true), 1),
+        "fdr, found": int(true.sum()) / PLANTED,
+        "fdr, false": int((~true).sum()) / max(len(true), 1),
     }
 
 

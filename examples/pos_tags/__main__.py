@@ -39,11 +39,11 @@ def main(
     concepts = ncd.Concepts.read(Path(__file__).with_name("traits.csv"))
 
     rules = {
-        "The paper's rule": {},
-        "The paper's score on the quantile scale": {"scale": "quantile"},
+        "The default": {},
+        "The paper's rule": {"method": "median_contrast"},
         "AUROC above 0.75": {"method": "auroc", "threshold": 0.5},
-        "Pearson above 0.5": {"method": "pearson", "threshold": 0.5},
-        "Pearson at FDR 0.05": {"method": "pearson", "fdr": 0.05},
+        "Pearson above 0.5": {"threshold": 0.5},
+        "Pearson at FDR 0.05": {"fdr": 0.05},
     }
     results = {
         title: ncd.dissect(acts, concepts, min_count=20, seed=seed, **rule)  # type: ignore[arg-type]
@@ -60,7 +60,7 @@ def main(
             lambda: AutoModel.from_config(network.config), batches, found, repeats=1, seed=seed
         ),
     ]
-    stability = ncd.stability(found, acts, by="item", seed=seed)
+    stability = ncd.stability(found, acts, seed=seed)
     others = ncd.record(
         network, treebank.batches(held_out, tokenizer), layer, classes=treebank.TAGS
     )

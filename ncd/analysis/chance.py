@@ -96,7 +96,7 @@ def family_tests(
 
 
 def _unhidden(table: np.ndarray) -> np.ndarray:
-    """The concepts that split the classes unlike any earlier one, which would take their neurons."""
+    """The concepts without an earlier twin, which would take their neurons."""
     signs = np.nan_to_num(2 * table - 1).astype(np.int8)
     signs *= signs[np.abs(signs).argmax(axis=0), np.arange(signs.shape[1])]
     return np.sort(np.unique(signs, axis=1, return_index=True)[1])

@@ -70,7 +70,7 @@ def detector_counts(dissection: Dissection, acts: Activations) -> np.ndarray:
 
 
 def control_table(
-    dissection: Dissection, columns: dict[str, np.ndarray], settings: dict[str, Any]
+    dissection: Dissection, columns: dict[str, np.ndarray], settings: dict[Any, Any]
 ) -> pd.DataFrame:
     """Set the real counts beside a control's `layer × family` columns."""
     table = dissection.summary()[["layer", "family", "detectors"]]

@@ -218,7 +218,7 @@ class Dissection:
 
     @cached_property
     def _scoring(self) -> Scoring:
-        """The score, which must still give the stored scores: a name can come to mean other code."""
+        """The score. It must give the stored scores, as a name can come to mean other code."""
         method = self._plugin("method", "scores")
         outputs = Job.of(resolve_score(method).reducers).probe(self.profile.sizes["label"])
         dims = {name: each.dims for name, each in self.profile.variables.items()}

@@ -94,7 +94,8 @@ class ChanceTest:
 
     def _few_at_a_time(self, tests: Iterable[FamilyTest]) -> Iterator[list[FamilyTest]]:
         """Tests that are run together share a pass over the data, and each holds its draws."""
-        waiting, held = [], 0
+        waiting: list[FamilyTest] = []
+        held = 0
         for test in tests:
             draws = test.draws
             own = bytes_needed(len(self.layers), len(test.concepts), len(draws.rows))

@@ -39,59 +39,70 @@ class HealthyBand:
         self._reference, self._acts, self._groups = reference, acts, groups
         self._usable, self._centre = usable, centre
         self._labels = reference.subsets.codes
+        self._reasons: set[str] = set()
 
     def draw(
         self, by: str | None, column: str | None, draws: int, seed: int
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The band's variables, and facts about it. Stand-ins are units of `column`."""
-        reference, settings = self._reference.acts, self._reference.found.settings
+        reference = self._reference.acts
         if column is None:
-            column = by if by in ("item", *reference.groups) else settings["by"]
+            column = (
+                by if by in ("item", *reference.groups) else self._reference.found.settings["by"]
+            )
         check_unit(reference, column)
         units, names = groups_of(reference, column)
-        facts = {"stand_ins": column, "draws": draws, "seed": seed, "no_band": ""}
+        random, known = np.random.default_rng(seed), column in ("item", *self._acts.groups)
+        own = groups_of(self._acts, column)[0] if known else np.zeros(len(self._acts), int)
         if len(names) < FEWEST:
-            facts["no_band"] = (
+            self._reasons.add(
                 f"There is no healthy band: it needs at least {FEWEST} of {column!r} in the "
                 f"reference, which has {len(names)}. Add more. If they do not differ from each "
                 "other, `stand_ins` can name a finer unit."
             )
             empty = Kept(self._reference, self._usable, self._centre).measures()
-            return _variables({k: np.full((3, *empty[k].shape), np.nan) for k in _MEASURES}), facts
-
-        random = np.random.default_rng(seed)
-        # A group that is one unit, or is not known to be more, has one unit stand in for it.
-        known = column in ("item", *self._acts.groups)
-        own = groups_of(self._acts, column)[0] if known else np.zeros(len(self._acts), int)
-        single = all(len(np.unique(own[group.samples])) <= 1 for group in self._groups)
-        inner, own = (
-            (groups_of(a, "item")[0] for a in (reference, self._acts)) if single else (units, own)
-        )
-        sizes, owner = np.unique(self._sizes(own), axis=0, return_inverse=True)
-        if single:
-            facts["draws"] = draws = min(draws, len(names))
-            tiers = np.zeros(len(sizes), int)
+            bands = {name: np.full((3, *empty[name].shape), np.nan) for name in _MEASURES}
+        elif all(len(np.unique(own[group.samples])) <= 1 for group in self._groups):
+            draws = min(draws, len(names))
+            bands = self._one_unit_each(units, random.permutation(len(names))[:draws], random)
         else:
-            needed = sizes[:, 0] / np.maximum(
-                np.bincount(self._labels, minlength=sizes.shape[2]), 1
-            )
-            tiers = np.minimum(np.searchsorted(_SHARES, needed.max(axis=1)), len(_SHARES) - 1)
+            bands = self._several_units_each(units, own, draws, random)
+        variables = {
+            f"{name}_healthy{suffix}": (DIMS[name], values)
+            for name, band in bands.items()
+            for suffix, values in zip(("", "_low", "_high"), band, strict=True)
+        }
+        reasons = " ".join(sorted(self._reasons))
+        return variables, {"stand_ins": column, "draws": draws, "seed": seed, "no_band": reasons}
 
-        levels: dict[str, list[np.ndarray]] = {name: [] for name in _MEASURES}
-        reasons: set[str] = set()
+    def _one_unit_each(
+        self, units: np.ndarray, left_out: np.ndarray, random: np.random.Generator
+    ) -> dict[str, np.ndarray]:
+        """For groups that are one unit, or are not known to be more: leave each out in turn."""
+        items, own = (groups_of(each, "item")[0] for each in (self._reference.acts, self._acts))
+        sizes, owner = np.unique(self._sizes(own), axis=0, return_inverse=True)
+        drawn = (self._stand_ins(units == unit, items, sizes, True, random) for unit in left_out)
+        least = self._reference.found.settings["min_count"]
+        bands = self._bands(drawn, len(left_out), sizes[:, 0], least)
+        return {name: band[:, owner.ravel()] for name, band in bands.items()}
+
+    def _several_units_each(
+        self, units: np.ndarray, own: np.ndarray, draws: int, random: np.random.Generator
+    ) -> dict[str, np.ndarray]:
+        """Set a random share of the units aside, as large as a group needs, up to a half."""
+        sizes, owner = np.unique(self._sizes(own), axis=0, return_inverse=True)
+        available = np.maximum(self._reference.found.profile["counts"].values, 1)
+        needed = (sizes[:, 0] / available).max(axis=1)
+        tiers, parts = np.minimum(np.searchsorted(_SHARES, needed), len(_SHARES) - 1), []
         for tier in np.unique(tiers):
-            if single:
-                asides = (units == unit for unit in random.permutation(len(names))[:draws])
-            else:
-                asides = self._set_aside(units, _SHARES[tier], draws, random)
-            wanted = sizes[tiers == tier]
-            drawn = (self._stand_ins(aside, inner, wanted, single, random) for aside in asides)
-            least = settings["min_count"] if single else 1
-            for name, band in self._bands(drawn, draws, wanted[:, 0], least, reasons).items():
-                levels[name].append(band)
+            wanted, asides = (
+                sizes[tiers == tier],
+                self._set_aside(units, _SHARES[tier], draws, random),
+            )
+            drawn = (self._stand_ins(aside, units, wanted, False, random) for aside in asides)
+            parts.append(self._bands(drawn, draws, wanted[:, 0], 1))
         place = np.argsort(np.argsort(tiers, kind="stable"))[owner.ravel()]
-        facts["no_band"] = " ".join(sorted(reasons))
-        return _variables({k: np.hstack(each)[:, place] for k, each in levels.items()}), facts
+        return {name: np.hstack([each[name] for each in parts])[:, place] for name in _MEASURES}
 
     def _sizes(self, units: np.ndarray) -> np.ndarray:
         """`group × (samples, units) × class`, on each group's usable classes."""
@@ -151,9 +162,11 @@ class HealthyBand:
         draws: int,
         wanted: np.ndarray,
         least: int,
-        reasons: set[str],
     ) -> dict[str, np.ndarray]:
-        """Each measure's median, low and high over the draws, for groups of some class counts."""
+        """Each measure's median, low and high over the draws, for groups of `wanted` class counts.
+
+        A stand-in is scored on the classes of which it has at `least` so many samples.
+        """
         reference, found = self._reference, self._reference.found
         measured: list[dict[str, np.ndarray]] = []
         running: dict[int, Kept] = {}
@@ -186,17 +199,9 @@ class HealthyBand:
             bands[name][1] /= inflation
             bands[name][:, unknown] = np.nan
         if unknown.any():
-            reasons.add(
+            self._reasons.add(
                 "Some groups have no healthy band for Dice: they are larger than their stand-ins, "
                 "and sampling noise makes many of the detectors. Raise the threshold, use `fdr`, "
                 "or dissect more data."
             )
         return bands
-
-
-def _variables(bands: dict[str, np.ndarray]) -> dict[str, Any]:
-    return {
-        f"{name}_healthy{suffix}": (DIMS[name], values)
-        for name, band in bands.items()
-        for suffix, values in zip(("", "_low", "_high"), band, strict=True)
-    }

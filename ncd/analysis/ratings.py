@@ -101,7 +101,7 @@ def ratings_for(groups: pd.Index, ratings: Any, by: str, what: str) -> pd.DataFr
 
 
 def _counts_rows(index: pd.Index, groups: pd.Index) -> bool:
-    """Whether an index may hold row numbers, as pandas and `read_table` give, sorted or filtered."""
+    """Whether an index may be the row numbers of pandas or `read_table`, in any order."""
     if index.dtype.kind != "i" or index.name not in (None, "row") or index.empty:
         return False
     has_every_group = set(map(folded_name, groups)) <= set(map(str, index))

@@ -42,7 +42,8 @@ def track(
         raise NcdError("`track` needs at least one dissection.")
     for found in runs.values():
         require_dissection(found)
-    first, faults = next(iter(runs.values())), {}
+    first = next(iter(runs.values()))
+    faults: dict[str, str] = {}
     for name, found in runs.items():
         if found.concepts != first.concepts:
             raise NcdError(f"Run {name!r} has another concept table than the first. Use one table.")

@@ -78,7 +78,7 @@ def ablate(
     runner = Runner(model, forward)
     other = made.weights not in (None, runner.weights())
     faults = {"weights": "This model has other weights than the dissected one."} if other else {}
-    record = {"dissection": dissection.fingerprint, "allowed": allowed(faults, allow)}
+    differences = allowed(faults, allow)
 
     random = np.random.default_rng(seed)
     signed = list(detectors.groupby(["concept", "sign"]))
@@ -121,7 +121,8 @@ def ablate(
                 }
             )
     table = pd.DataFrame(rows)
-    table.attrs = {"draws": draws, "seed": seed, "accuracy": baseline, **record}
+    table.attrs = {"draws": draws, "seed": seed, "accuracy": baseline}
+    table.attrs |= {"dissection": dissection.fingerprint, "allowed": differences}
     return table
 
 

@@ -47,7 +47,11 @@ def untrained_control(
     require_dissection(dissection)
     repeats, seed = whole_number("repeats", repeats, 1, MAX_DRAWS), whole_number("seed", seed, 0)
     made = dissection.provenance
-    options = {"classes": made.classes, "groups": made.groups, "view": made.views or None}
+    options: dict[str, Any] = {
+        "classes": made.classes,
+        "groups": made.groups,
+        "view": made.views or None,
+    }
     batches = list(batches) if isinstance(batches, Iterator) else batches
     found = []
     for draw in np.random.SeedSequence(seed).generate_state(repeats):

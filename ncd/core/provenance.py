@@ -58,7 +58,8 @@ class Provenance(Mapping[str, Any]):
         known["views"] = {
             layer: _view(text, specs.get(layer)) for layer, text in known.get("views", {}).items()
         }
-        return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in known.items()})
+        known |= {key: tuple(value) for key, value in known.items() if isinstance(value, list)}
+        return cls(**known)
 
     def differences(self, other: "Provenance", layers: Iterable[str]) -> list[str]:
         """Which of `"weights"` and `"views"` are known to differ, on some layers."""

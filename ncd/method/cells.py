@@ -64,7 +64,7 @@ class Cells:
         random: np.random.Generator,
         most: int | None = None,
     ) -> np.ndarray:
-        """From each of some cells, consecutive samples, of which `most` evenly spaced ones are kept.
+        """Consecutive samples from each of some cells, thinned evenly to at `most` so many.
 
         Neighbours are alike, so a cell cut down at random would be less noisy than a short one.
         """

@@ -2,7 +2,7 @@
 
 import math
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
@@ -39,7 +39,7 @@ def pearson(x: np.ndarray, y: np.ndarray, confidence: float) -> tuple[Correlatio
         errors.append((stats.t(min(freedom, n - 2)), math.sqrt((n - 1) * squares.mean())))
     reach = max(law.ppf(quantile) * error for law, error in errors)
     cautious = max(2 * law.sf(abs(_fisher(r)) / error) for law, error in errors)
-    return Correlation(r, *np.tanh(_fisher(r) + np.array([-reach, reach])), p), max(p, cautious)
+    return _within(r, reach, p), max(p, cautious)
 
 
 def spearman(x: np.ndarray, y: np.ndarray, confidence: float) -> Correlation:
@@ -50,11 +50,14 @@ def spearman(x: np.ndarray, y: np.ndarray, confidence: float) -> Correlation:
         p = np.mean(_all_products(tuple(np.sort(a)), tuple(np.sort(b))) >= abs(a @ b))
     reach = stats.norm.ppf(0.5 + confidence / 2) * math.sqrt((1 + r**2 / 2) / (n - 3))
     reach = reach if abs(r) < 1 - 1e-12 else np.nan  # Fisher's z is infinite there
-    interval = np.tanh(_fisher(r) + np.array([-reach, reach]))
-    return Correlation(r, *interval, max(p, 2 / math.factorial(min(n, 100))))
+    return _within(r, reach, max(p, 2 / math.factorial(min(n, 100))))
 
 
-def _fisher(r: np.ndarray) -> np.ndarray:
+def _within(r: float, reach: float, p: float) -> Correlation:
+    return Correlation(r, np.tanh(_fisher(r) - reach), np.tanh(_fisher(r) + reach), p)
+
+
+def _fisher(r: Any) -> Any:
     return np.arctanh(np.clip(r, -1 + 1e-12, 1 - 1e-12))
 
 

@@ -104,5 +104,5 @@ def top_scores(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
     best = np.empty((len(scores), scores.shape[2]))
     top = np.empty(best.shape, np.int64)
-    top_concepts(np.require(scores, float, "CW"), top, best)
+    top_concepts(np.require(scores, float, ["C", "W"]), top, best)
     return top, best

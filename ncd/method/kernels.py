@@ -37,7 +37,7 @@ def sum_excess(
     counts: np.ndarray,
     squares: np.ndarray,
 ) -> None:
-    """Per draw and concept, add the neurons past `threshold`, and the squared excess over `level`."""
+    """Per draw and concept, add the neurons past `threshold` and the squares past `level`."""
     for draw in range(best.shape[0]):
         for neuron in range(best.shape[1]):
             size = best[draw, neuron]
@@ -48,7 +48,7 @@ def sum_excess(
 
 @kernel
 def count_steps(best: np.ndarray, step: float, out: np.ndarray) -> None:
-    """Add to `out[draw, k]` the neurons for which `k * step` is the last multiple that they pass."""
+    """Add to `out[draw, k]` the neurons whose score lies between `k` and `k + 1` steps."""
     last = out.shape[1] - 1
     for draw in range(out.shape[0]):
         for neuron in range(best.shape[1]):

@@ -1,7 +1,7 @@
 """`Scoring`: a score and a table of class traits, which turn statistics into scores."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +31,7 @@ class Traits(NamedTuple):
     families: Families
 
     @classmethod
-    def of(cls, concepts: Concepts, classes: Sequence[Any]) -> "Traits":
+    def of(cls, concepts: Concepts, classes: Iterable[Any]) -> "Traits":
         """Line a table up. Its own order of rows and columns changes nothing."""
         labels = list(map(str, classes))
         missing, _ = unmatched(labels, concepts.classes, ("the data", "the concept table"))

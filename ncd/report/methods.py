@@ -126,7 +126,8 @@ def _chance(found: Dissection) -> Iterator[str]:
         draws = f"all {tables:,} distinct arrangements" if exact else draws
         ways.setdefault(f"{how_drawn([null], used['by'])} ({draws})", []).append(family)
     hows = (way + f" for {series(own)}" * (len(ways) > 1) for way, own in ways.items())
-    yield f"Detectors were tested, one-sided, against random concepts made by {'; and by '.join(hows)}."
+    how = "; and by ".join(hows)
+    yield f"Detectors were tested, one-sided, against random concepts made by {how}."
     if "tested" in evidence:
         level = "the best score of a typical draw" if used["fdr"] else "the threshold"
         correction = "Westfall and Young's step-down method"
@@ -186,7 +187,8 @@ def _groups(extras: Extras) -> Iterator[str]:
         ratings = series(pd.unique(extras.correlations["rating"]))
         yield (
             f"Group measures were correlated with {ratings} (Pearson and Spearman; intervals from "
-            "Fisher's z, widened by the jackknife), and Pearson's p-values were corrected by Holm's method."
+            "Fisher's z, widened by the jackknife), and "
+            "Pearson's p-values were corrected by Holm's method."
         )
 
 

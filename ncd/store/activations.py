@@ -112,7 +112,7 @@ class Activations:
         index = {name: code for code, name in enumerate(names)}
         codes = np.array([index.get(new, -1) for new in renamed.values()], np.int16)[self.codes]
         earlier = self.provenance.relabelled or {name: name for name in self.classes}
-        history = {first: renamed.get(last) for first, last in earlier.items()}
+        history = {first: last and renamed.get(last) for first, last in earlier.items()}
         provenance = replace(self.provenance, relabelled=history)
         result = replace(self, codes=codes, classes=names, provenance=provenance)
         return result.select(codes >= 0) if None in renamed.values() else result
