@@ -80,7 +80,9 @@ def compare(
     seed, acts = whole_number("seed", seed, 0), others.acts
     if reference is None and stand_ins is not None:
         raise NcdError("`stand_ins` are taken from `reference`. Pass that too.")
-    healthy = reference and Reference.dissected(dissection, reference, executor, extras=extras)
+    healthy = None
+    if reference is not None:
+        healthy = Reference.dissected(dissection, reference, executor, extras=extras)
     index, names = np.zeros(len(acts), int), np.array(["all"], object)
     if by is not None:
         index, names = groups_of(acts, by)

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from ncd.core import budget
 from ncd.method.cells import Cells
 from ncd.method.significance import LEVEL
 
@@ -129,6 +130,7 @@ def permute_units(design: Design, draws: int, random: np.random.Generator) -> Dr
     lengths = np.minimum(cells.sizes[chosen], length)
     most = max(quota // max(map(len, per_class)), 1)
     samples = cells.stretches(chosen, lengths, random, most)
+    budget.require(24 * draws * len(samples), f"Dealing labels {draws:,} times", "use fewer draws")
 
     rows = np.tile(cells.labels[chosen].astype(np.int16), (draws + 1, 1))
     classes_of_unit = np.bincount(cells.units[chosen])[cells.units[chosen]]

@@ -24,6 +24,8 @@ Scale = tuple[np.ndarray, np.ndarray]
 
 # A task's result is handled while it is still in the processor's cache.
 _RESULT_BYTES = 16_000_000
+# Whoever takes a result may copy it a few times, outside this plan.
+_LARGEST_RESULT = 64_000_000
 _BLOCKS_PER_TASK = 8
 # About a third of a second's work, so that Ctrl-C is answered soon.
 _VALUES_PER_TASK = 250_000_000
@@ -84,7 +86,7 @@ class Reduction:
         )
         free = budget.budget() - held
         width = TILE
-        while worker_bytes(width) > free:
+        while worker_bytes(width) > free or (width > 1 and width * unit_bytes > _LARGEST_RESULT):
             width //= 2
         workers = min(cores(), free // worker_bytes(width))
         # Results wait in a queue twice as long as there are workers.
