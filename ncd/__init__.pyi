@@ -29,7 +29,7 @@ from .core.errors import NcdError as NcdError
 from .core.errors import NcdWarning as NcdWarning
 from .core.errors import StoreError as StoreError
 from .core.provenance import Provenance as Provenance
-from .method.nulls import Design as Design
+from .method.design import Design as Design
 from .method.nulls import Draws as Draws
 from .reduce.block import Block as Block
 from .reduce.profile import profile as profile

@@ -17,7 +17,7 @@ _STRENGTHS = (1.5, 3, 6, 24)
 
 
 def main(
-    runs: int = typer.Option(500, min=1, help="Runs per cell. Power gets a fifth as many."),
+    runs: int = typer.Option(500, min=1, help="Runs per cell. Power gets a tenth as many."),
     only: list[str] = typer.Option(list(_PARTS), help="The tables to print."),
     first_seed: int = typer.Option(1000, help="The tests use the seeds below 1,000."),
 ) -> None:
@@ -33,7 +33,7 @@ def main(
         ),
         "power": (
             "Power by the planted strength, and the false share of what fdr=0.05 lists",
-            math.ceil(runs / 5),
+            math.ceil(runs / 10),
             {
                 f"{name}, {strength:g}": partial(measured.with_detectors, each, strength=strength)
                 for name, each in measured.SCENARIOS.items()

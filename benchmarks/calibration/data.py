@@ -19,6 +19,7 @@ class Scenario:
         frames: An item has from half as many to this many samples, which share 80% of their noise.
         speakers: How many there are. Each has an offset per neuron, and one per neuron and class.
         one_class_each: Whether a speaker's items are all of one class, as with a diagnosis.
+        lean: The share of a speaker's items that keep to one side of the first concept.
         class_effect: The spread of each neuron's class means, which ignore the concepts.
         settings: Arguments of `dissect` that a user with such data would give.
     """
@@ -29,6 +30,7 @@ class Scenario:
     frames: int = 1
     speakers: int = 0
     one_class_each: bool = False
+    lean: float = 0
     units: Literal["relu", "signed", "sparse", "heavy-tailed"] = "relu"
     layers: int = 1
     width: int = 128
@@ -72,6 +74,8 @@ class World:
             own = random.integers(speakers, size=len(labels))
             if scenario.one_class_each:
                 own = own - own % scenario.classes + labels
+            sided = own - own % 2 + self.concepts.matrix[labels, 0].astype(int)
+            own = np.where(random.random(len(own)) < scenario.lean, sided, own)
             own = groups["speaker"] = own + speakers * groups["copy"]
             values += 0.7 * self._noise(copies * speakers)[own]
             pairs = np.unique(own * scenario.classes + labels, return_inverse=True)[1]

@@ -27,6 +27,7 @@ SCENARIOS = {
     ),
     "alike frames": Scenario(items=10, frames=10, long_tail=True),
     "speakers differ": Scenario(speakers=12, settings={"by": "speaker"}),
+    "speakers take sides": Scenario(speakers=60, lean=0.8, settings={"by": "speaker"}),
     "signed": Scenario(units="signed", long_tail=True),
     "sparse": Scenario(units="sparse", long_tail=True, settings={"method": "pearson"}),
     "heavy-tailed": Scenario(units="heavy-tailed", long_tail=True),

@@ -1,5 +1,6 @@
 """Refuses results and activations that do not belong together, unless the caller allows it."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,9 @@ from ncd.core.checks import as_list
 from ncd.core.errors import NcdError, listing, unknown
 from ncd.core.names import folded_name
 from ncd.core.provenance import Provenance
+from ncd.reduce.profile import layer_runs
 from ncd.store.activations import Activations, require_activations
+from ncd.store.sources import read_cells
 
 Allow = str | Sequence[str]
 
@@ -54,26 +57,32 @@ def model_faults(
 
 
 def relabelled_like(made: Provenance, acts: Activations) -> Activations:
-    """Give the dissection's merges to the classes that the caller has not renamed already."""
+    """Give the dissection's merges to the classes that the caller has not merged so already."""
     own = acts.provenance.relabelled or {name: name for name in acts.classes}
-    merges = {
-        old: new for old, new in made.relabelled.items() if old != new and own.get(old) == old
-    }
+    final, targets = set(made.relabelled.values()), defaultdict(set)
+    for first, now in own.items():
+        if now and first in made.relabelled and (now == first or now not in final):
+            targets[now].add(made.relabelled[first])
+    merges = {now: new for now, (new, *others) in targets.items() if not others and new != now}
     return acts.relabel(merges) if merges else acts
 
 
-def fingerprints(acts: Activations, units: Units) -> xr.Dataset:
-    """Checksums of some of the samples and units, by which held-out data are told from them."""
-    share = min(_MOST_FINGERPRINTS / len(acts), 1)
-    rows, times = np.unique(_row_keys(acts, acts.layers[-1], share), return_counts=True)
-    twins = float(times[times > 1].sum() / max(times.sum(), 1))
+def fingerprints(acts: Activations, profile: xr.Dataset, units: Units) -> xr.Dataset:
+    """Checksums of some of the samples and units, by which other data are told from them."""
+    known = xr.Dataset(attrs={"share": min(_MOST_FINGERPRINTS / len(acts), 1), **_telling(profile)})
+    rows, times = np.unique(_row_keys(known, acts), return_counts=True)
+    known.attrs["twins"] = float(times[times > 1].sum() / max(times.sum(), 1))
     keys = np.sort(_unit_keys(units))[:_MOST_FINGERPRINTS]
-    facts = {"share": share, "twins": twins}
-    return xr.Dataset({"rows": ("row", rows), "units": ("unit", keys)}, attrs=facts)
+    return known.assign(rows=("row", rows), units=("unit", keys))
+
+
+def matching_rows(known: xr.Dataset, acts: Activations) -> np.ndarray:
+    """For a share of the samples, whether each is among those that were fingerprinted."""
+    return np.isin(_row_keys(known, acts), known["rows"].values)
 
 
 def overlap_faults(
-    known: xr.Dataset, made: Provenance, layer: str, unit: str, acts: Activations
+    known: xr.Dataset, made: Provenance, unit: str, acts: Activations
 ) -> dict[str, str]:
     """Whether held-out activations share units or samples with those that were fingerprinted."""
     if unit in ("item", *acts.groups):
@@ -86,7 +95,7 @@ def overlap_faults(
                 "overlap": f"The held-out data share the {unit} {listing(units.values[both], 4)} "
                 "with the dissected data, and so would confirm too much."
             }
-    matches = np.isin(_row_keys(acts, layer, known.attrs["share"]), known["rows"].values)
+    matches = matching_rows(known, acts)
     # Fresh samples equal a dissected one as often as the dissected ones equal each other.
     twins, tried = known.attrs["twins"], len(matches)
     if matches.sum() > tried * (twins + _TOLERATED_SHARE) + 4 * np.sqrt(
@@ -106,18 +115,31 @@ def _unit_keys(units: Units) -> np.ndarray:
     return pd.util.hash_array(values)
 
 
-def _row_keys(acts: Activations, layer: str, share: float) -> np.ndarray:
-    """A checksum of each sample's first units, where it falls in the lowest `share` of all."""
-    source, rows = acts.source(layer), np.sort(acts.source_rows())
-    width = min(source.units, _FINGERPRINTED_UNITS)
+def _telling(profile: xr.Dataset) -> dict[str, Any]:
+    """Neighbouring units that are often active, in the last layer that has the most of them."""
+    active = 2.0 * (profile["medians"].values > 0).any(axis=1) + ~profile["dead"].values
+    best: tuple[float, str, list[int]] = (-1, "", [])
+    for layer, run in layer_runs(profile).items():
+        starts = np.arange(0, run.stop - run.start, _FINGERPRINTED_UNITS)
+        sums = np.add.reduceat(active[run], starts)
+        if sums.max() >= best[0]:
+            first = int(starts[sums.argmax()])
+            stop = min(first + _FINGERPRINTED_UNITS, run.stop - run.start)
+            best = (sums.max(), layer, list(range(first, stop)))
+    return {"layer": best[1], "neurons": best[2]}
+
+
+def _row_keys(known: xr.Dataset, acts: Activations) -> np.ndarray:
+    """A checksum of each sample's telling units, where it falls in the lowest share of all."""
+    source, units = acts.source(known.attrs["layer"]), np.array(known.attrs["neurons"])
     # Another batch size rounds otherwise, so only as many bits count as tell samples apart.
-    dropped = 23 - int(np.clip(64 // width, 8, 23))
-    weights = pd.util.hash_array(np.arange(1, width + 1)) | np.uint64(1)
+    dropped = 23 - int(np.clip(64 // len(units), 8, 23))
+    weights = pd.util.hash_array(np.arange(1, len(units) + 1)) | np.uint64(1)
     keys = []
-    for first, band, wanted in source.bands(0, width, rows):
+    for rows in np.split(np.sort(acts.source_rows()), range(8192, len(acts), 8192)):
         with np.errstate(over="ignore"):
-            values = band[rows[wanted] - first].astype(np.float32) + np.float32(0)
+            values = read_cells(source, rows, units).astype(np.float32) + np.float32(0)
         rounded = (values.view(np.uint32) + ((1 << dropped) >> 1)) >> dropped
         own = pd.util.hash_array(rounded @ weights)
-        keys.append(own[own / 2**64 <= share])
+        keys.append(own[own / 2**64 <= known.attrs["share"]])
     return np.concatenate(keys)

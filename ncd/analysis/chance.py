@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
@@ -19,8 +20,9 @@ from ncd.core.errors import NcdError
 from ncd.core.progress import progress_bar
 from ncd.core.specs import describe
 from ncd.core.threads import cores, one_blas_thread
+from ncd.method.design import Design
 from ncd.method.detectors import top_scores
-from ncd.method.nulls import Design, Draws, Null, default_null
+from ncd.method.nulls import Draws, Null, default_null, signs
 from ncd.method.scores import Arrays
 from ncd.method.scoring import SCORES_AT_ONCE, Scoring, Traits
 
@@ -45,18 +47,20 @@ class FamilyTest:
 
 
 class Tops(NamedTuple):
-    """Each neuron's top concept and its absolute score, as `draw × neuron`, for some of each."""
+    """Some `draw × concept × neuron` scores, with each neuron's top concept and its size."""
 
     layer: int
     neurons: slice
     draws: slice
+    scores: np.ndarray
     concepts: np.ndarray
     sizes: np.ndarray
 
 
-def resolve_null(null: Any) -> Null:
+def resolve_null(null: Any, families: int = 1) -> Null:
     """The null behind a name or an object; for None, the default."""
-    found: Null = default_null if null is None else plugins.resolve("nulls", null)
+    default = partial(default_null, families=families)
+    found: Null = default if null is None else plugins.resolve("nulls", null)
     if not callable(found):
         raise NcdError(f"A null is a name or a callable, not {null!r}.")
     return found
@@ -72,6 +76,7 @@ def family_tests(
     seed: int,
 ) -> Iterator[FamilyTest]:
     """Ask the null for the draws of each family that has a concept with two sides."""
+    call = resolve_null(null, len(traits.families.runs))
     for number, (family, run) in enumerate(traits.families.runs.items()):
         classes, scored = traits.in_play(usable, run)
         if not len(scored):
@@ -85,7 +90,7 @@ def family_tests(
         design = Design(table, names, labels[own], units.numbers[own], units.name, seed)
         # A family's draws do not depend on which other families the table has.
         random = np.random.default_rng([seed, zlib.crc32(family.encode())])
-        drawn = checked_draws(resolve_null(null)(design, draws, random), design, null)
+        drawn = checked_draws(call(design, draws, random), design, null)
         taking_part = np.bincount(design.labels[drawn.samples], minlength=len(classes)) > 0
         dealt = drawn.rows if drawn.per_sample else drawn.rows[:, taking_part]
         dealt = (np.cumsum(taking_part, dtype=np.int16) - 1)[dealt]
@@ -97,9 +102,9 @@ def family_tests(
 
 def _unhidden(table: np.ndarray) -> np.ndarray:
     """The concepts without an earlier twin, which would take their neurons."""
-    signs = np.nan_to_num(2 * table - 1).astype(np.int8)
-    signs *= signs[np.abs(signs).argmax(axis=0), np.arange(signs.shape[1])]
-    return np.sort(np.unique(signs, axis=1, return_index=True)[1])
+    splits = signs(table).astype(np.int8)
+    splits *= splits[np.abs(splits).argmax(axis=0), np.arange(splits.shape[1])]
+    return np.sort(np.unique(splits, axis=1, return_index=True)[1])
 
 
 def checked_draws(drawn: Draws, design: Design, null: Any) -> Draws:
@@ -141,7 +146,7 @@ def sweep(
 
     def show(test: FamilyTest, piece: Piece, first: int, scores: np.ndarray) -> None:
         draws = slice(first, first + len(scores))
-        tops = Tops(piece.layer, piece.neurons, draws, *top_scores(scores))
+        tops = Tops(piece.layer, piece.neurons, draws, scores, *top_scores(scores))
         with turn:
             visit(test, tops)
             bar.update(tops.sizes.size)

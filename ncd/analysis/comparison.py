@@ -47,7 +47,8 @@ def compare(
         reference: The activations that were dissected. With them, the result gains the band that
             healthy stand-ins for each group get.
         stand_ins: The units of the reference that stand-ins are made of. By default they are its
-            groups of `by`, if it has that column, and else the dissection's independent units.
+            groups of `by`, if it has that column, and else the dissection's independent units, or
+            a coarser group of the reference.
         draws: How many stand-ins make the band. At least 39 are used.
         seed: Seeds the stand-ins.
         allow: `"weights"`, `"views"` or both, to accept activations that differ so from the

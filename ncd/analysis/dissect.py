@@ -22,7 +22,7 @@ from ncd.core.specs import Spec
 from ncd.method.scores import Score, compares_medians, resolve_score
 from ncd.method.scoring import Scoring, Traits
 from ncd.reduce.job import Job
-from ncd.reduce.profile import profile
+from ncd.reduce.profile import dims_of, profile
 from ncd.reduce.reducers import Histogram
 from ncd.store.activations import Activations, require_activations
 from ncd.store.sources import read_cells
@@ -93,26 +93,10 @@ def dissect(
     resolve_null(null)
     _check_memory(acts, traits, permutations)
 
-    def profiled(chosen: Any, own: Activations, scale: Any) -> xr.Dataset:
-        reducers = _reducers(resolve_score(chosen), own, histograms)
-        least = settings["min_count"]
-        return profile(own, reducers=reducers, min_count=least, scale=scale, executor=executor)
-
-    chosen = method
-    if method is None and not _medians_apply(acts, traits, min_count):
-        chosen, settings["min_count"] = _GENERAL, 1
-    elif method is None:
-        chosen = _GENERAL if _starts_below_zero(acts) else _PAPERS
-    statistics = profiled(chosen, acts, scale)
+    chosen, statistics = _profiled(acts, traits, method, scale, min_count, histograms, executor)
+    settings["min_count"] = statistics.attrs["min_count"]
     extreme = acts.rows_of_samples(statistics.attrs["extreme_samples"])
     acts, used_scale = acts.without(extreme["sample"]), "max" if scale is None else scale
-    if method is None and settings["min_count"] == min_count:
-        # The first rows are only a guess, which saves a second pass.
-        right = _GENERAL if (statistics["low"].values < 0).any() else _PAPERS
-        if right != chosen and _medians_apply(acts, traits, min_count):
-            attributes, chosen = statistics.attrs, right
-            statistics = profiled(chosen, acts, used_scale).assign_attrs(attributes)
-
     usable = usable_classes(statistics)
     if not len(traits.in_play(usable)[1]):
         raise NcdError(
@@ -120,7 +104,7 @@ def dissect(
             "sides. Record more samples, check the class names, or lower `min_count`."
         )
     subsets = Subsets(acts, statistics, Job.of(resolve_score(chosen).reducers), executor)
-    scoring = Scoring(chosen, traits, _dims(statistics) | subsets.dims)
+    scoring = Scoring(chosen, traits, dims_of(statistics) | subsets.dims)
     pieces = stored_pieces(statistics) if subsets.is_stored else subsets.reduce([[subsets.of()]])
     scores = np.hstack([scoring.scores(piece.statistics[0], usable) for piece in pieces])
 
@@ -148,13 +132,36 @@ def dissect(
         plugins=specs,
         extreme_samples=extreme,
         _curve=evidence.curve,
-        _fingerprints=fingerprints(acts, units),
+        _fingerprints=fingerprints(acts, statistics, units),
         _objects={"method": chosen, "scale": used_scale},
     )
 
 
-def _dims(statistics: xr.Dataset) -> dict[Any, Any]:
-    return {name: each.dims for name, each in statistics.variables.items()}
+def _profiled(
+    acts: Activations,
+    traits: Traits,
+    method: Any,
+    scale: Any,
+    min_count: int,
+    histograms: bool | None,
+    executor: Executor | None,
+) -> tuple[Any, xr.Dataset]:
+    """The score, which the data choose if `method` is None, and a profile that serves it."""
+
+    def run(score: Any, least: int = min_count) -> tuple[Any, xr.Dataset]:
+        reducers = _reducers(resolve_score(score), acts, histograms)
+        return score, profile(
+            acts, reducers=reducers, min_count=least, scale=scale, executor=executor
+        )
+
+    if method is not None:
+        return run(method)
+    if not _medians_apply(acts, traits, min_count):
+        return run(_GENERAL, 1)
+    # The first rows nearly always tell, which saves a second pass.
+    guess, statistics = run(_GENERAL if _starts_below_zero(acts) else _PAPERS)
+    right = _GENERAL if (statistics["low"].values < 0).any() else _PAPERS
+    return (right, statistics) if right == guess else run(right)
 
 
 def _neurons(acts: Activations) -> int:

@@ -27,7 +27,7 @@ from ncd.method.detectors import DetectorSet, Rule, top_scores
 from ncd.method.scores import resolve_score
 from ncd.method.scoring import Scoring, Traits
 from ncd.reduce.job import Job
-from ncd.reduce.profile import layer_runs, representation_vectors
+from ncd.reduce.profile import dims_of, layer_runs, representation_vectors
 from ncd.store.activations import Activations
 
 
@@ -43,7 +43,8 @@ class Dissection:
             `chance_high`, `p_value`, `p_adjusted`, and the real table's count on the `tested`
             samples. Per `(layer, concept)`: chance and p, prefixed `concept_`. Per family: the
             `null`, the number of `tables` tested, whether they were all (`exact`), the
-            `smallest_p` that they allow, and the numbers of `test_samples` and `test_classes`.
+            `smallest_p` that they allow (per concept, `concept_smallest_p`),
+            and the numbers of `test_samples` and `test_classes`.
         settings: The arguments of `dissect` as they were used, and the version of ncd. `automatic`
             lists those that ncd chose, and `units` counts the independent units.
         provenance: That of the activations.
@@ -85,7 +86,7 @@ class Dissection:
         return [
             *notes.left_out(self.profile, self._traits, self.concepts),
             *notes.choices(self.profile, self.settings, self.extreme_samples),
-            *notes.on_the_test(self.evidence, self.settings),
+            *notes.on_the_test(self.profile, self._traits, self.evidence, self.settings),
         ]
 
     @cached_property
@@ -221,7 +222,7 @@ class Dissection:
         """The score. It must give the stored scores, as a name can come to mean other code."""
         method = self._plugin("method", "scores")
         outputs = Job.of(resolve_score(method).reducers).probe(self.profile.sizes["label"])
-        dims = {name: each.dims for name, each in self.profile.variables.items()}
+        dims = dims_of(self.profile)
         scoring = Scoring(method, self._traits, {k: own for k, (own, _) in outputs.items()} | dims)
         if outputs.keys() <= dims.keys() or self._curve is None:
             best = int(np.nan_to_num(np.abs(self.scores.values)).max(axis=1).argmax())

@@ -12,7 +12,7 @@ from ncd.analysis.chance import FamilyTest, Tops, sweep
 from ncd.analysis.subsets import Subsets
 from ncd.core import budget
 from ncd.method import curves
-from ncd.method.detectors import Rule, top_scores
+from ncd.method.detectors import Families, Rule, rival_scores, top_scores
 from ncd.method.fdr import Calibration, Calibrator
 from ncd.method.scoring import Scoring
 from ncd.method.significance import adjusted_p_values, chance_levels, p_values
@@ -33,12 +33,18 @@ class Evidence(NamedTuple):
 
 @dataclass
 class _Tally:
-    """What the draws of one test get. Each array's first axis is the layer."""
+    """What the draws of one test get. But for `rivals`, each array's first axis is the layer.
+
+    A single concept's draws compete for neurons with the other real concepts, and not with their
+    draws, which would hand it the neurons of a stronger one.
+    """
 
     count_above: np.ndarray
     rank_above: np.ndarray
+    rivals: np.ndarray
     counts: np.ndarray
     squares: np.ndarray
+    concept_squares: np.ndarray
     steps: np.ndarray
 
 
@@ -73,6 +79,7 @@ class ChanceTest:
         if self._calibrates:
             self._by_family |= {name: np.full(shape, np.nan) for name in Calibration._fields[1:]}
         self._by_concept = {name: np.full((shape[0], len(scores)), np.nan) for name in _MEASURES}
+        self._floors = np.full(len(scores), np.nan)
         self._facts = {name: [value] * shape[1] for name, value in _FACTS.items()}
         self._curve = {name: np.full((*shape, curves.STEPS), np.nan) for name in curves.MEASURES}
         # Per family, each neuron's top score.
@@ -82,10 +89,10 @@ class ChanceTest:
 
     def run(self, tests: Iterable[FamilyTest]) -> Evidence:
         """Run the families' tests. A family without one keeps NaN."""
-        squares: list[tuple[int, np.ndarray, np.ndarray]] = []
+        squares: list[tuple[int, np.ndarray, np.ndarray, np.ndarray]] = []
         for some in self._few_at_a_time(tests):
             for test, tally in self._tally(some).items():
-                squares.append((test.family, test.concepts, self._summarise(test, tally)))
+                squares.append((test.family, test.concepts, *self._summarise(test, tally)))
         if squares:
             self._adjust(*zip(*squares, strict=True))
         if self._calibrates and self.fdr:
@@ -95,13 +102,18 @@ class ChanceTest:
     def _few_at_a_time(self, tests: Iterable[FamilyTest]) -> Iterator[list[FamilyTest]]:
         """Tests that are run together share a pass over the data, and each holds its draws."""
         waiting: list[FamilyTest] = []
-        held = 0
+        held, neurons = 0, self.scores.shape[1]
+        widest = max(run.stop - run.start for run in self.layers.values())
         for test in tests:
             draws = test.draws
             own = bytes_needed(len(self.layers), len(test.concepts), len(draws.rows))
             own += draws.rows.nbytes + draws.samples.nbytes
-            if self.fdr and draws.per_sample:
-                own += 8 * len(draws.rows) * self.scores.shape[1]
+            if self._calibrates:  # dealt labels come back to every layer in each pass
+                own += (
+                    5
+                    * len(draws.rows)
+                    * (neurons if draws.per_sample else min(neurons, 2 * widest))
+                )
             budget.require(own, f"Testing {len(draws.rows):,} draws", "use fewer draws or layers")
             waiting, held = [*waiting, test], held + own
             if len(waiting) == _MOST_AT_ONCE or held > budget.budget() / 8:
@@ -111,7 +123,7 @@ class ChanceTest:
             yield waiting
 
     def _tally(self, tests: list[FamilyTest]) -> dict[FamilyTest, _Tally]:
-        from ncd.method.kernels import count_steps, sum_excess
+        from ncd.method.kernels import count_steps, sum_squares, tally_tops
 
         levels = self._fit_thresholds(tests) if self.fdr else {}
         tallies = {}
@@ -119,15 +131,18 @@ class ChanceTest:
             draws, limits = len(test.draws.rows), self.thresholds[:, test.family]
             shape = (len(self.layers), draws, len(test.concepts))
             steps = np.zeros((shape[0], min(draws, curves.DRAWS), curves.STEPS), np.int32)
-            arrays = np.zeros(shape, np.int32), np.zeros(shape), steps
-            tallies[test] = _Tally(limits, levels.get(test, limits), *arrays)
+            arrays = np.zeros(shape, np.int32), np.zeros(shape[:2]), np.zeros(shape), steps
+            rivals = rival_scores(self.scores[test.concepts])
+            tallies[test] = _Tally(limits, levels.get(test, limits), rivals, *arrays)
 
         def add(test: FamilyTest, tops: Tops) -> None:
             tally, place = tallies[test], (tops.layer, tops.draws)
             limits = tally.count_above[tops.layer], tally.rank_above[tops.layer]
-            sum_excess(
+            tally_tops(
                 tops.concepts, tops.sizes, *limits, tally.counts[place], tally.squares[place]
             )
+            rivals = np.ascontiguousarray(tally.rivals[:, tops.neurons])
+            sum_squares(tops.scores, rivals, limits[1], tally.concept_squares[place])
             count_steps(tops.sizes, self._steps[tops.layer, test.family], tally.steps[place])
 
         self._sweep(tests, visit=add)
@@ -142,7 +157,7 @@ class ChanceTest:
         runs = list(self.layers.values())
         calibrators = {
             (test, layer): Calibrator(
-                self._tops[test.family][run], len(test.draws.rows), test.draws.per_sample
+                self._tops[test.family][run], len(test.draws.rows), self.fdr or 0
             )
             for test in tests
             for layer, run in enumerate(runs)
@@ -154,21 +169,22 @@ class ChanceTest:
             np.maximum(own, tops.sizes.max(axis=1), out=own)
             start = runs[tops.layer].start
             units = slice(tops.neurons.start - start, tops.neurons.stop - start)
-            calibrators[test, tops.layer].add(tops.sizes, tops.draws, units)
+            if self._calibrates:
+                calibrators[test, tops.layer].add(tops.sizes, tops.draws, units)
 
         self._sweep(tests, visit=add)
         for (test, layer), calibrator in calibrators.items() if self._calibrates else ():
-            found = calibrator.calibrate(self.fdr or 0)
+            found = calibrator.result
             self.thresholds[layer, test.family] = found.threshold
             self._by_family["best_fdr"][layer, test.family] = found.best_fdr
             self._by_family["best_threshold"][layer, test.family] = found.best_threshold
         return {test: np.median(each, axis=1) for test, each in highest.items()}
 
-    def _summarise(self, test: FamilyTest, tally: _Tally) -> np.ndarray:
-        """Fill in a family's results. Returns its `draw × layer × concept` statistics."""
+    def _summarise(self, test: FamilyTest, tally: _Tally) -> tuple[np.ndarray, np.ndarray]:
+        """Fill in a family's results. Returns its and its concepts' statistics, by draw."""
         family, draws = test.family, test.draws
         name, run = list(self.families.runs.items())[family]
-        alone = type(self.families)(self.families.concepts[run], {name: slice(0, None)})
+        alone = Families(self.families.concepts[run], {name: slice(0, None)})
         rule, whole = Rule(alone, self.thresholds[:, [family]]), []
         for layer, neurons in enumerate(self.layers.values()):
             whole.append(rule.detect(self.scores[run, neurons], layer).counts().sum(axis=-1))
@@ -179,25 +195,30 @@ class ChanceTest:
             ).items():
                 self._curve[measure][layer, family] = values
         real = np.array(whole)[:, test.concepts - run.start]
-        counts, squares = tally.counts.swapaxes(0, 1), tally.squares.swapaxes(0, 1)
-        squares[0, real == 0] = 0  # what is not listed is not significant
+        counts, squares, singles = (
+            each.swapaxes(0, 1) for each in (tally.counts, tally.squares, tally.concept_squares)
+        )
+        # What is not listed is not significant. A family may be, without any threshold for a rate.
+        singles[0, real == 0] = 0
+        squares[0, ~real.any(axis=1) & (not self._calibrates)] = 0
         for measure, values in chance_levels(counts, real, draws.exact).items():
             self._by_concept[measure][:, test.concepts] = values
         for measure, values in chance_levels(counts.sum(2), real.sum(1), draws.exact).items():
             self._by_family[measure][:, family] = values
         self._by_family["tested"][:, family] = counts[0].sum(axis=1)
-        self._by_family["p_value"][:, family] = p_values(squares.sum(axis=2))
-        self._by_concept["p_value"][:, test.concepts] = p_values(squares)
-        facts = (draws.name, len(draws.rows), draws.exact, draws.smallest_p(test.table))
+        self._by_family["p_value"][:, family] = p_values(squares)
+        self._by_concept["p_value"][:, test.concepts] = p_values(singles)
+        floor, self._floors[test.concepts] = draws.smallest_p(test.table)
+        facts = (draws.name, len(draws.rows), draws.exact, floor)
         for fact, value in zip(
             _FACTS, (*facts, len(draws.samples), len(test.classes)), strict=True
         ):
             self._facts[fact][family] = value
-        return squares
+        return squares, singles
 
-    def _adjust(self, families: Any, concepts: Any, squares: Any) -> None:
-        totals = adjusted_p_values([each.sum(axis=2) for each in squares])
-        singles = adjusted_p_values([each.reshape(len(each), -1) for each in squares])
+    def _adjust(self, families: Any, concepts: Any, squares: Any, by_concept: Any) -> None:
+        totals = adjusted_p_values(squares)
+        singles = adjusted_p_values([each.reshape(len(each), -1) for each in by_concept])
         for family, own, total, single in zip(families, concepts, totals, singles, strict=True):
             self._by_family["p_adjusted"][:, family] = total
             self._by_concept["p_adjusted"][:, own] = single.reshape(len(self.layers), -1)
@@ -225,6 +246,7 @@ class ChanceTest:
         table |= {name: (cell, values) for name, values in self._by_family.items()}
         table |= {f"concept_{k}": (("layer", "concept"), v) for k, v in self._by_concept.items()}
         table |= {name: ("family", values) for name, values in self._facts.items()}
+        table["concept_smallest_p"] = ("concept", self._floors)
         table["null"] = ("family", np.array(self._facts["null"], object))
         curve: dict[str, Any] = {name: ((*cell, "level"), v) for name, v in self._curve.items()}
         return Evidence(

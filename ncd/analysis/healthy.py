@@ -5,15 +5,17 @@ the reference. To mimic both facts, each draw sets whole units of the reference 
 stand-ins from those, and chooses the detectors again on the rest.
 """
 
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from ncd.analysis.independence import check_unit, groups_of
+from ncd.analysis.independence import Units, check_unit, coarser_groups, groups_of
 from ncd.analysis.kept import DIMS, Kept
 from ncd.analysis.reference import Reference
 from ncd.analysis.subsets import Subset
+from ncd.core.errors import NcdWarning, listing
 from ncd.method.bands import FEWEST, healthy_range
 from ncd.method.cells import Cells, ranks_within
 from ncd.store.activations import Activations
@@ -46,10 +48,7 @@ class HealthyBand:
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The band's variables, and facts about it. Stand-ins are units of `column`."""
         reference = self._reference.acts
-        if column is None:
-            column = (
-                by if by in ("item", *reference.groups) else self._reference.found.settings["by"]
-            )
+        column = self._column(by) if column is None else column
         check_unit(reference, column)
         units, names = groups_of(reference, column)
         random, known = np.random.default_rng(seed), column in ("item", *self._acts.groups)
@@ -62,7 +61,7 @@ class HealthyBand:
             )
             empty = Kept(self._reference, self._usable, self._centre).measures()
             bands = {name: np.full((3, *empty[name].shape), np.nan) for name in _MEASURES}
-        elif all(len(np.unique(own[group.samples])) <= 1 for group in self._groups):
+        elif self._are_single(own):
             draws = min(draws, len(names))
             bands = self._one_unit_each(units, random.permutation(len(names))[:draws], random)
         else:
@@ -74,6 +73,33 @@ class HealthyBand:
         }
         reasons = " ".join(sorted(self._reasons))
         return variables, {"stand_ins": column, "draws": draws, "seed": seed, "no_band": reasons}
+
+    def _column(self, by: str | None) -> str:
+        """What stand-ins are made of: groups like those compared, or else independent units."""
+        reference, unit = self._reference.acts, self._reference.found.settings["by"]
+        if by and by in ("item", *reference.groups):
+            return by
+        if unit != "item":
+            return unit
+        coarser = coarser_groups(reference, Units.of(reference, "item"))
+        sizes = {name: numbers.max() + 1 for name, numbers in coarser}
+        shared = [name for name in sizes if name in self._acts.groups]
+        like = [name for name in shared if self._are_single(groups_of(self._acts, name)[0])]
+        if like:
+            return max(like, key=sizes.__getitem__)
+        if enough := [name for name, size in sizes.items() if size >= FEWEST]:
+            return min(enough, key=sizes.__getitem__)
+        if unknown := sizes.keys() - shared:
+            warnings.warn(
+                f"The healthy band is made of single items. If the groups that you compare are "
+                f"like the reference's {listing(sorted(unknown))}, name that as `stand_ins`.",
+                NcdWarning,
+                stacklevel=4,
+            )
+        return "item"
+
+    def _are_single(self, units: np.ndarray) -> bool:
+        return all(len(np.unique(units[group.samples])) <= 1 for group in self._groups)
 
     def _one_unit_each(
         self, units: np.ndarray, left_out: np.ndarray, random: np.random.Generator

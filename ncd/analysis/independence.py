@@ -1,5 +1,6 @@
 """Groups of samples, and the independent unit that tests, controls and bands move whole."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from ncd.store.activations import Activations
 
 # More samples than this would not change a test, and would fill the budget with bookkeeping.
 _MOST_SAMPLES = 2**20
+_NEARLY_FIXED, _MANY_GROUPS = 0.8, 8
 
 
 class Units(NamedTuple):
@@ -43,11 +45,26 @@ class Units(NamedTuple):
         found = cls.of(acts, "item")
         table = np.where(usable[:, None], traits.cells, np.nan)
         name, count, labels = "item", len(found.values), acts.codes[found.samples]
-        for group in acts.groups:
-            numbers, values = pd.factorize(acts.column(group)[found.samples])
-            if 1 < len(values) < count and Cells.of(labels, numbers).fix_a_concept(table):
-                name, count = group, len(values)
+        for group, numbers in coarser_groups(acts, found):
+            explained, size = Cells.of(labels, numbers).explained(table), numbers.max() + 1
+            # A few exceptions, or wrong labels, do not make a speaker's samples independent.
+            if size < count and explained >= (_NEARLY_FIXED if size >= _MANY_GROUPS else 1):
+                name, count = group, size
         return found if name == "item" else cls.of(acts, name)
+
+
+def coarser_groups(acts: Activations, items: Units) -> Iterator[tuple[str, np.ndarray]]:
+    """The groups that have fewer values than there are items, with each sample's as a number.
+
+    A group that follows from the class, such as its name, tells nothing more and is left out.
+    """
+    labels = acts.codes[items.samples]
+    for group in acts.groups:
+        numbers, values = pd.factorize(acts.column(group)[items.samples])
+        of_class = np.zeros(len(acts.classes), int)
+        of_class[labels] = numbers
+        if len(values) < len(items.values) and (of_class[labels] != numbers).any():
+            yield group, numbers
 
 
 def check_unit(acts: Activations, name: str) -> None:

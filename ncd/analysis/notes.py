@@ -15,6 +15,7 @@ from ncd.method.scoring import Traits
 from ncd.method.significance import LEVEL
 
 _MOST_OF_A_KIND = 12
+_FEW_PER_CLASS = 20
 
 
 def left_out(profile: xr.Dataset, traits: Traits, concepts: Concepts) -> Iterator[str]:
@@ -58,7 +59,7 @@ def choices(profile: xr.Dataset, settings: dict[str, Any], extreme: pd.DataFrame
     if "by" in automatic and settings["by"] != "item":
         yield (
             f"The independent unit is {settings['by']!r} ({settings['units']:,} of them), because "
-            "each lies wholly on one side of a concept. Pass `by` to name another."
+            "each keeps to one side of a concept. Pass `by` to name another."
         )
     flagged = int(profile["outlier_scaled"].sum())
     if flagged and settings["uses_scale"] and settings["scale"] == "max":
@@ -68,7 +69,9 @@ def choices(profile: xr.Dataset, settings: dict[str, Any], extreme: pd.DataFrame
         )
 
 
-def on_the_test(evidence: xr.Dataset, settings: dict[str, Any]) -> Iterator[str]:
+def on_the_test(
+    profile: xr.Dataset, traits: Traits, evidence: xr.Dataset, settings: dict[str, Any]
+) -> Iterator[str]:
     """What the test against chance was run on, and where it cannot tell."""
     if not settings["permutations"]:
         return
@@ -95,8 +98,35 @@ def on_the_test(evidence: xr.Dataset, settings: dict[str, Any]) -> Iterator[str]
             f"The data are too small for significance in family {family!r}: {least:.0%} of the "
             f"random concepts are the real ones again, so p cannot fall below {least:.2g}."
         )
+    if "tested" in evidence:
+        yield from _limits_of_power(profile, traits, evidence, settings)
     if settings["fdr"]:
         yield from _missed_rates(evidence, settings["fdr"])
+
+
+def _limits_of_power(
+    profile: xr.Dataset, traits: Traits, evidence: xr.Dataset, settings: dict[str, Any]
+) -> Iterator[str]:
+    floors = evidence["concept_smallest_p"].to_series()
+    reachable = (evidence["smallest_p"] <= LEVEL).to_series()[traits.families.of_concepts]
+    if len(stuck := floors.index[(floors > LEVEL) & reachable.to_numpy()]):
+        yield (
+            f"Concepts with too few classes on a side to be significant alone: {listing(stuck)}. "
+            "In a family of their own, they would be tested against sampling noise."
+        )
+    counts, usable, cut = profile["counts"].values, usable_classes(profile), []
+    facts = (evidence[name].values for name in ("test_samples", "test_classes"))
+    for (family, run), used, classes in zip(traits.families.runs.items(), *facts, strict=True):
+        total = counts[traits.in_play(usable, run)[0]].sum()
+        # With a rate, the threshold can come down to the noise of any subset.
+        if 0 < 4 * used < total and (used < _FEW_PER_CLASS * classes or settings["fdr"]):
+            cut.append(f"{used:,} of {total:,} in {family!r}")
+    if cut:
+        yield (
+            f"The test used few of the samples ({'; '.join(cut[:4])}), so it can miss weak "
+            "detectors and overstate chance. A higher `min_count` leaves out the rare classes that "
+            "limit it. Where labels are dealt to units, fewer `permutations` get more samples each."
+        )
 
 
 def _named(families: pd.Index) -> str:

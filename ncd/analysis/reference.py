@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ncd.analysis.belonging import Allow, allowed, model_faults, relabelled_like
+from ncd.analysis.belonging import Allow, allowed, matching_rows, model_faults, relabelled_like
 from ncd.analysis.dissection import Dissection, require_dissection
 from ncd.analysis.steps import usable_classes
 from ncd.analysis.subsets import Piece, Subset, Subsets
@@ -31,6 +31,7 @@ class Reference:
     Attributes:
         acts: The activations, with the dissection's merges of classes.
         usable: The classes that the dissection used.
+        faults: How they differ from the dissected ones, which was allowed.
         record: What a result notes of where it came from.
     """
 
@@ -45,7 +46,8 @@ class Reference:
         own_scale: bool = False,
     ) -> None:
         require_dissection(found)
-        differences = allowed(model_faults(found.provenance, found.layers, acts), allow)
+        self.faults = model_faults(found.provenance, found.layers, acts)
+        differences = allowed(self.faults, allow)
         self.record: dict[Any, Any] = {"dissection": found.fingerprint, "allowed": differences}
         self.found, self.acts = found, relabelled_like(found.provenance, acts)
         self.scoring, self.rule, self.detectors = found._scoring, found._rule, found._detected
@@ -90,7 +92,12 @@ class Reference:
                 abs((own - low[unit]) / span_of(low[unit], high[unit]) - medians[unit]) > 1e-3
             ).any():
                 return False
-        return True
+        # Medians that repeat, as those of sparse units and of counts do, prove nothing.
+        known, telling = self.found._fingerprints, medians[unit][self.usable]
+        if known is None or len(np.unique(telling)) == len(telling) > 2:
+            return True
+        matches = matching_rows(known, self.acts)
+        return bool(matches.sum() >= len(matches) * (1 + known.attrs["twins"]) / 2)
 
     def ordinary(self, groups: np.ndarray) -> np.ndarray:
         """Which samples are not extreme within their group, where that would change a score."""

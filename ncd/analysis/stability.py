@@ -6,7 +6,7 @@ from concurrent.futures import Executor
 import numpy as np
 import pandas as pd
 
-from ncd.analysis.belonging import Allow, allowed, model_faults, overlap_faults
+from ncd.analysis.belonging import Allow, allowed, overlap_faults
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.independence import groups_of
 from ncd.analysis.reference import Reference
@@ -88,12 +88,10 @@ def confirm(
         is confirmed, where the held-out samples lack a whole side of the concept.
     """
     reference = Reference(dissection, held_out, executor, allow=allow)
-    acts, made, known = reference.acts, dissection.provenance, dissection._fingerprints
-    faults = model_faults(made, dissection.layers, acts)
+    acts, known, faults = reference.acts, dissection._fingerprints, dict(reference.faults)
     if known is not None:
-        last = list(dissection.layers)[-1]
-        faults |= overlap_faults(known, made, last, dissection.settings["by"], acts)
-    if "overlap" not in faults and reference.is_dissected():
+        faults |= overlap_faults(known, dissection.provenance, dissection.settings["by"], acts)
+    elif reference.is_dissected():
         faults["overlap"] = "These are the very samples that were dissected, which confirm nothing."
     record = reference.record | {"allowed": allowed(faults, allow)}
 

@@ -14,6 +14,7 @@ from ncd.method.detectors import DetectorSet, Families, Rule
 from ncd.method.overlap import dice_of
 from ncd.method.scoring import Scoring, Traits
 from ncd.reduce.block import CLASS_DIMS
+from ncd.reduce.profile import dims_of
 
 
 def score(profile: xr.Dataset, concepts: Any, method: Any = "median_contrast") -> xr.DataArray:
@@ -42,7 +43,7 @@ def score(profile: xr.Dataset, concepts: Any, method: Any = "median_contrast") -
         profile = profile.sel(other_label=profile["label"].values)
     profile = profile.transpose("neuron", *CLASS_DIMS, ..., missing_dims="ignore")
     traits = Traits.of(as_concepts(concepts), profile["label"].values)
-    scoring = Scoring(method, traits, {name: each.dims for name, each in profile.items()})
+    scoring = Scoring(method, traits, dims_of(profile))
     statistics = {str(name): each.values for name, each in profile.items()}
     values = scoring.scores(statistics, usable_classes(profile))
     return score_array(values, profile, traits.families, Spec.of("scores", method))

@@ -113,7 +113,7 @@ def _held(plugin: Any) -> dict[str, Any]:
     if dataclasses.is_dataclass(plugin):
         values = {field: getattr(plugin, field.name) for field in dataclasses.fields(plugin)}
         return {f.name: v for f, v in values.items() if not (_is_plain(v) and v == f.default)}
-    return {k: v for k, v in getattr(plugin, "__dict__", {}).items() if not k.startswith("_")}
+    return dict(getattr(plugin, "__dict__", {}))
 
 
 def _is_plain(value: Any) -> bool:

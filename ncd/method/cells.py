@@ -12,6 +12,7 @@ class Cells:
     Attributes:
         samples: The samples, cell after cell, each cell's in their own order.
         starts: Where each cell begins in `samples`.
+        shuffled: Whether each cell's runs are in a random order already.
     """
 
     samples: np.ndarray
@@ -19,16 +20,27 @@ class Cells:
     sizes: np.ndarray
     labels: np.ndarray
     units: np.ndarray
+    shuffled: bool = False
 
     @classmethod
-    def of(cls, labels: np.ndarray, units: np.ndarray) -> "Cells":
-        """Group samples, given each one's class and unit as numbers from 0."""
-        keys = units.astype(np.int64) * (int(labels.max()) + 1) + labels
-        samples = np.argsort(keys, kind="stable")
-        starts = np.flatnonzero(np.diff(keys[samples], prepend=-1))
-        firsts = samples[starts]
+    def of(cls, labels: np.ndarray, units: np.ndarray, names: np.ndarray | None = None) -> "Cells":
+        """Group samples by their class and unit, both numbered from 0. `names` number them."""
+        order = np.argsort(units.astype(np.int64) * (int(labels.max()) + 1) + labels, kind="stable")
+        return cls._cut(order if names is None else names[order], labels[order], units[order])
+
+    @classmethod
+    def of_runs(cls, labels: np.ndarray, units: np.ndarray) -> "Cells":
+        """Make a cell of each run of one class among a unit's samples."""
+        order = np.argsort(units, kind="stable")
+        return cls._cut(order, labels[order], units[order])
+
+    @classmethod
+    def _cut(cls, samples: np.ndarray, labels: np.ndarray, units: np.ndarray) -> "Cells":
+        starts = np.flatnonzero(
+            np.r_[True, (labels[1:] != labels[:-1]) | (units[1:] != units[:-1])]
+        )
         return cls(
-            samples, starts, np.diff(starts, append=len(keys)), labels[firsts], units[firsts]
+            samples, starts, np.diff(starts, append=len(samples)), labels[starts], units[starts]
         )
 
     @property
@@ -36,16 +48,29 @@ class Cells:
         """The first cell of each unit."""
         return np.flatnonzero(np.diff(self.units, prepend=-1))
 
-    def fix_a_concept(self, table: np.ndarray) -> bool:
-        """Whether, for some concept of a `class × concept` table, no unit has both sides."""
-        starts = self.unit_starts
+    def common_size(self) -> int:
+        """The size that half of the cells reach in every class."""
+        counts = np.bincount(self.labels)
+        ordered = self.sizes[np.lexsort((self.sizes, self.labels))]
+        return int(ordered[np.cumsum(counts) - counts + (counts - 1) // 2].min())
+
+    def explained(self, table: np.ndarray) -> float:
+        """The largest share of a concept's variance that the units explain, beyond chance."""
+        best = 0.0
         for column in table.T:
             present, absent = (
-                np.logical_or.reduceat((column == side)[self.labels], starts) for side in (1, 0)
+                np.add.reduceat(self.sizes * (column == side)[self.labels], self.unit_starts)
+                for side in (1, 0)
             )
-            if present.any() and absent.any() and not (present & absent).any():
-                return True
-        return False
+            sizes = present + absent
+            if (
+                present.any()
+                and absent.any()
+                and (freedom := sizes.sum() - np.count_nonzero(sizes))
+            ):
+                within = (present * absent / np.maximum(sizes, 1)).sum() / freedom
+                best = max(best, 1 - within * sizes.sum() ** 2 / present.sum() / absent.sum())
+        return best
 
     def by_class(self, priority: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The cells by class and then by their unit's `priority`, and each one's rank in class."""
@@ -69,7 +94,9 @@ class Cells:
         Neighbours are alike, so a cell cut down at random would be less noisy than a short one.
         """
         kept = lengths if most is None else np.minimum(lengths, most)
-        starts = self.starts[cells] + random.integers(self.sizes[cells] - lengths + 1)
+        starts = self.starts[cells]
+        if not self.shuffled:
+            starts = starts + random.integers(self.sizes[cells] - lengths + 1)
         steps = ranks_within(kept) * lengths.repeat(kept) // kept.repeat(kept)
         return self.samples[starts.repeat(kept) + steps]
 

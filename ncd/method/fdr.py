@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ncd.method.curves import count_above
-from ncd.method.significance import p_values
 
 # A wider layer's threshold is chosen among this many of its scores, and a fixed grid.
 _CANDIDATES = 4096
@@ -22,50 +21,56 @@ class Calibration(NamedTuple):
 
 
 class Calibrator:
-    """Counts what the draws get at each candidate threshold, given the `real` top scores.
+    """Gathers the draws' top scores in one layer and family, given the `real` ones.
 
-    Labels that are dealt to samples mix the two sides of a true detector. Its noise then grows
-    with its strength, and would hide it and others. So with `per_sample`, the neurons that beat
-    their own draws are represented by those that do not.
+    A random concept that resembles the real one takes a share of a true detector's score. Strong
+    detectors would so raise chance, and hide weaker ones. The neurons that beat their own draws
+    are therefore represented by those that do not.
+
+    Attributes:
+        result: The choice, once all draws of all neurons have been added.
     """
 
-    def __init__(self, real: np.ndarray, draws: int, per_sample: bool) -> None:
-        # Just below a real score, chance gets the least for the same detectors.
-        tops = np.unique(real[real > _JUST_BELOW]) - _JUST_BELOW
-        if len(tops) > _CANDIDATES:
-            tops = tops[np.unique(len(tops) - np.geomspace(1, len(tops), _CANDIDATES).astype(int))]
-        self._thresholds = np.union1d(tops, _GRID[real.max() > _GRID])
-        self._real, self._draws = real, draws
-        self._drawn, self._tested = np.zeros((2, len(self._thresholds)), int)
-        self._kept = np.empty((draws, len(real)), np.float32) if per_sample else None
+    result: Calibration
+
+    def __init__(self, real: np.ndarray, draws: int, fdr: float) -> None:
+        self._real, self._fdr, self._shape = real, fdr, (draws, len(real))
+        self._missing = draws * len(real)
+        self._tested = np.empty(len(real))
+        self._drawn: np.ndarray | None = None
 
     def add(self, sizes: np.ndarray, draws: slice, neurons: slice) -> None:
-        """Count the top scores of some draws and some of the layer's neurons."""
+        """Take the top scores of some draws and some of the layer's neurons."""
+        if self._drawn is None:
+            self._drawn = np.empty(self._shape, np.float32)
+        self._drawn[draws, neurons] = sizes
         if draws.start == 0:
-            self._tested += count_above(sizes[0], self._thresholds)
-        if self._kept is None:
-            self._drawn += count_above(sizes, self._thresholds)
-        else:
-            self._kept[draws, neurons] = sizes
+            self._tested[neurons] = sizes[0]
+        self._missing -= sizes.size
+        if not self._missing:
+            self.result, self._drawn = self._calibrate(self._drawn), None
 
-    def calibrate(self, fdr: float) -> Calibration:
-        """The choice, once all draws are in. What the tested samples lack counts as false."""
-        if not len(self._thresholds):
+    def _calibrate(self, drawn: np.ndarray) -> Calibration:
+        thresholds = _candidates(self._real)
+        if not len(thresholds):
             return Calibration(np.inf, np.nan, np.nan)
-        whole = count_above(self._real, self._thresholds)
-        rates = (self._chance(fdr) + np.maximum(whole - self._tested, 0)) / whole
+        whole, tested = (count_above(each, thresholds) for each in (self._real, self._tested))
+        quiet = (drawn >= drawn[0] * (1 - 1e-6)).mean(axis=0) > self._fdr
+        if quiet.any():
+            pieces = np.array_split(drawn[1:], 1 + drawn.size // 2**20)
+            others = sum(count_above(each[:, quiet], thresholds) for each in pieces) / quiet.mean()
+        else:  # nothing says how far below the weakest neuron a threshold could go
+            others = np.where(thresholds < self._real.min() - 2 * _JUST_BELOW, np.inf, 0)
+        # What the tested samples do not show counts as false.
+        rates = ((tested + others) / len(drawn) + np.maximum(whole - tested, 0)) / whole
         best = int(rates.argmin())
-        lowest = self._thresholds[np.argmax(rates <= fdr)] if rates[best] <= fdr else np.inf
-        return Calibration(lowest, rates[best], self._thresholds[best])
+        lowest = thresholds[np.argmax(rates <= self._fdr)] if rates[best] <= self._fdr else np.inf
+        return Calibration(lowest, rates[best], thresholds[best])
 
-    def _chance(self, fdr: float) -> np.ndarray:
-        """The mean count over the draws, the real one included."""
-        if self._kept is None:
-            return self._drawn / self._draws
-        quiet = p_values(self._kept) > fdr
-        if not quiet.any():
-            # Every neuron stands out, so nothing says how far below them a threshold could go.
-            below = self._thresholds < self._real.min() - 2 * _JUST_BELOW
-            return np.where(below, np.inf, self._tested / self._draws)
-        drawn = count_above(self._kept[1:, quiet], self._thresholds) / quiet.mean()
-        return (self._tested + drawn) / self._draws
+
+def _candidates(real: np.ndarray) -> np.ndarray:
+    """Just below a real score, chance gets the least for the same detectors."""
+    tops = np.unique(real[real > _JUST_BELOW]) - _JUST_BELOW
+    if len(tops) > _CANDIDATES:
+        tops = tops[np.unique(len(tops) - np.geomspace(1, len(tops), _CANDIDATES).astype(int))]
+    return np.union1d(tops, _GRID[real.max() > _GRID])

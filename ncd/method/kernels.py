@@ -29,7 +29,7 @@ def top_concepts(scores: np.ndarray, top: np.ndarray, best: np.ndarray) -> None:
 
 
 @kernel
-def sum_excess(
+def tally_tops(
     top: np.ndarray,
     best: np.ndarray,
     threshold: float,
@@ -37,13 +37,26 @@ def sum_excess(
     counts: np.ndarray,
     squares: np.ndarray,
 ) -> None:
-    """Per draw and concept, add the neurons past `threshold` and the squares past `level`."""
+    """Add the neurons past `threshold` by concept, and the squares past `level`, per draw."""
     for draw in range(best.shape[0]):
         for neuron in range(best.shape[1]):
             size = best[draw, neuron]
             if size > threshold or size > level:
                 counts[draw, top[draw, neuron]] += size > threshold
-                squares[draw, top[draw, neuron]] += max(size - level, 0) ** 2
+                squares[draw] += max(size - level, 0) ** 2
+
+
+@kernel
+def sum_squares(scores: np.ndarray, rivals: np.ndarray, level: float, out: np.ndarray) -> None:
+    """Per draw and concept, add the squares past `level` of the scores that beat their rival."""
+    for draw in range(scores.shape[0]):
+        for concept in range(scores.shape[1]):
+            row, limits, total = scores[draw, concept], rivals[concept], 0.0
+            for neuron in range(row.size):
+                size = abs(row[neuron]) - TIE
+                if size > max(limits[neuron], level):
+                    total += (size - level) ** 2
+            out[draw, concept] += total
 
 
 @kernel

@@ -3,66 +3,19 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from ncd.core import budget
-from ncd.method.cells import Cells
+from ncd.method.design import LARGE_CLASS, Design
 from ncd.method.significance import LEVEL
 
-# A class with this many units is large enough for its noise to hardly matter.
-_LARGE_CLASS = 100
-_NEARLY_EQUAL = 1.1
-_ENOUGH_TABLES = 1000
+_FEWEST_TABLES, _ENOUGH_TABLES = 30, 1000
+_MOST_LEAN = 1.4
 # Dealing labels reduces the data again for each draw, so the draws share this many samples.
 _DEALT_SAMPLES = 2**21
 _FEWEST_DEALT = 2048
 _FEWEST_DEALT_PER_CLASS = 8
-
-
-@dataclass(frozen=True)
-class Design:
-    """What a null is told about one family of concepts. It never sees the activations.
-
-    Attributes:
-        table: `class × concept`: 1 for present, 0 for absent, NaN for not applicable.
-        classes: The names of those classes.
-        labels: Each sample's class, as a row of `table`.
-        units: Each sample's independent unit, as a number.
-        unit: What those units are, such as `"speaker"`.
-        seed: The seed of the dissection.
-    """
-
-    table: np.ndarray
-    classes: tuple[str, ...]
-    labels: np.ndarray
-    units: np.ndarray
-    unit: str
-    seed: int = 0
-
-    @cached_property
-    def _cells(self) -> Cells:
-        return Cells.of(self.labels, self.units)
-
-    def equal_classes(self, classes: np.ndarray | None = None) -> np.ndarray:
-        """Random samples in which some classes (by default, all) are equally large.
-
-        Each has as many units, with as many samples in them. A null that exchanges classes needs
-        that, as a small class is noisier than a large one.
-        """
-        cells, random = self._cells, np.random.default_rng(self.seed)
-        classes = np.arange(len(self.table)) if classes is None else classes
-        units, samples = np.bincount(cells.labels)[classes], np.bincount(self.labels)[classes]
-        alike = all(each.max() <= _NEARLY_EQUAL * each.min() for each in (units, samples))
-        if alike and units.min() >= _LARGE_CLASS:
-            return np.flatnonzero(np.isin(self.labels, classes))
-        order, ranks = cells.by_class(cells.shared_first(random))
-        chosen = order[np.isin(cells.labels[order], classes) & (ranks < units.min())]
-        chosen = chosen.reshape(len(classes), -1)
-        chosen = np.take_along_axis(chosen, np.argsort(cells.sizes[chosen], 1, "stable"), axis=1)
-        lengths = np.tile(cells.sizes[chosen].min(axis=0), len(classes))
-        return np.sort(cells.stretches(chosen.ravel(), lengths, random))
 
 
 @dataclass(frozen=True)
@@ -84,15 +37,16 @@ class Draws:
     per_sample: bool = False
     exact: bool = False
 
-    def smallest_p(self, table: np.ndarray) -> float:
-        """The share of draws that split the data just as the real concepts do."""
-        draws, takers = self.rows.shape
-        weights = np.random.default_rng(0).integers(2**30, size=takers).astype(float)
-        cells = (self.rows + len(table) * np.arange(draws)[:, None]).ravel()
-        sums = np.bincount(cells, np.tile(weights, draws), draws * len(table)).reshape(draws, -1)
+    def smallest_p(self, table: np.ndarray) -> tuple[float, np.ndarray]:
+        """The share of draws that split the data as the real ones do: all concepts, and each."""
+        weights = np.random.default_rng(0).integers(2**30, size=self.rows.shape[1]).astype(float)
+        sums = np.array([np.bincount(rows, weights, len(table)) for rows in self.rows])
         # A split and its complement give sums of opposite sign, and the same detectors.
-        splits = np.sort(np.abs(sums @ np.nan_to_num(2 * table - 1)), axis=1)
-        return float((splits == splits[0]).all(axis=1).mean())
+        splits = np.abs(sums @ signs(table))
+        together = np.sort(splits, axis=1)
+        return float((together == together[0]).all(axis=1).mean()), (splits == splits[0]).mean(
+            axis=0
+        )
 
 
 Null = Callable[[Design, int, np.random.Generator], Draws]
@@ -119,23 +73,24 @@ def permute_units(design: Design, draws: int, random: np.random.Generator) -> Dr
     A unit's samples of one class stay together. Units that have as many classes exchange them,
     in a random order. Rare classes stay rare.
     """
-    cells = design._cells
+    cells = design.cells
     quota = max(_DEALT_SAMPLES // (draws + 1), _FEWEST_DEALT) // len(design.table)
     quota = max(quota, _FEWEST_DEALT_PER_CLASS)
     order, ranks = cells.by_class(cells.shared_first(random))
-    per_class = np.split(cells.sizes[order], np.flatnonzero(ranks == 0)[1:])
-    # Short cells are noisier, so all are cut to a length that most cells of every class reach.
-    length = min(int(np.quantile(sizes, 0.25, method="lower")) for sizes in per_class)
     chosen = np.sort(order[ranks < quota])
-    lengths = np.minimum(cells.sizes[chosen], length)
-    most = max(quota // max(map(len, per_class)), 1)
+    _, firsts, unit, classes = np.unique(cells.units[chosen], True, True, True)
+    # Short cells are noisier, so no class may have mostly shorter ones than another. The cells of
+    # one unit must be equal, or its offset would count for more on one side.
+    lengths = np.minimum(
+        np.minimum.reduceat(cells.sizes[chosen], firsts)[unit], cells.common_size()
+    )
+    most = max(quota // (ranks.max() + 1), 1)
     samples = cells.stretches(chosen, lengths, random, most)
     budget.require(24 * draws * len(samples), f"Dealing labels {draws:,} times", "use fewer draws")
 
     rows = np.tile(cells.labels[chosen].astype(np.int16), (draws + 1, 1))
-    classes_of_unit = np.bincount(cells.units[chosen])[cells.units[chosen]]
-    for count in np.unique(classes_of_unit):
-        own = np.flatnonzero(classes_of_unit == count)
+    for count in np.unique(classes):
+        own = np.flatnonzero(classes[unit] == count)
         labels = rows[0, own].reshape(-1, count)
         givers = random.permuted(np.tile(np.arange(len(labels)), (draws, 1)), axis=1)
         dealt = labels[givers] if count == 1 else random.permuted(labels[givers], axis=2)
@@ -143,36 +98,45 @@ def permute_units(design: Design, draws: int, random: np.random.Generator) -> Dr
     return Draws(design.unit, samples, rows.repeat(np.minimum(lengths, most), 1), per_sample=True)
 
 
-def default_null(design: Design, draws: int, random: np.random.Generator) -> Draws:
-    """Permute the classes, unless that could not reach p ≤ 0.05, or would split up units."""
-    cells = design._cells
-    if len(cells.unit_starts) == len(cells.units) or not cells.fix_a_concept(design.table):
-        found = permute_classes(design, draws, random)
-        # The choice must not hang on the luck of a few draws.
-        ample = found.exact or len(found.rows) >= _ENOUGH_TABLES
-        tried = found if ample else permute_classes(design, _ENOUGH_TABLES - 1, random)
-        if tried.smallest_p(design.table) <= LEVEL:
-            return found
+def default_null(
+    design: Design, draws: int, random: np.random.Generator, families: int = 1
+) -> Draws:
+    """Permute the classes, unless that could not reach p ≤ 0.05 among so many families, or too
+    few units have taken sides."""
+    found = permute_classes(design, draws, random)
+    # The choice must not hang on the luck of a few draws.
+    ample = found.exact or len(found.rows) >= _ENOUGH_TABLES
+    tried = found if ample else permute_classes(design, _ENOUGH_TABLES - 1, random)
+    repeats = tried.smallest_p(design.table)[0] - (0 if tried.exact else 1 / len(tried.rows))
+    if repeats * families <= LEVEL and design.lean(found.samples) < _MOST_LEAN:
+        return found
     return permute_units(design, draws, random)
+
+
+def signs(table: np.ndarray) -> np.ndarray:
+    """A table as 1 for present, -1 for absent and 0 for not applicable."""
+    return np.nan_to_num(2 * table - 1)
 
 
 def _tested_classes(design: Design) -> np.ndarray:
     """All classes, less a few rare ones that would make the others be cut down far more."""
-    sizes = np.bincount(design._cells.labels)
+    sizes = np.bincount(design.cells.labels)
     order = np.argsort(sizes, kind="stable")
     sides = np.hstack([design.table == 1, design.table == 0])[order]
     within_a_third = (3 * np.cumsum(sides, axis=0) <= sides.sum(axis=0)).all(axis=1)
     most = min(int(within_a_third.sum()), len(order) // 4)
     _, kinds = _kinds(design.table[order])
-    while most and _log_arrangements(kinds[most:]) < math.log(_ENOUGH_TABLES):
+    fewest = np.clip(
+        _log_arrangements(kinds) - math.log(5), *np.log([_FEWEST_TABLES, _ENOUGH_TABLES])
+    )
+    while most and _log_arrangements(kinds[most:]) < fewest:
         most -= 1
-    return np.flatnonzero(sizes >= min(_LARGE_CLASS, sizes[order[most]] / 2))
+    return np.flatnonzero(sizes >= min(LARGE_CLASS, sizes[order[most]] / 2))
 
 
 def _kinds(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """One row of each kind, and each row's kind."""
-    signs = np.nan_to_num(2 * table - 1)
-    _, examples, kinds = np.unique(signs, axis=0, return_index=True, return_inverse=True)
+    _, examples, kinds = np.unique(signs(table), axis=0, return_index=True, return_inverse=True)
     return examples, kinds.ravel()
 
 

@@ -92,10 +92,12 @@ class Screen:
         return np.unique(np.concatenate(found)).tolist() if found else []
 
     def _too_loud(self, sums: np.ndarray) -> np.ndarray:
-        """Rows that are loud for their cell. A quiet cell's loudness varies widely, so the rows
+        """Rows that are loud beside their cell's lower quartile, which a long clip cannot set.
+
+        A quiet cell's loudness varies widely, so the rows
         are judged once more with no cell counted as quieter than the average."""
         cells = [
-            (slice(start, stop), np.median(sums[start:stop]))
+            (slice(start, stop), np.quantile(sums[start:stop], 0.25, method="lower"))
             for start, stop in pairwise(np.append(0, np.cumsum(self.arrangement.counts)))
             if stop > start
         ]

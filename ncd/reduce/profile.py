@@ -102,6 +102,11 @@ def _reduced(
     return xr.Dataset(variables, coordinates)
 
 
+def dims_of(profile: xr.Dataset) -> dict[Any, Any]:
+    """The dimensions of each of a profile's statistics."""
+    return {name: each.dims for name, each in profile.variables.items()}
+
+
 def layer_runs(profile: xr.Dataset) -> dict[str, slice]:
     """For each layer, its run of a profile's neurons."""
     starts = np.flatnonzero(profile["unit"].values == 0).tolist()

@@ -11,12 +11,12 @@ from ncd.analysis.subsets import stored_statistics
 from ncd.concepts import Concepts
 from ncd.core import plugins
 from ncd.core.errors import NcdError
-from ncd.method.nulls import Design
+from ncd.method.design import Design
 from ncd.method.scores import resolve_score
 from ncd.method.scoring import Scoring, Traits
 from ncd.reduce.block import CLASS_DIMS, Block
 from ncd.reduce.job import Job
-from ncd.reduce.profile import profile
+from ncd.reduce.profile import dims_of, profile
 from ncd.testing.simulation import simulate
 
 
@@ -84,7 +84,7 @@ def check_score(method: Any) -> None:
     simulated = simulate(units=16, planted=6)
     statistics = profile(simulated.acts, reducers=call.reducers)
     traits = Traits.of(simulated.concepts, simulated.acts.classes)
-    scoring = Scoring(call, traits, {name: each.dims for name, each in statistics.items()})
+    scoring = Scoring(call, traits, dims_of(statistics))
     present, absent = traits.cells, 1 - traits.cells
 
     def run(how: Any, neurons: slice, order: np.ndarray, *sides: np.ndarray) -> np.ndarray:

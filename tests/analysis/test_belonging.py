@@ -119,3 +119,30 @@ def test_new_recordings_get_the_dissections_relabel_once(acts, merge):
     assert ncd.compare(found, fresh, reference=acts, draws=39).identical(by_hand)
     assert (by_hand["counts"][0] == found.profile["counts"]).all()
     assert ncd.confirm(found, fresh).equals(ncd.confirm(found, fresh.relabel(merge)))
+
+
+def test_a_chain_of_merges_that_is_half_done_is_finished(acts):
+    half = dict.fromkeys(range(3), "E") | dict.fromkeys(range(3, 6), "O")
+    merged = acts.relabel(half).relabel({"E": "V", "O": "V"})
+    found = ncd.dissect(merged, ncd.Concepts.from_sets({"c": ["V"]}, merged.classes))
+    fresh = ncd.record(network(), batches(1), "1")
+    assert ncd.confirm(found, fresh.relabel(half)).equals(ncd.confirm(found, fresh))
+
+
+def test_sparse_and_dead_units_do_not_blur_which_data_were_dissected():
+    labels = np.arange(2400) % 12
+
+    def counts(seed):
+        values = np.random.default_rng(seed).poisson(0.1 + 3 * (labels < 6)[:, None], (2400, 60))
+        return values * (np.arange(60) >= 32)
+
+    def wrapped(values):
+        return ncd.from_arrays({"x": values}, labels[: len(values)])
+
+    found = ncd.dissect(wrapped(counts(0)), HALF, method="pearson", permutations=0)
+    assert ncd.confirm(found, wrapped(counts(1)))["confirmed"].all()
+    assert ncd.stability(found, wrapped(counts(0)), resamples=2)["stability"].min() == 1
+    with pytest.raises(ncd.NcdError, match="that were dissected"):
+        ncd.stability(found, wrapped(counts(1)))
+    with pytest.raises(ncd.NcdError, match="overlap"):
+        ncd.confirm(found, wrapped(counts(0)[:1200]))

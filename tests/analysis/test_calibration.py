@@ -39,6 +39,27 @@ def test_short_items_in_one_class_are_no_finding():
     assert np.mean(np.array(p_values) <= 0.05) <= 0.2
 
 
+@pytest.mark.parametrize("null", [None, "units"])
+@pytest.mark.parametrize("kind", ["items lean to a side", "one side has long tokens"])
+def test_noise_that_goes_with_a_side_is_no_finding(kind, null):
+    table, items = ncd.Concepts.from_sets({"c": range(6)}, range(12)), np.arange(24).repeat(144)
+    p_values = []
+    for seed in range(20):
+        random = np.random.default_rng(seed)
+        if kind == "items lean to a side":
+            sides = (items % 2) ^ (random.random(len(items)) < 0.1)
+            labels, source = 6 * sides + random.integers(6, size=len(items)), items
+        else:
+            tokens = np.tile(np.r_[:6, np.tile(np.arange(6, 12), 6)], 24)
+            source = np.arange(len(tokens)).repeat(np.where(tokens < 6, 12, 2))
+            labels = tokens[source]
+        values = random.normal(size=(source.max() + 1, 300))[source]
+        acts = ncd.from_arrays({"x": values}, labels, items=items)
+        found = ncd.dissect(acts, table, null=null, threshold=0.05, permutations=39)
+        p_values.append(found.summary()["p_value"].item())
+    assert np.mean(np.array(p_values) <= 0.05) <= 0.2
+
+
 @pytest.mark.parametrize("name", ["long tail", "two classes, 16 speakers", "sparse"])
 @pytest.mark.parametrize("strength", [4, 30])
 def test_planted_detectors_are_found_however_strong(name, strength):

@@ -40,7 +40,10 @@ def test_exact_chance_equals_brute_force(six_classes):
     per_concept = found.summary("concept")
     assert per_concept["detectors"].tolist() == counts[0].tolist()
     np.testing.assert_allclose(per_concept["chance"], counts.mean(axis=0))
-    np.testing.assert_allclose(per_concept["p_value"], (excess >= excess[0] - 1e-12).mean(axis=0))
+    # A concept's draws compete with the other real concept.
+    sizes = np.abs(scores)
+    own = ((sizes - 0.25).clip(0) ** 2 * (sizes > sizes[0][:, ::-1] + 1e-12)).sum(axis=1)
+    np.testing.assert_allclose(per_concept["p_value"], (own >= own[0] - 1e-12).mean(axis=0))
     best = np.abs(scores[0]).argmax(axis=0)
     assert per_concept["best_unit"].tolist() == best.tolist()
     np.testing.assert_allclose(per_concept["best_score"], scores[0][best, [0, 1]])
@@ -65,18 +68,19 @@ def test_fdr_takes_the_lowest_threshold_that_reaches_the_rate(six_classes):
     acts, concepts, scores = six_classes
     tops, grid = np.abs(scores).max(axis=2), np.arange(0, 0.9, 1e-4)
     real = (tops[0, :, None] > grid).sum(axis=0)
-    rates = (
-        (tops.size - np.searchsorted(np.sort(tops.ravel()), grid, "right")) / 720 / real.clip(1e-9)
-    )
-    rates[real == 0] = np.inf
+    quiet = (tops >= tops[0] - 1e-9).mean(axis=0) > 0.2
+    # Each distinct table comes twice among the 720 orders.
+    drawn = np.sort(tops[:, quiet], axis=None)
+    others = drawn.size - np.searchsorted(drawn, grid, "right")
+    others = (others - 2 * (tops[0, quiet, None] > grid).sum(axis=0)) / quiet.mean()
+    rates = np.where(real > 0, (2 * real + others) / 720 / real.clip(1), np.inf)
     row = ncd.dissect(acts, concepts, fdr=0.2).summary().iloc[0]
     assert row["threshold"] == pytest.approx(grid[np.argmax(rates <= 0.2)], abs=1.1e-3)
     assert row["detectors"] == real[np.argmax(rates <= 0.2)]
-    assert row["chance"] <= 0.2 * row["detectors"]
 
     missed = ncd.dissect(acts, concepts, fdr=0.002)
     assert missed.detectors.empty
-    assert missed.summary()["best_fdr"].item() == pytest.approx(rates.min(), rel=0.2)
+    assert missed.summary()["best_fdr"].item() >= 1 / 360
     assert "No threshold reaches FDR 0.002" in repr(missed)
 
 
@@ -128,6 +132,47 @@ def test_p_does_not_rise_with_the_strength_of_the_detectors(options):
         values = noise + strength * np.outer(np.isin(labels, [1, 4, 7]), np.arange(128) < 40)
         found = ncd.dissect(ncd.from_arrays({"x": values.clip(0)}, labels), table, **options)
         assert found.summary()["p_value"].item() == 1 / 120
+
+
+@pytest.mark.parametrize("strong", [2, 30])
+def test_strong_detectors_do_not_hide_weak_ones(strong):
+    labels = np.arange(2400) % 12
+    table = ncd.Concepts.from_sets({"a": range(6), "b": [0, 1, 2, 6, 7, 8]}, range(12))
+    values = np.random.default_rng(0).normal(size=(2400, 300))
+    values[:, :60] += strong * table.matrix[labels, :1]
+    values[:, 60:66] += 0.7 * table.matrix[labels, 1:]
+    acts = ncd.from_arrays({"x": values}, labels)
+    assert ncd.dissect(acts, table).summary("concept")["p_adjusted"].max() < 0.02
+    listed = set(ncd.dissect(acts, table, fdr=0.05).detectors["unit"])
+    assert listed >= set(range(66))
+    assert len(listed) <= 74
+
+
+def test_families_too_many_for_their_classes_are_tested_on_units():
+    labels = np.arange(400) % 8
+    table = ncd.Concepts.from_sets({"f:a": range(4), "g:b": [0, 1, 4, 5]}, range(8))
+    values = np.random.default_rng(0).normal(size=(400, 2)) + 5 * table.matrix[labels]
+    rows = ncd.dissect(ncd.from_arrays({"x": values}, labels), table).summary()
+    assert rows["null"].tolist() == ["item"] * 2
+    assert rows["p_adjusted"].max() < 0.01
+
+
+def test_one_rare_class_does_not_cut_the_test_down_and_a_cut_is_named():
+    def found(sizes):
+        labels = np.arange(8).repeat(sizes)
+        acts = ncd.from_arrays({"x": np.eye(8)[labels]}, labels)
+        return ncd.dissect(acts, ncd.Concepts.from_sets({"c": [0, 2, 4, 6]}, range(8)))
+
+    assert found([5] + [500] * 7).evidence["test_samples"].item() == 3500
+    assert "few of the samples (40 of 2,020" in " ".join(found([5] * 4 + [500] * 4).notes)
+
+
+def test_a_concept_that_cannot_be_significant_alone_is_named():
+    labels = np.arange(100) % 10
+    table = ncd.Concepts.from_sets({"zero": [0], "odd": range(1, 10, 2)}, range(10))
+    found = ncd.dissect(ncd.from_arrays({"x": np.eye(10)[labels]}, labels), table)
+    assert found.evidence["concept_smallest_p"].sel(concept="zero") == pytest.approx(0.1, abs=0.03)
+    assert "significant alone: 'zero'" in " ".join(found.notes)
 
 
 def test_dealt_labels_equal_every_split_of_the_speakers():

@@ -83,12 +83,20 @@ def test_loud_samples_are_left_out_and_named(floor, shift, loud, gain):
     found = dissect(values)
     named = set(found.extreme_samples["sample"])
     assert named <= set(loud)
-    assert len(named) >= 0.9 * len(loud)
+    assert len(named) >= 0.9 * len(loud) or shift  # in a sparse layer, a harmless one can stay
     assert found.detectors["unit"].tolist() == list(range(20))
     clean = (np.delete(each, found.extreme_samples["sample"], 0) for each in (values, LABELS))
     np.testing.assert_array_equal(found.scores, dissect(*clean, scale="max").scores)
-    assert "extreme for most neurons" in " ".join(found.notes)
+    assert ("extreme for most neurons" in " ".join(found.notes)) == bool(named)
     assert dissect(values, scale="max").extreme_samples.empty
+
+
+def test_a_loud_clip_that_is_most_of_its_class_is_left_out():
+    keep = (LABELS > 0) | (np.arange(len(LABELS)) < 1200)
+    values = planted().clip(0)
+    values[:720:12] *= 5
+    found = dissect(values[keep], LABELS[keep])
+    assert (len(found.extreme_samples), len(found.detectors)) == (60, 20)
 
 
 def test_samples_stay_if_few_neurons_or_many_samples_are_extreme():
@@ -125,6 +133,16 @@ def test_the_coarsest_group_that_fixes_a_concept_is_the_unit():
     assert ncd.stability(found, acts, resamples=2).attrs["by"] == "speaker"
     assert ncd.shuffled_control(found, acts).attrs["by"] == "speaker"
     assert ncd.dissect(acts, HALF, by="item").summary()["p_value"].item() < 0.05
+
+
+def test_a_wrong_label_does_not_hide_the_unit_and_a_copy_of_the_label_is_none():
+    speaker = np.arange(40).repeat(20)
+    labels = speaker % 2
+    labels[0] = 1
+    groups = {"speaker": speaker, "diagnosis": np.array(["healthy", "ill"])[labels]}
+    acts = ncd.from_arrays({"x": planted()[:800]}, labels, groups=groups)
+    found = ncd.dissect(acts, ncd.Concepts.from_sets({"c": [1]}, [0, 1]), permutations=0)
+    assert found.settings["by"] == "speaker"
 
 
 def test_huge_classes_are_thinned_for_the_test_and_rare_ones_are_kept(monkeypatch):

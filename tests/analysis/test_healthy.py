@@ -37,9 +37,10 @@ def test_the_band_equals_leaving_each_speaker_out_by_hand():
     assert (result.attrs["stand_ins"], result.attrs["draws"]) == ("speaker", 45)
 
 
-def test_the_dissections_unit_stands_in_for_groups_of_another_name():
+@pytest.mark.parametrize("by", ["speaker", None])
+def test_speakers_stand_in_for_groups_of_another_name(by):
     reference, patients = speakers(45, 0), speakers(3, 1)
-    found = ncd.dissect(reference, HALF, by="speaker")
+    found = ncd.dissect(reference, HALF, by=by)
     groups = {"patient": patients.column("speaker")}
     renamed = ncd.from_arrays({"x": patients["x"].values}, patients.codes, groups=groups)
     first = ncd.compare(found, patients, "speaker", reference=reference)
@@ -53,6 +54,16 @@ def test_a_group_of_many_units_gets_a_narrower_band_than_one_of_few():
     found = ncd.dissect(reference, HALF, by="speaker")
     few, many = ncd.compare(found, others, "site", reference=reference)["anps_global_healthy_low"]
     assert few < many - 0.04
+
+
+def test_few_speakers_are_not_replaced_by_items_without_a_word():
+    reference, patient = speakers(10, 0), speakers(1, 1)
+    found = ncd.dissect(reference, HALF)
+    with pytest.warns(ncd.NcdWarning, match="at least 39 of 'speaker'"):
+        ncd.compare(found, patient, reference=reference)
+    unnamed = ncd.from_arrays({"x": patient["x"].values}, patient.codes)
+    with pytest.warns(ncd.NcdWarning, match="made of single items.*'speaker'"):
+        ncd.compare(found, unnamed, reference=reference, draws=39)
 
 
 def test_too_few_stand_ins_give_no_band_and_the_reason():
