@@ -36,6 +36,7 @@ SCENARIOS = {
 
 _SMALL = Scenario(classes=12, items=12, width=64)
 _SPEAKER = replace(_SMALL, speakers=1)
+_WEAK = replace(_SMALL, units="signed", class_effect=0, width=256)
 # Each has the reference's number of copies, the planted strength, and the column that stands in.
 BANDS = {
     "independent samples": (_SMALL, 8, 3.0, "item"),
@@ -47,12 +48,8 @@ BANDS = {
     "sparse": (replace(_SPEAKER, units="sparse", settings={"method": "pearson"}), 40, 4.0, "copy"),
     "heavy-tailed": (replace(_SPEAKER, units="heavy-tailed"), 40, 3.0, "copy"),
     "12 layers": (replace(_SMALL, layers=12, width=32), 8, 3.0, "item"),
-    "noise makes the detectors": (
-        replace(_SMALL, units="signed", class_effect=0, items=12, width=256),
-        4,
-        0.42,
-        "item",
-    ),
+    "scores near the threshold": (_WEAK, 4, 0.52, "item"),
+    "scores mostly under it": (_WEAK, 4, 0.42, "item"),
 }
 
 
@@ -101,8 +98,7 @@ def with_detectors(scenario: Scenario, seed: int, strength: float) -> dict[str, 
 def against_the_band(name: str, seed: int) -> dict[str, float]:
     """The shares of healthy and of damaged groups below the band of a reference of their own."""
     scenario, copies, strength, column = BANDS[name]
-    planted = scenario.width if name.startswith("noise") else PLANTED
-    world = World(scenario, seed, planted, strength)
+    world = World(scenario, seed, 200 if scenario is _WEAK else PLANTED, strength)
     reference = world.record(copies)
     found = _dissect(world, reference, permutations=0)
     kept = np.array([1, 1, 1, 1, 0.5, 0.25])
@@ -113,7 +109,7 @@ def against_the_band(name: str, seed: int) -> dict[str, float]:
     shares = {"has a band": float(result["dice_healthy_low"].isel(layer=0).notnull().mean())}
     for measure in _BANDED:
         low = result[f"{measure}_healthy_low"]
-        below = (result[measure] < low).where(low.notnull())
+        below = (result[measure] < low).where(result[measure].notnull())
         shares[measure] = float(below[:4].mean())
         if measure in ("dice", "anps_global"):
             shares |= {f"{measure}, {kept[i]:.0%}": float(below.values[i].flat[0]) for i in (4, 5)}

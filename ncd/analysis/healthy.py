@@ -18,6 +18,7 @@ from ncd.analysis.subsets import Subset
 from ncd.core.errors import NcdWarning, listing
 from ncd.method.bands import FEWEST, healthy_range
 from ncd.method.cells import Cells, ranks_within
+from ncd.method.overlap import Overlap
 from ncd.store.activations import Activations
 
 _MEASURES = ("dice", "concept_dice", "anps", "anps_global")
@@ -25,6 +26,8 @@ _MEASURES = ("dice", "concept_dice", "anps", "anps_global")
 _SHARES = np.array([1 / 10, 1 / 4, 1 / 2])
 # If the rest has this many times the reference's detectors, noise makes most of them.
 _NOISE_MADE = 1.25
+# So it does if stand-ins get less than this share of the way from chance to a Dice of 1.
+_BEYOND_CHANCE = 0.15
 
 
 class HealthyBand:
@@ -118,15 +121,18 @@ class HealthyBand:
         """Set a random share of the units aside, as large as a group needs, up to a half."""
         sizes, owner = np.unique(self._sizes(own), axis=0, return_inverse=True)
         available = np.maximum(self._reference.found.profile["counts"].values, 1)
-        needed = (sizes[:, 0] / available).max(axis=1)
+        # A stand-in shares the reference's own luck, which a real group does not. At this size, it
+        # differs from the reference by as much as the group would.
+        smaller = np.ceil(sizes / (1 + 2 * sizes[:, :1] / available)).astype(int)
+        needed = (smaller[:, 0] / available).max(axis=1)
         tiers, parts = np.minimum(np.searchsorted(_SHARES, needed), len(_SHARES) - 1), []
         for tier in np.unique(tiers):
             wanted, asides = (
-                sizes[tiers == tier],
+                smaller[tiers == tier],
                 self._set_aside(units, _SHARES[tier], draws, random),
             )
             drawn = (self._stand_ins(aside, units, wanted, False, random) for aside in asides)
-            parts.append(self._bands(drawn, draws, wanted[:, 0], 1))
+            parts.append(self._bands(drawn, draws, sizes[tiers == tier, 0], 1))
         place = np.argsort(np.argsort(tiers, kind="stable"))[owner.ravel()]
         return {name: np.hstack([each[name] for each in parts])[:, place] for name in _MEASURES}
 
@@ -196,7 +202,7 @@ class HealthyBand:
         reference, found = self._reference, self._reference.found
         measured: list[dict[str, np.ndarray]] = []
         running: dict[int, Kept] = {}
-        chosen = np.zeros(reference.rule.thresholds.shape)
+        again = Overlap.zeros((len(found.layers),), reference.rule.families)
         reached = np.zeros(len(wanted))
         for piece in reference.pieces("Drawing healthy stand-ins", drawn, draws):
             rest, *own = piece.statistics
@@ -205,29 +211,38 @@ class HealthyBand:
                 counts = np.array([each["counts"] for each in own])
                 reached += counts.sum(axis=1) / draws
                 running[piece.draw] = Kept(reference, (counts >= least) & classes, self._centre)
-            whole = reference.detect([rest], classes, piece.layer)[0]
-            chosen[piece.layer] += whole.families.totals(whole.counts()) / draws
-            running[piece.draw].add(piece._replace(statistics=own), rest, whole, classes)
+            chosen = reference.detect([rest], classes, piece.layer)[0]
+            again.add(
+                piece.layer, Overlap.of(chosen, reference.detectors.of_neurons(piece.neurons))
+            )
+            running[piece.draw].add(piece._replace(statistics=own), rest, chosen, classes)
             if piece.neurons.stop == found.profile.sizes["neuron"]:
                 measures = running.pop(piece.draw).measures()
-                measured.append({name: measures[name] for name in _MEASURES})
-        bands = {
-            name: healthy_range(np.array([each[name] for each in measured])) for name in _MEASURES
-        }
+                measured.append({name: measures[name] for name in (*_MEASURES, "dice_chance")})
+        bands = {k: healthy_range(np.array([each[k] for each in measured])) for k in measured[0]}
+        rest_and_whole = again.measures(reference.rule.families, 1)
+        self._allow_for_noise(bands, rest_and_whole, wanted.sum(axis=1) > 2 * reached)
+        return {name: bands[name] for name in _MEASURES}
 
-        # Where noise lifts neurons over the threshold, smaller samples have more detectors, and so
-        # share more of them. The rest is smaller than the reference, which makes Dice too high.
-        real = found.summary()["detectors"].to_numpy().reshape(chosen.shape)
-        inflation = np.maximum(chosen / np.maximum(real, 1), 1)
-        larger = wanted.sum(axis=1) > _NOISE_MADE * reached
-        unknown = larger[:, None, None] & (inflation > _NOISE_MADE) & (real > 0)
+    def _allow_for_noise(
+        self, bands: dict[str, np.ndarray], again: dict[str, np.ndarray], larger: np.ndarray
+    ) -> None:
+        """Lower the bands of Dice, or withhold them, as far as noise makes the detectors.
+
+        Stand-ins share the luck that lifted the reference's neurons over the threshold, and the
+        smaller rest has more such neurons. `again` compares the rests with the whole reference,
+        and `larger` marks the groups that are far larger than their stand-ins.
+        """
+        real = again["reference_detectors"]
+        inflation = np.maximum(again["detectors"] / np.maximum(real, 1), 1)
+        dice, chance = bands["dice"][0], bands["dice_chance"][0]
+        at_chance = (dice < 1 / 2) & (dice - chance < _BEYOND_CHANCE * (1 - chance))
+        unknown = (at_chance | (larger[:, None, None] & (inflation > _NOISE_MADE))) & (real > 0)
         for name in ("dice", "concept_dice"):
-            bands[name][1] /= inflation
+            bands[name][1] *= np.nan_to_num(again[name]) / inflation
             bands[name][:, unknown] = np.nan
         if unknown.any():
             self._reasons.add(
-                "Some groups have no healthy band for Dice: they are larger than their stand-ins, "
-                "and sampling noise makes many of the detectors. Raise the threshold, use `fdr`, "
-                "or dissect more data."
+                "Some groups have no healthy band for Dice, as sampling noise makes many of the "
+                "detectors. Raise the threshold, use `fdr`, or record more data."
             )
-        return bands

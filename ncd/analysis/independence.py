@@ -14,7 +14,7 @@ from ncd.store.activations import Activations
 
 # More samples than this would not change a test, and would fill the budget with bookkeeping.
 _MOST_SAMPLES = 2**20
-_NEARLY_FIXED, _MANY_GROUPS = 0.8, 8
+_NEARLY_FIXED, _MANY_GROUPS = 0.5, 8
 
 
 class Units(NamedTuple):
