@@ -1,5 +1,6 @@
 """Runs the manual's snippets: each page's in order, in an empty folder."""
 
+import doctest
 import re
 import shlex
 import sys
@@ -12,6 +13,7 @@ import pytest
 import torch
 from torch import nn
 
+import ncd
 from ncd.cli import main
 from ncd.core import plugins
 
@@ -80,3 +82,10 @@ def test_the_commands_run(capsys):
     np.save("dense.npy", np.tile(np.eye(3), (10, 1)))
     for line in "".join(snippets(ROOT / "docs/command-line.md", "sh")).splitlines():
         assert main(shlex.split(line.partition(" > ")[0])[1:]) == 0, capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["dissect", "compare"])
+def test_a_docstrings_example_runs(name):
+    (example,) = doctest.DocTestFinder().find(getattr(ncd, name), globs={"ncd": ncd})
+    failed, tried = doctest.DocTestRunner().run(example)
+    assert tried > failed == 0

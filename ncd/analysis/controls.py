@@ -8,9 +8,10 @@ import pandas as pd
 
 from ncd.analysis.chance import family_tests
 from ncd.analysis.dissection import Dissection
-from ncd.analysis.evidence import ChanceTest, bytes_needed
+from ncd.analysis.evidence import ChanceTest
 from ncd.analysis.independence import Units
 from ncd.analysis.reference import Reference, as_dissected
+from ncd.analysis.tally import bytes_needed
 from ncd.core import budget
 from ncd.core.checks import MAX_DRAWS, whole_number
 from ncd.core.errors import NcdError

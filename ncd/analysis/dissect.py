@@ -10,10 +10,11 @@ from ncd._version import __version__
 from ncd.analysis.belonging import fingerprints
 from ncd.analysis.chance import family_tests, resolve_null
 from ncd.analysis.dissection import Dissection
-from ncd.analysis.evidence import ChanceTest, bytes_needed
+from ncd.analysis.evidence import ChanceTest
 from ncd.analysis.independence import Units, check_unit
 from ncd.analysis.steps import score_array, usable_classes
 from ncd.analysis.subsets import Subsets, stored_pieces
+from ncd.analysis.tally import bytes_needed
 from ncd.concepts import as_concepts
 from ncd.core import budget
 from ncd.core.checks import MAX_DRAWS, non_negative, share, whole_number
@@ -55,8 +56,8 @@ def dissect(
         by: The independent unit, such as `"speaker"`, which tests, controls and bands move whole.
             By default it is the item, or the coarsest group that fixes a concept.
         threshold: A neuron detects a concept if `abs(score)` exceeds it.
-        fdr: Replaces `threshold` with the lowest one, per layer and family, at which random
-            concepts get at most this share of the detectors found.
+        fdr: Replaces `threshold` with the lowest one, per layer and family, at which at most
+            this share of the detectors is expected to be false.
         method: `"median_contrast"` (the paper's), `"pearson"`, `"auroc"`, or a plugin. The default
             is the paper's, unless a layer goes below 0 or the classes are too small for medians.
             It is then `"pearson"`.

@@ -1,19 +1,19 @@
 """Sets the real concepts beside their random ones: thresholds, chance levels and p-values."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from ncd.analysis.chance import FamilyTest, Tops, sweep
+from ncd.analysis.chance import FamilyTest, sweep
 from ncd.analysis.subsets import Subsets
+from ncd.analysis.tally import Survey, Tally, bytes_needed
 from ncd.core import budget
 from ncd.method import curves
-from ncd.method.detectors import Families, Rule, rival_scores, top_scores
-from ncd.method.fdr import Calibration, Calibrator
+from ncd.method.detectors import Families, Rule, top_scores
+from ncd.method.fdr import Calibration
 from ncd.method.scoring import Scoring
 from ncd.method.significance import adjusted_p_values, chance_levels, p_values
 from ncd.reduce.profile import layer_runs
@@ -31,26 +31,13 @@ class Evidence(NamedTuple):
     curve: xr.Dataset
 
 
-@dataclass
-class _Tally:
-    """What the draws of one test get. But for `rivals`, each array's first axis is the layer.
+class _Statistics(NamedTuple):
+    """A family's statistics, as `draw × row of the summary`."""
 
-    A single concept's draws compete for neurons with the other real concepts, and not with their
-    draws, which would hand it the neurons of a stronger one.
-    """
-
-    count_above: np.ndarray
-    rank_above: np.ndarray
-    rivals: np.ndarray
-    counts: np.ndarray
-    squares: np.ndarray
-    concept_squares: np.ndarray
-    steps: np.ndarray
-
-
-def bytes_needed(layers: int, concepts: int, draws: int) -> int:
-    """The memory for the statistics of some concepts' draws."""
-    return layers * (12 * concepts * (draws + 1) + 4 * curves.STEPS * min(draws + 1, curves.DRAWS))
+    family: int
+    concepts: np.ndarray
+    by_layer: np.ndarray
+    by_concept: np.ndarray
 
 
 class ChanceTest:
@@ -77,7 +64,8 @@ class ChanceTest:
         self.thresholds = np.full(shape, np.inf) if thresholds is None else thresholds.copy()
         self._by_family = {name: np.full(shape, np.nan) for name in (*_MEASURES, "tested")}
         if self._calibrates:
-            self._by_family |= {name: np.full(shape, np.nan) for name in Calibration._fields[1:]}
+            self._by_family |= {name: np.full(shape, np.nan) for name in Calibration._fields}
+        self._by_family["threshold"] = self.thresholds
         self._by_concept = {name: np.full((shape[0], len(scores)), np.nan) for name in _MEASURES}
         self._floors = np.full(len(scores), np.nan)
         self._facts = {name: [value] * shape[1] for name, value in _FACTS.items()}
@@ -89,12 +77,13 @@ class ChanceTest:
 
     def run(self, tests: Iterable[FamilyTest]) -> Evidence:
         """Run the families' tests. A family without one keeps NaN."""
-        squares: list[tuple[int, np.ndarray, np.ndarray, np.ndarray]] = []
-        for some in self._few_at_a_time(tests):
-            for test, tally in self._tally(some).items():
-                squares.append((test.family, test.concepts, *self._summarise(test, tally)))
-        if squares:
-            self._adjust(*zip(*squares, strict=True))
+        tested = [
+            self._summarise(test, tally)
+            for some in self._few_at_a_time(tests)
+            for test, tally in self._tally(some).items()
+        ]
+        if tested:
+            self._adjust(tested)
         if self._calibrates and self.fdr:
             self._keep_rate_over_all_rows(self.fdr)
         return self._labelled()
@@ -108,12 +97,9 @@ class ChanceTest:
             draws = test.draws
             own = bytes_needed(len(self.layers), len(test.concepts), len(draws.rows))
             own += draws.rows.nbytes + draws.samples.nbytes
-            if self._calibrates:  # dealt labels come back to every layer in each pass
-                own += (
-                    5
-                    * len(draws.rows)
-                    * (neurons if draws.per_sample else min(neurons, 2 * widest))
-                )
+            # A calibration holds a layer's draws. Dealt labels come back to every layer.
+            at_once = neurons if draws.per_sample else min(neurons, 2 * widest)
+            own += 5 * len(draws.rows) * at_once * self._calibrates
             budget.require(own, f"Testing {len(draws.rows):,} draws", "use fewer draws or layers")
             waiting, held = [*waiting, test], held + own
             if len(waiting) == _MOST_AT_ONCE or held > budget.budget() / 8:
@@ -122,106 +108,70 @@ class ChanceTest:
         if waiting:
             yield waiting
 
-    def _tally(self, tests: list[FamilyTest]) -> dict[FamilyTest, _Tally]:
-        from ncd.method.kernels import count_steps, sum_squares, tally_tops
-
-        levels = self._fit_thresholds(tests) if self.fdr else {}
+    def _tally(self, tests: list[FamilyTest]) -> dict[FamilyTest, Tally]:
+        levels = self._survey(tests) if self.fdr else {}
         tallies = {}
         for test in tests:
-            draws, limits = len(test.draws.rows), self.thresholds[:, test.family]
-            shape = (len(self.layers), draws, len(test.concepts))
-            steps = np.zeros((shape[0], min(draws, curves.DRAWS), curves.STEPS), np.int32)
-            arrays = np.zeros(shape, np.int32), np.zeros(shape[:2]), np.zeros(shape), steps
-            rivals = rival_scores(self.scores[test.concepts])
-            tallies[test] = _Tally(limits, levels.get(test, limits), rivals, *arrays)
-
-        def add(test: FamilyTest, tops: Tops) -> None:
-            tally, place = tallies[test], (tops.layer, tops.draws)
-            limits = tally.count_above[tops.layer], tally.rank_above[tops.layer]
-            tally_tops(
-                tops.concepts, tops.sizes, *limits, tally.counts[place], tally.squares[place]
-            )
-            rivals = np.ascontiguousarray(tally.rivals[:, tops.neurons])
-            sum_squares(tops.scores, rivals, limits[1], tally.concept_squares[place])
-            count_steps(tops.sizes, self._steps[tops.layer, test.family], tally.steps[place])
-
-        self._sweep(tests, visit=add)
+            limits, steps = self.thresholds[:, test.family], self._steps[:, test.family]
+            tallies[test] = Tally(test, self.scores, limits, levels.get(test, limits), steps)
+        self._sweep(tests, visit=lambda test, tops: tallies[test].add(tops))
         return tallies
 
-    def _fit_thresholds(self, tests: list[FamilyTest]) -> dict[FamilyTest, np.ndarray]:
-        """Calibrate the thresholds, and return the level per layer above which draws are ranked.
+    def _survey(self, tests: list[FamilyTest]) -> dict[FamilyTest, np.ndarray]:
+        """Choose any thresholds that are open, and return the levels over which to rank draws."""
+        runs, fdr = list(self.layers.values()), self.fdr if self._calibrates else None
+        surveys = {test: Survey(test, self._tops[test.family], runs, fdr) for test in tests}
+        self._sweep(tests, visit=lambda test, tops: surveys[test].add(tops))
+        for test, survey in surveys.items():
+            for layer, calibrator in enumerate(survey.calibrators):
+                for name, value in calibrator.result._asdict().items():
+                    self._by_family[name][layer, test.family] = value
+        return {test: survey.levels() for test, survey in surveys.items()}
 
-        A threshold fitted to the real table would flatter it. The level is the best score of a
-        typical draw, which treats all draws alike.
-        """
-        runs = list(self.layers.values())
-        calibrators = {
-            (test, layer): Calibrator(
-                self._tops[test.family][run], len(test.draws.rows), self.fdr or 0
-            )
-            for test in tests
-            for layer, run in enumerate(runs)
-        }
-        highest = {test: np.zeros((len(runs), len(test.draws.rows))) for test in tests}
-
-        def add(test: FamilyTest, tops: Tops) -> None:
-            own = highest[test][tops.layer, tops.draws]
-            np.maximum(own, tops.sizes.max(axis=1), out=own)
-            start = runs[tops.layer].start
-            units = slice(tops.neurons.start - start, tops.neurons.stop - start)
-            if self._calibrates:
-                calibrators[test, tops.layer].add(tops.sizes, tops.draws, units)
-
-        self._sweep(tests, visit=add)
-        for (test, layer), calibrator in calibrators.items() if self._calibrates else ():
-            found = calibrator.result
-            self.thresholds[layer, test.family] = found.threshold
-            self._by_family["best_fdr"][layer, test.family] = found.best_fdr
-            self._by_family["best_threshold"][layer, test.family] = found.best_threshold
-        return {test: np.median(each, axis=1) for test, each in highest.items()}
-
-    def _summarise(self, test: FamilyTest, tally: _Tally) -> tuple[np.ndarray, np.ndarray]:
-        """Fill in a family's results. Returns its and its concepts' statistics, by draw."""
+    def _summarise(self, test: FamilyTest, tally: Tally) -> _Statistics:
+        """Fill in a family's results, but for the corrected p-values."""
         family, draws = test.family, test.draws
-        name, run = list(self.families.runs.items())[family]
-        alone = Families(self.families.concepts[run], {name: slice(0, None)})
-        rule, whole = Rule(alone, self.thresholds[:, [family]]), []
-        for layer, neurons in enumerate(self.layers.values()):
-            whole.append(rule.detect(self.scores[run, neurons], layer).counts().sum(axis=-1))
-            grid = self._steps[layer, family] * np.arange(curves.STEPS)
-            real = curves.count_above(self._tops[family][neurons], grid)
-            for measure, values in curves.beside_chance(
-                tally.steps[layer], real, draws.exact
-            ).items():
-                self._curve[measure][layer, family] = values
-        real = np.array(whole)[:, test.concepts - run.start]
         counts, squares, singles = (
             each.swapaxes(0, 1) for each in (tally.counts, tally.squares, tally.concept_squares)
         )
+        real = self._real_counts(family)[:, test.concepts]
         # What is not listed is not significant. A family may be, without any threshold for a rate.
         singles[0, real == 0] = 0
         squares[0, ~real.any(axis=1) & (not self._calibrates)] = 0
-        for measure, values in chance_levels(counts, real, draws.exact).items():
-            self._by_concept[measure][:, test.concepts] = values
-        for measure, values in chance_levels(counts.sum(2), real.sum(1), draws.exact).items():
-            self._by_family[measure][:, family] = values
-        self._by_family["tested"][:, family] = counts[0].sum(axis=1)
-        self._by_family["p_value"][:, family] = p_values(squares)
-        self._by_concept["p_value"][:, test.concepts] = p_values(singles)
-        floor, self._floors[test.concepts] = draws.smallest_p(test.table)
-        facts = (draws.name, len(draws.rows), draws.exact, floor)
-        for fact, value in zip(
-            _FACTS, (*facts, len(draws.samples), len(test.classes)), strict=True
-        ):
-            self._facts[fact][family] = value
-        return squares, singles
+        per_concept = chance_levels(counts, real, draws.exact) | {"p_value": p_values(singles)}
+        for name, values in per_concept.items():
+            self._by_concept[name][:, test.concepts] = values
+        per_family = chance_levels(counts.sum(axis=2), real.sum(axis=1), draws.exact)
+        per_family |= {"p_value": p_values(squares), "tested": counts[0].sum(axis=1)}
+        for name, values in per_family.items():
+            self._by_family[name][:, family] = values
 
-    def _adjust(self, families: Any, concepts: Any, squares: Any, by_concept: Any) -> None:
-        totals = adjusted_p_values(squares)
-        singles = adjusted_p_values([each.reshape(len(each), -1) for each in by_concept])
-        for family, own, total, single in zip(families, concepts, totals, singles, strict=True):
-            self._by_family["p_adjusted"][:, family] = total
-            self._by_concept["p_adjusted"][:, own] = single.reshape(len(self.layers), -1)
+        for layer, neurons in enumerate(self.layers.values()):
+            grid = self._steps[layer, family] * np.arange(curves.STEPS)
+            whole = curves.count_above(self._tops[family][neurons], grid)
+            curve = curves.beside_chance(tally.histograms[layer], whole, draws.exact)
+            for name, values in curve.items():
+                self._curve[name][layer, family] = values
+        floor, self._floors[test.concepts] = draws.smallest_p(test.table)
+        sizes = len(draws.samples), len(test.classes)
+        facts = (draws.name, len(draws.rows), draws.exact, floor, *sizes)
+        for name, fact in zip(_FACTS, facts, strict=True):
+            self._facts[name][family] = fact
+        return _Statistics(family, test.concepts, squares, singles.reshape(len(singles), -1))
+
+    def _real_counts(self, family: int) -> np.ndarray:
+        """`layer × concept`: a family's detectors on all samples."""
+        name, run = list(self.families.runs.items())[family]
+        rule = Rule(Families(self.families.concepts, {name: run}), self.thresholds[:, [family]])
+        found = (rule.detect(self.scores[:, own], i) for i, own in enumerate(self.layers.values()))
+        return np.array([each.counts().sum(axis=-1) for each in found])
+
+    def _adjust(self, tested: list[_Statistics]) -> None:
+        totals = adjusted_p_values([each.by_layer for each in tested])
+        singles = adjusted_p_values([each.by_concept for each in tested])
+        for each, total, single in zip(tested, totals, singles, strict=True):
+            self._by_family["p_adjusted"][:, each.family] = total
+            self._by_concept["p_adjusted"][:, each.concepts] = single.reshape(len(self.layers), -1)
 
     def _keep_rate_over_all_rows(self, fdr: float) -> None:
         """Each row alone keeps the rate, but of many rows without detectors some would list one."""
@@ -242,8 +192,7 @@ class ChanceTest:
         }
         labels = {dim: np.array(list(each), object) for dim, each in names.items()}
         cell = ("layer", "family")
-        table: dict[str, Any] = {"threshold": (cell, self.thresholds)}
-        table |= {name: (cell, values) for name, values in self._by_family.items()}
+        table: dict[str, Any] = {name: (cell, values) for name, values in self._by_family.items()}
         table |= {f"concept_{k}": (("layer", "concept"), v) for k, v in self._by_concept.items()}
         table |= {name: ("family", values) for name, values in self._facts.items()}
         table["concept_smallest_p"] = ("concept", self._floors)

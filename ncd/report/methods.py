@@ -103,9 +103,9 @@ def _detection(found: Dissection) -> Iterator[str]:
     rule = f"{used['threshold']:g}"
     if used["fdr"]:
         rule = (
-            "a threshold chosen per layer and family: the lowest at which the count expected "
-            f"from random concepts was at most {100 * used['fdr']:g}% of the count found, "
-            f"where the corrected p was at most {used['fdr']:g}"
+            "a threshold chosen per layer and family: the lowest at which the false count "
+            f"estimated from random concepts was at most {100 * used['fdr']:g}% of the count "
+            f"found, where the corrected p was at most {used['fdr']:g}"
         )
     yield (
         f"A neuron counted as a detector of its top concept{' in each family' * (families > 1)} "

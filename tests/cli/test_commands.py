@@ -133,3 +133,18 @@ def test_the_demo_finds_detectors_that_noise_erodes_and_overwrites_nothing(run, 
     assert dice[0] > 0.85 > 0.6 > dice[1]
     assert (tmp_path / "ncd-demo.html").read_text() == "mine"
     assert "data:image" in (tmp_path / "ncd-demo-2.html").read_text()
+
+
+def test_a_label_table_gives_the_unit_and_the_stand_ins(run, tmp_path):
+    random, speaker = np.random.default_rng(0), np.arange(40).repeat(20)
+    np.save("x.npy", random.normal(size=(800, 6)) + 4 * (speaker % 2)[:, None])
+    rows = (f"{s % 2},s{s},{index // 5}\n" for index, s in enumerate(speaker))
+    (tmp_path / "rows.csv").write_text("label,Speaker,item\n" + "".join(rows))
+    (tmp_path / "ill.csv").write_text("class,ill\n0,0\n1,1\n")
+    found = json.loads(run("dissect x.npy ill.csv --labels rows.csv --out f.ncd --json"))
+    assert (found["settings"]["by"], found["summary"][0]["null"]) == ("Speaker", "Speaker")
+    by_item = json.loads(run("dissect x.npy ill.csv --labels rows.csv --by item --json"))
+    assert by_item["settings"]["units"] == 160
+    both = "--labels rows.csv --reference x.npy --reference-labels rows.csv"
+    compared = json.loads(run(f"compare f.ncd x.npy {both} --json"))
+    assert compared["settings"]["stand_ins"] == "Speaker"
