@@ -18,7 +18,7 @@ from ncd.analysis.tally import bytes_needed
 from ncd.concepts import as_concepts
 from ncd.core import budget
 from ncd.core.checks import MAX_DRAWS, non_negative, share, whole_number
-from ncd.core.errors import NcdError
+from ncd.core.errors import NcdError, listing
 from ncd.core.specs import Spec
 from ncd.method.scores import Score, compares_medians, resolve_score
 from ncd.method.scoring import Scoring, Traits
@@ -92,6 +92,7 @@ def dissect(
         raise NcdError(f"fdr={fdr} needs at least {round(1 / fdr)} permutations.")
     check_unit(acts, "item" if by is None else by)
     resolve_null(null)
+    _check_sides(traits, acts.class_counts() > 0, 1)
     _check_memory(acts, traits, permutations)
 
     chosen, statistics = _profiled(acts, traits, method, scale, min_count, histograms, executor)
@@ -99,11 +100,7 @@ def dissect(
     extreme = acts.rows_of_samples(statistics.attrs["extreme_samples"])
     acts, used_scale = acts.without(extreme["sample"]), "max" if scale is None else scale
     usable = usable_classes(statistics)
-    if not len(traits.in_play(usable)[1]):
-        raise NcdError(
-            f"No concept has a class with at least {settings['min_count']} samples on both of its "
-            "sides. Record more samples, check the class names, or lower `min_count`."
-        )
+    _check_sides(traits, usable, settings["min_count"])
     subsets = Subsets(acts, statistics, Job.of(resolve_score(chosen).reducers), executor)
     scoring = Scoring(chosen, traits, dims_of(statistics) | subsets.dims)
     pieces = stored_pieces(statistics) if subsets.is_stored else subsets.reduce([[subsets.of()]])
@@ -167,6 +164,19 @@ def _profiled(
 
 def _neurons(acts: Activations) -> int:
     return sum(acts.source(layer).units for layer in acts.layers)
+
+
+def _check_sides(traits: Traits, usable: np.ndarray, min_count: int) -> None:
+    classes, scored = traits.in_play(usable)
+    if not len(scored):
+        enough = f"a class with at least {min_count} samples" if min_count > 1 else "samples"
+        unlisted = np.flatnonzero(np.isnan(traits.cells).all(axis=1))
+        kept, lacking = (listing(traits.classes[i] for i in each) for each in (classes, unlisted))
+        mend = "Record more samples, or lower `min_count`" if min_count > 1 else "Check the names"
+        raise NcdError(
+            f"No concept has {enough} on both of its sides. The classes that can be scored are: "
+            f"{kept}. Those that the concept table does not cover are: {lacking}. {mend}."
+        )
 
 
 def _check_memory(acts: Activations, traits: Traits, permutations: int) -> None:

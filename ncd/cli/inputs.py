@@ -86,7 +86,7 @@ def activations(
 ) -> "ncd.Activations":
     """Open a store, or wrap `.npy` or `.npz` arrays. A lone array is the layer of `like`.
 
-    Every full column beside the labels is a group, since any may be the independent unit.
+    Every column beside the labels is a group, since any may be the independent unit.
     """
     if Path(source).suffix.lower() not in (".npy", ".npz"):
         if labels or (classes and not like):
@@ -124,7 +124,11 @@ def activations(
         blank = column == "" if column.dtype.kind == "U" else pd.isna(column)
         if name.casefold() in names and blank.any():
             raise NcdError(f"Sample {blank.argmax()} has no {name!r}. Fill in every row.")
-        if name != "position" and column.shape == (samples,) and not blank.any():
+        if name != "position" and column.shape == (samples,):
+            if blank.any():  # nothing ties such a sample to any other
+                column = np.where(
+                    blank, [f"(sample {i})" for i in range(samples)], column.astype(str)
+                )
             groups[name] = column
     if by and needs_by and by not in (*OWN_COLUMNS, *groups):
         raise NcdError(f"The labels have no column {by!r}. They have: {listing(columns)}.")

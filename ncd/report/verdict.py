@@ -149,8 +149,8 @@ def _further(found: Dissection, extras: Extras) -> Iterator[str]:
         passed = (ablation["p_value"] <= LEVEL).sum()
         yield (
             f"Removing a concept's detectors hurts more than removing random neurons in {passed:,} "
-            f"of {count(ablation['p_value'].count(), 'trial')} (p ≤ {LEVEL}, uncorrected: chance "
-            "alone passes up to 1 in 20)."
+            f"of {count(ablation['p_value'].count(), 'trial')} (p ≤ {LEVEL}, uncorrected). That "
+            "is no test of the concept, as the detectors of random concepts often pass it too."
         )
     if extras.comparison is not None:
         overlap = extras.comparison["concept_dice"].mean(["layer", "family"]).to_series().dropna()

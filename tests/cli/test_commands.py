@@ -140,9 +140,13 @@ def test_a_label_table_gives_the_unit_and_the_stand_ins(run, tmp_path):
     np.save("x.npy", random.normal(size=(800, 6)) + 4 * (speaker % 2)[:, None])
     rows = (f"{s % 2},s{s},{index // 5}\n" for index, s in enumerate(speaker))
     (tmp_path / "rows.csv").write_text("label,Speaker,item\n" + "".join(rows))
+    text = (tmp_path / "rows.csv").read_text()
+    (tmp_path / "gap.csv").write_text(text.replace("s0,", ",", 1))
     (tmp_path / "ill.csv").write_text("class,ill\n0,0\n1,1\n")
     found = json.loads(run("dissect x.npy ill.csv --labels rows.csv --out f.ncd --json"))
     assert (found["settings"]["by"], found["summary"][0]["null"]) == ("Speaker", "Speaker")
+    with_a_gap = json.loads(run("dissect x.npy ill.csv --labels gap.csv --json"))
+    assert with_a_gap["settings"]["units"] == 41
     by_item = json.loads(run("dissect x.npy ill.csv --labels rows.csv --by item --json"))
     assert by_item["settings"]["units"] == 160
     both = "--labels rows.csv --reference x.npy --reference-labels rows.csv"
