@@ -127,10 +127,8 @@ class HealthyBand:
         needed = (smaller[:, 0] / available).max(axis=1)
         tiers, parts = np.minimum(np.searchsorted(_SHARES, needed), len(_SHARES) - 1), []
         for tier in np.unique(tiers):
-            wanted, asides = (
-                smaller[tiers == tier],
-                self._set_aside(units, _SHARES[tier], draws, random),
-            )
+            wanted = smaller[tiers == tier]
+            asides = self._set_aside(units, _SHARES[tier], draws, random)
             drawn = (self._stand_ins(aside, units, wanted, False, random) for aside in asides)
             parts.append(self._bands(drawn, draws, sizes[tiers == tier, 0], 1))
         place = np.argsort(np.argsort(tiers, kind="stable"))[owner.ravel()]
@@ -220,6 +218,12 @@ class HealthyBand:
                 measures = running.pop(piece.draw).measures()
                 measured.append({name: measures[name] for name in (*_MEASURES, "dice_chance")})
         bands = {k: healthy_range(np.array([each[k] for each in measured])) for k in measured[0]}
+        known = [np.isfinite([each[k] for each in measured]).sum(axis=0) for k in _MEASURES]
+        if any(((count > 0) & (count < FEWEST)).any() for count in known):
+            self._reasons.add(
+                f"Some values have no healthy band, as fewer than {FEWEST} stand-ins had the "
+                "classes and detectors for them."
+            )
         rest_and_whole = again.measures(reference.rule.families, 1)
         self._allow_for_noise(bands, rest_and_whole, wanted.sum(axis=1) > 2 * reached)
         return {name: bands[name] for name in _MEASURES}

@@ -56,6 +56,14 @@ def test_a_group_of_many_units_gets_a_narrower_band_than_one_of_few():
     assert few < many - 0.04
 
 
+def test_stand_ins_that_lack_a_side_do_not_count():
+    whole = speakers(40, 0)
+    reference = whole.select((whole.column("speaker") > 2) | (whole.codes < 2))
+    with pytest.warns(ncd.NcdWarning, match="fewer than 39 stand-ins"):
+        result = ncd.compare(ncd.dissect(reference, HALF), speakers(1, 1), reference=reference)
+    assert result["dice_healthy_low"].isnull().all()
+
+
 def test_few_speakers_are_not_replaced_by_items_without_a_word():
     reference, patient = speakers(10, 0), speakers(1, 1)
     found = ncd.dissect(reference, HALF)
