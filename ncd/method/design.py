@@ -1,5 +1,6 @@
 """`Design`: a family's table and samples, and the subsets on which its concepts are comparable."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,7 +10,7 @@ from ncd.method.cells import Cells
 
 # A class with this many units is large enough for its noise to hardly matter.
 LARGE_CLASS = 100
-_NEARLY_EQUAL = 1.1
+_NEARLY_EQUAL, _FAR = 1.1, 1.25
 # Whether units take sides is judged on this many cells, against this many random tables.
 _JUDGED_CELLS, _JUDGED_TABLES = 20_000, 200
 
@@ -67,30 +68,35 @@ class Design:
             order, ranks = cells.by_class(cells.shared_first(random))
             chosen = order[np.isin(cells.labels[order], classes) & (ranks < units.min())]
             found = self._of_equal_sizes(chosen.reshape(len(classes), -1), random)
-        if self.lean(found) > _NEARLY_EQUAL and (apart := self._apart(classes, random)).size:
+        leans = any(
+            real > max(np.quantile(others, 0.98), _NEARLY_EQUAL * others.mean())
+            for real, others in self._unit_noise(found)
+        )
+        if leans and (apart := self._apart(classes, random)).size:
             return self._of_equal_sizes(apart, random)
         return found
 
-    def lean(self, samples: np.ndarray) -> float:
-        """How many times more the units' own offsets would move a real concept's score than a
-        random one's, on some samples. It is 1 unless that is beyond chance."""
+    def units_take_sides(self, samples: np.ndarray) -> bool:
+        """Whether, on some samples, the units go with a real concept far beyond chance."""
+        return any(real > _FAR * others.max() for real, others in self._unit_noise(samples))
+
+    def _unit_noise(self, samples: np.ndarray) -> Iterator[tuple[float, np.ndarray]]:
+        """How much the units' own offsets would move each concept's score, and other splits'."""
         cells = Cells.of(self.labels[samples], self.units[samples])
-        starts = cells.unit_starts[cells.unit_starts < _JUDGED_CELLS]
         if len(cells.unit_starts) == len(cells.units):
-            return 1
+            return
+        starts = cells.unit_starts[cells.unit_starts < _JUDGED_CELLS]
         classes, labels = np.unique(cells.labels, return_inverse=True)
         shares = (cells.sizes / np.bincount(labels, cells.sizes)[labels])[:_JUDGED_CELLS, None]
         orders = np.tile(np.arange(len(classes)), (_JUDGED_TABLES, 1))
-        np.random.default_rng(self.seed).permuted(orders[1:], axis=1, out=orders[1:])
-        worst = 1.0
+        np.random.default_rng([self.seed, 1]).permuted(orders[1:], axis=1, out=orders[1:])
         for column in self.table[classes].T:
             weights = (column == 1) / (column == 1).sum() - (column == 0) / (column == 0).sum()
             terms = weights[orders.T][labels[:_JUDGED_CELLS]] * shares
             # Where the offsets cancel, a little of the samples' own noise keeps the ratio steady.
             noise = (np.add.reduceat(terms, starts) ** 2).sum(axis=0) + (terms**2).sum(axis=0) / 10
-            if (noise > noise[0] * (1 + 1e-9)).mean() <= 0.02:
-                worst = max(worst, noise[0] / noise.mean())
-        return worst
+            if len(others := noise[~np.isclose(noise, noise[0], 1e-9, 0)]):
+                yield noise[0], others
 
     def _of_equal_sizes(self, chosen: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """The samples of `class × cell` cells, cut so that every class has the same sizes."""

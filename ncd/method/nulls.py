@@ -11,7 +11,6 @@ from ncd.method.design import LARGE_CLASS, Design
 from ncd.method.significance import LEVEL
 
 _FEWEST_TABLES, _ENOUGH_TABLES = 30, 1000
-_MOST_LEAN = 1.4
 # Dealing labels reduces the data again for each draw, so the draws share this many samples.
 _DEALT_SAMPLES = 2**21
 _FEWEST_DEALT = 2048
@@ -108,7 +107,7 @@ def default_null(
     ample = found.exact or len(found.rows) >= _ENOUGH_TABLES
     tried = found if ample else permute_classes(design, _ENOUGH_TABLES - 1, random)
     repeats = tried.smallest_p(design.table)[0] - (0 if tried.exact else 1 / len(tried.rows))
-    if repeats * families <= LEVEL and design.lean(found.samples) < _MOST_LEAN:
+    if repeats * families <= LEVEL and not design.units_take_sides(found.samples):
         return found
     return permute_units(design, draws, random)
 

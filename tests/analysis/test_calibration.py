@@ -27,6 +27,12 @@ def test_many_layers_without_detectors_list_none():
     assert np.mean([len(each.detectors) > 0 for each in found]) <= 0.2
 
 
+def test_speakers_who_say_every_class_keep_the_null_of_classes():
+    worlds = (World(runs.SCENARIOS["speakers differ"], seed) for seed in range(40))
+    found = (ncd.dissect(w.record(), w.concepts, by="speaker", permutations=1) for w in worlds)
+    assert {each.evidence["null"].item() for each in found} == {"classes"}
+
+
 def test_short_items_in_one_class_are_no_finding():
     lengths, table = np.repeat([2, 60], 10), ncd.Concepts.from_sets({"c": [0]}, [0, 1])
     items, p_values = np.arange(20).repeat(lengths), []
