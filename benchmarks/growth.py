@@ -21,7 +21,7 @@ from benchmarks.timing import Row, Setup
 CASES = {
     "the paper's size": (85_000, 3072, 31, "1GB"),
     "ten times that": (850_000, 3072, 31, "1GB"),
-    "20 million rows, a class of 1.2 GB": (20_000_000, 16, 4, "500MB"),
+    "20 million rows, a class of 1.2 GB": (20_000_000, 16, 4, "700MB"),
     "1,000 classes": (100_000, 3072, 1000, "250MB"),
     "100,000 neurons": (5000, 100_000, 31, "250MB"),
 }

@@ -35,7 +35,7 @@ class _Loudness:
     """Per row, the sum over units of the absolute value, as a share of the unit's largest."""
 
     steps: int
-    row_bytes: ClassVar[int] = 8
+    row_bytes: ClassVar[int] = 12  # the sums of a block, of its task and of the layer
 
     def __call__(self, block: Block) -> Statistics:
         from ncd.reduce.kernels.rows import loudness
@@ -77,17 +77,17 @@ class Screen:
     def add(self, result: UnitStatistics) -> None:
         """Take in the next result of a pass over `arrangement`."""
         if self._loudness is None:
-            self._loudness = np.require(result.statistics["loudness"], requirements="W")
+            self._loudness = np.require(result.statistics.pop("loudness"), requirements="W")
         else:
-            self._loudness += result.statistics["loudness"]
+            self._loudness += result.statistics.pop("loudness")
         if result.units.stop == self.acts.source(result.layer).units:
             if (loud := self._too_loud(self._loudness)).any():
-                rows = self.arrangement.rows[loud[self.arrangement.targets]]
-                self._suspects[result.layer] = np.isin(self.acts.source_rows(), rows)
+                self._suspects[result.layer] = self.arrangement.rows[loud[self.arrangement.targets]]
             self._loudness = None
 
     def extreme_samples(self, executor: Executor | None) -> list[int]:
-        """The suspects of each layer whose scale they distort."""
+        """The suspects of each layer whose scale they distort. This ends the screening."""
+        del self.arrangement  # or the budget would have to hold two
         found = [self._distorting(*each, executor) for each in self._suspects.items()]
         return np.unique(np.concatenate(found)).tolist() if found else []
 
@@ -111,9 +111,10 @@ class Screen:
                 loud[rows] |= sums[rows] > _MARGIN * float(scratch[ordinary]) * max(usual, floor)
         return loud
 
-    def _distorting(
-        self, layer: str, suspects: np.ndarray, executor: Executor | None
-    ) -> np.ndarray:
+    def _distorting(self, layer: str, rows: np.ndarray, executor: Executor | None) -> np.ndarray:
+        suspects = np.zeros(self.acts.source_rows().max() + 1, bool)
+        suspects[rows] = True
+        suspects = suspects[self.acts.source_rows()]
         arrangement = Arrangement.of(self.acts, suspects.astype(np.int16), (1, 2))
         results = Reduction(self.acts, [layer], Job((_distortion,)), arrangement).run(executor)
         active, raised, lifted = counts = np.sum([r.statistics["distortion"] for r in results], 0)

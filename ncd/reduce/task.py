@@ -57,6 +57,7 @@ class Task:
                     if first is None:
                         if (total := results.setdefault(name, array)) is not array:
                             total += array
+                        del array  # before the next block makes another
                         continue
                     if name not in results:
                         shape = (arrangement.parts, *array.shape[2:], self.source.units)
