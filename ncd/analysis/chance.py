@@ -76,9 +76,10 @@ def family_tests(
     seed: int,
 ) -> Iterator[FamilyTest]:
     """Ask the null for the draws of each family that has a concept with two sides."""
-    call = resolve_null(null, len(traits.families.runs))
+    in_play = [traits.in_play(usable, run) for run in traits.families.runs.values()]
+    call = resolve_null(null, sum(len(scored) > 0 for _, scored in in_play))
     for number, (family, run) in enumerate(traits.families.runs.items()):
-        classes, scored = traits.in_play(usable, run)
+        classes, scored = in_play[number]
         if not len(scored):
             continue
         scored = scored[_unhidden(traits.cells[np.ix_(classes, run.start + scored)])]

@@ -116,8 +116,8 @@ def test_a_class_larger_than_the_budget_has_an_exact_median():
     random = np.random.default_rng(0)
     values = random.normal(size=(250_000, 12)).astype("f4")
     labels = (random.random(len(values)) < 0.05).astype(int)
-    assert values[labels == 0].nbytes > 8e6
-    with ncd.memory_budget("8MB"):
+    assert values[labels == 0].nbytes > 9e6
+    with ncd.memory_budget("9MB"):
         assert_equals_numpy(values, labels, 2)
 
 
