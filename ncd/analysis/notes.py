@@ -90,8 +90,7 @@ def on_the_test(
         )
     if settings["permutations"] < 1 / LEVEL - 1 and not families["exact"].all():
         yield f"{settings['permutations']} permutations are too few for significance."
-    # A few draws may hit the real split by luck, so they do not show a table to be small.
-    telling = families[families["exact"] | (families["tables"] >= 1 / LEVEL)]
+    telling = families[has_enough_draws(families)]
     small = telling["smallest_p"][telling["smallest_p"] > LEVEL]
     for family, least in small.head(_MOST_OF_A_KIND).items():
         yield (
@@ -102,6 +101,11 @@ def on_the_test(
         yield from _limits_of_power(profile, traits, evidence, settings)
     if settings["fdr"]:
         yield from _missed_rates(evidence, settings["fdr"])
+
+
+def has_enough_draws(facts: xr.Dataset | pd.DataFrame) -> np.ndarray:
+    """Per family, whether `smallest_p` is the data's own. A few draws may hit the real split."""
+    return np.asarray(facts["exact"]) | (np.asarray(facts["tables"]) >= 1 / LEVEL)
 
 
 def _limits_of_power(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ncd.concepts import Concepts
+from ncd.concepts.grid import two_sided
 from ncd.core.errors import NcdError, listing
 from ncd.core.names import unmatched
 from ncd.core.specs import describe
@@ -53,8 +54,7 @@ class Traits(NamedTuple):
         cells = self.cells[:, concepts]
         classes = np.flatnonzero(usable & ~np.isnan(cells).all(axis=1))
         classes = np.array(sorted(classes.tolist(), key=self.classes.__getitem__), int)
-        both = (cells[classes] == 1).any(axis=0) & (cells[classes] == 0).any(axis=0)
-        return classes, np.flatnonzero(both)
+        return classes, np.flatnonzero(two_sided(cells[classes]))
 
 
 class Scoring:

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from ncd.store.activations import Activations
+from ncd.store.columns import count_codes
 
 # Parts that share rows are copied out of the block this many rows at a time, to stay in the cache.
 _GATHERED_ROWS = 8192
@@ -41,9 +42,7 @@ class Arrangement:
         from ncd.reduce.kernels.rows import places
 
         rows = acts.source_rows(samples)
-        counts = np.zeros(shape[0] * shape[1], np.int64)
-        for start in range(0, cells.size, 2**20):  # bincount widens its input to int64
-            counts += np.bincount(cells[start : start + 2**20], minlength=counts.size)
+        counts = count_codes(cells, shape[0] * shape[1])
         place = np.empty(rows.size, np.int32)
         places(cells, np.cumsum(counts) - counts, place)
         counts = counts.reshape(shape)

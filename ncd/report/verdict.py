@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ncd.analysis.dissection import Dissection
+from ncd.analysis.notes import has_enough_draws
 from ncd.method.significance import LEVEL
 from ncd.report import words
 from ncd.report.extras import Extras
@@ -109,9 +110,7 @@ def _outcome(tests: pd.DataFrame, passed: pd.DataFrame) -> str:
 def _limits(found: Dissection, tests: pd.DataFrame) -> Iterator[str]:
     """Where no result could have been significant, say why."""
     blocked = tests.loc[tests["result"] == "cannot tell", "family"].unique()
-    evidence = found.evidence.sel(family=list(blocked))
-    # A few draws may hit the real split by luck, so they do not prove the data small.
-    small = (evidence["exact"] | (evidence["tables"] >= 1 / LEVEL)).values
+    small = has_enough_draws(found.evidence.sel(family=list(blocked)))
     if small.any():
         which = f" in family {series(blocked[small])}" * (tests["family"].nunique() > 1)
         yield (

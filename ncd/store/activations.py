@@ -181,9 +181,7 @@ class Activations:
 
     def class_counts(self) -> np.ndarray:
         """The number of samples in each of `classes`."""
-        # In pieces, since bincount widens its input to int64.
-        pieces = np.split(self.codes, range(2**20, len(self), 2**20))
-        return np.sum([np.bincount(each, minlength=len(self.classes)) for each in pieces], axis=0)
+        return columns.count_codes(self.codes, len(self.classes))
 
     @property
     def nbytes(self) -> int:

@@ -13,6 +13,14 @@ from ncd.core.names import check_class_count, class_name, natural_order
 OWN_COLUMNS = ("label", "item", "position")
 
 
+def count_codes(codes: np.ndarray, size: int) -> np.ndarray:
+    """How often each code below `size` occurs. In pieces, as bincount widens its input to int64."""
+    counts = np.zeros(size, np.int64)
+    for start in range(0, codes.size, 2**20):
+        counts += np.bincount(codes[start : start + 2**20], minlength=size)
+    return counts
+
+
 def as_array(values: Any) -> np.ndarray:
     """Turn a list, a Series or any framework's tensor into NumPy, uncopied where it can be."""
     if hasattr(values, "detach"):
