@@ -10,8 +10,9 @@ from torch import nn
 
 from ncd.analysis.belonging import Allow, allowed
 from ncd.analysis.dissection import Dissection, require_dissection
-from ncd.capture.model import Forward, Runner
-from ncd.capture.trials import MODES, Predict, Units, run_trials
+from ncd.capture.calling import Forward
+from ncd.capture.model import Runner
+from ncd.capture.removal import MODES, Predict, Units, run_trials
 from ncd.core.checks import MAX_DRAWS, as_list, whole_number
 from ncd.core.errors import NcdError, NcdWarning, unknown
 from ncd.core.names import class_names

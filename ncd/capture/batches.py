@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
+from ncd.capture.inputs import fields, map_tensors
 from ncd.capture.outputs import is_ragged, like, padded
 from ncd.core.errors import NcdError, listing, unknown
 from ncd.labels import DROP
@@ -25,6 +26,7 @@ class Batch:
     Attributes:
         mask: `items × positions`, true where a position is not padding.
         mask_name: The key that the mask came from.
+        labels_may_be_input: Whether they came under the key that Hugging Face's models read.
     """
 
     inputs: Any
@@ -32,6 +34,7 @@ class Batch:
     groups: dict[str, np.ndarray]
     mask: torch.Tensor | None = None
     mask_name: str = ""
+    labels_may_be_input: bool = False
 
 
 def read_batch(batch: Any, groups: Sequence[str], keywords: Sequence[str] = ()) -> Batch:
@@ -39,19 +42,17 @@ def read_batch(batch: Any, groups: Sequence[str], keywords: Sequence[str] = ()) 
 
     `keywords` are the model's parameters, by which a mask is known among positional inputs.
     """
+    if not isinstance(batch, Mapping | tuple | list) and "y" in fields(batch):  # a graph
+        held = fields(batch)
+        batch = (batch, held["y"], {name: held[name] for name in groups if name in held})
     if isinstance(batch, Mapping):
         key = next((key for key in _LABEL_KEYS if key in batch), None)
         if key is None:
             raise NcdError(f"A batch needs the key 'labels' or 'label'. It has: {listing(batch)}.")
         labels, given, names = batch[key], batch, groups
         inputs = _without(batch, *_LABEL_KEYS, *groups)
-    elif isinstance(batch, tuple | list) and len(batch) in (2, 3):
-        inputs, labels, given = batch[0], batch[1], batch[2] if len(batch) == 3 else {}
-        if not isinstance(given, Mapping):
-            raise NcdError(
-                "The third element of a batch must be {group name: values}, "
-                f"not {type(given).__name__}."
-            )
+    elif isinstance(batch, tuple | list) and len(batch) > 1:
+        inputs, labels, given = batch[0], batch[1], _extras(batch[2:], groups)
         names = groups or [name for name in given if name != POSITION_MASK]
         if type(inputs) in (tuple, list) and len(inputs) <= len(keywords):
             named = dict(zip(keywords, inputs, strict=False))
@@ -59,10 +60,13 @@ def read_batch(batch: Any, groups: Sequence[str], keywords: Sequence[str] = ()) 
     else:
         size = f" of {len(batch)}" if isinstance(batch, tuple | list) else ""
         raise NcdError(
-            "A batch is (inputs, labels), (inputs, labels, {group: values}) or a mapping with "
-            f"'labels', not a {type(batch).__name__}{size}."
+            "A batch is (inputs, labels), (inputs, labels, {group: values}), a mapping with "
+            f"'labels' or a graph with `y`, not a {type(batch).__name__}{size}."
         )
+    if not isinstance(inputs, torch.Tensor):
+        inputs = map_tensors(inputs, lambda _, tensor: tensor)  # arrays become tensors
     found = Batch(inputs, _labels(labels), {})
+    found.labels_may_be_input = isinstance(batch, Mapping) and "labels" in batch
     for name in names:
         if name not in given:
             raise unknown("group in the batch named", name, given)
@@ -87,6 +91,34 @@ def read_batch(batch: Any, groups: Sequence[str], keywords: Sequence[str] = ()) 
     return found
 
 
+def _extras(extras: Sequence[Any], groups: Sequence[str]) -> Mapping[str, Any]:
+    """What follows a batch's labels, by name."""
+    if len(extras) == 1 and isinstance(extras[0], Mapping):
+        return extras[0]
+    if len(extras) == len(groups) or not extras:
+        return dict(zip(groups, extras, strict=False))
+    # Numbers could be the labels themselves, as in (ids, mask, labels).
+    if not groups and all(columns.plain_column(e, "A path").dtype.kind == "U" for e in extras):
+        return {}
+    raise NcdError(
+        f"A batch has {len(extras) + 2} elements, and `groups` names {len(groups)}. Those after "
+        "(inputs, labels) are groups: name each in `groups`, in order. If the model takes several "
+        "inputs, put them in a tuple, as in ((ids, mask), labels)."
+    )
+
+
+def check_not_one_hot(labels: np.ndarray, classes: Sequence[str] | None) -> None:
+    """Refuse rows of one 1 among zeros, which could pass for a label per position."""
+    if labels.ndim != 2 or labels.dtype.kind != "i" or labels.shape[1] < 2:
+        return
+    fits = len(labels) > 1 if classes is None else len(classes) == labels.shape[1]
+    if fits and labels.min() == 0 and (labels.sum(1) == 1).all():
+        raise NcdError(
+            f"The labels have the shape {labels.shape} and look one-hot. Pass their argmax. If "
+            "they are a label for each position, pass view='positions'."
+        )
+
+
 def inputs_of(batch: Any) -> Any:
     """The inputs of a batch that may have no labels, or be bare inputs."""
     if isinstance(batch, Mapping):
@@ -99,7 +131,7 @@ def inputs_of(batch: Any) -> Any:
 def padding_mask(inputs: Mapping[str, Any]) -> tuple[torch.Tensor | None, str]:
     """The inputs' mask of real positions, and its key."""
     for key in _MASKS:
-        if inputs.get(key) is None:
+        if inputs.get(key) is None or is_transposed(inputs[key]):
             continue
         mask = torch.as_tensor(inputs[key])
         if key == "src_key_padding_mask":
@@ -111,6 +143,11 @@ def padding_mask(inputs: Mapping[str, Any]) -> tuple[torch.Tensor | None, str]:
             )
         return mask != 0, key
     return None, ""
+
+
+def is_transposed(value: Any) -> bool:
+    """Whether a value is what a DataLoader makes of plain lists: a tensor for each position."""
+    return isinstance(value, list) and {getattr(each, "ndim", 0) for each in value} == {1}
 
 
 def _without(mapping: Mapping[str, Any], *keys: str) -> Mapping[str, Any]:

@@ -1,27 +1,34 @@
-"""One traced forward pass: which modules run, how often, and what shapes they handle."""
+"""The first pass: how to call the model, which modules run, and what tensors they handle."""
 
-from collections.abc import Iterable, Mapping
+import logging
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from ncd.capture.axes import Axes, AxisTracer
-from ncd.capture.model import Runner, map_tensors
-from ncd.capture.outputs import Path, arguments, children, is_ragged, leaves, padded
-from ncd.capture.state import is_script, state_kept
+from ncd.capture.batches import is_transposed
+from ncd.capture.calling import callings
+from ncd.capture.closeness import is_out_of_memory, sketch
+from ncd.capture.inner_masks import InnerMasks
+from ncd.capture.inputs import fields, tensors_in
+from ncd.capture.model import Runner
+from ncd.capture.outputs import Path, arguments, is_ragged, leaves, padded
+from ncd.capture.state import SavedState, is_script
+from ncd.core.errors import NcdError, listing
+
+logger = logging.getLogger("ncd")
 
 
 @dataclass(frozen=True)
 class Seen:
-    """A tensor that a module took or returned."""
+    """A tensor that a module took or returned, with some of its values."""
 
     shape: tuple[int, ...]
-    axes: Axes
-    origins: frozenset[str]
+    sketch: torch.Tensor
     signed: bool | None
 
 
@@ -33,85 +40,104 @@ class Call:
     tensors: dict[Path, Seen]
 
 
-Calls = dict[tuple[nn.Module, str], list[Call]]
+@dataclass
+class DryRun:
+    """What one pass showed.
+
+    Attributes:
+        calls: Those of each module's `"input"` and `"output"`.
+        pad_ids: For each input that an embedding reads, its padding index.
+        inner: The masks that the model handed to its modules.
+        fails_later: Whether the model failed, after every wanted module had run.
+    """
+
+    calls: dict[tuple[nn.Module, str], list[Call]] = field(default_factory=dict)
+    pad_ids: dict[Path, int] = field(default_factory=dict)
+    inner: InnerMasks = field(default_factory=InnerMasks)
+    fails_later: bool = False
 
 
 def dry_run(
-    runner: Runner,
-    inputs: Any,
-    modules: Iterable[nn.Module],
-    items: int | None = None,
-    *,
-    signs: bool = False,
-) -> tuple[Calls, set[str]]:
-    """Run the model once, and list the calls of each module's `"input"` and `"output"`.
+    runner: Runner, inputs: Any, modules: Collection[nn.Module], *, listing_all: bool = False
+) -> DryRun:
+    """Run the model in the first way that it accepts, which the runner then keeps to."""
+    failures = []
+    off_cpu = runner.device is not None and runner.device.type != "cpu"
+    for calling in callings(runner.model, runner.forward, inputs, off_cpu):
+        runner.calling, found, state = calling, DryRun(), SavedState(runner.model)
+        try:
+            _watch(runner, inputs, modules, found, signs=listing_all)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            failures.append((calling, found, error))
+        else:
+            return found
+        finally:
+            runner.keeps_state = state.restore()
+    for calling, found, failure in failures:
+        if not listing_all and all((module, "output") in found.calls for module in modules):
+            logger.warning("Passes stop after the last layer, as the model then fails: %r", failure)
+            runner.calling, found.fails_later = calling, True
+            return found
+    raise _explained(failures[0][2], inputs)
 
-    Also returns the tracer's marks that the pass met anywhere.
-    """
-    tracer = AxisTracer()
-    calls: Calls = {}
+
+def _watch(
+    runner: Runner, inputs: Any, modules: Collection[nn.Module], found: DryRun, *, signs: bool
+) -> None:
     steps = iter(range(2**62))
+    ids = {p: t for p, t in tensors_in(inputs).items() if t.dtype in (torch.int32, torch.int64)}
 
     def note(side: str, module: nn.Module, *passed: Any) -> None:
-        value = arguments(*passed) if side == "input" else passed[1]
         tensors = {}
-        for path, leaf in leaves(value):
+        for path, leaf in leaves(arguments(*passed) if side == "input" else passed[1]):
             tensor: Any = padded(leaf)[0] if is_ragged(leaf) else leaf
-            axes, origins = tracer.known(tensor)
-            axes = Axes(0, tensor.ndim - 1) if is_ragged(leaf) else axes
             signed = bool((tensor < 0).any()) if signs and not tensor.is_complex() else None
-            tensors[path] = Seen(tuple(tensor.shape), axes, origins, signed)
-        calls.setdefault((module, side), []).append(Call(next(steps), tensors))
+            tensors[path] = Seen(tuple(tensor.shape), sketch(leaf), signed)
+        found.calls.setdefault((module, side), []).append(Call(next(steps), tensors))
 
-    prepared = runner.prepared(inputs, copy=True)
-    for path, tensor in leaves(prepared):
-        if isinstance(tensor, torch.Tensor) and not tensor.is_nested:
-            tracer.note(
-                tensor, Axes(item_axis(tensor, prepared, items)), frozenset(path[:1] or "0")
-            )
-    with state_kept(runner.model), ExitStack() as stack:
+    def note_ids(pad: int, _module: nn.Module, args: Any) -> None:
+        if args and torch.is_tensor(args[0]) and not args[0].is_nested:
+            read = {pad, *args[0].unique().tolist()}
+            for path, tensor in ids.items():
+                own = set() if tensor.is_nested else set(tensor.unique().tolist())
+                if own - {pad} and own | {pad} == read:
+                    found.pad_ids.setdefault(path, pad)
+
+    configured = getattr(getattr(runner.model, "config", None), "pad_token_id", None)
+    with ExitStack() as stack:
         for module in set(modules):
             if not is_script(module):
                 before = module.register_forward_pre_hook(partial(note, "input"), with_kwargs=True)
                 stack.enter_context(before)
                 stack.enter_context(module.register_forward_hook(partial(note, "output")))
-        stack.enter_context(tracer)
-        try:
-            runner.call(prepared)
-        except Exception as error:
-            error.add_note(
-                "ncd: the model failed on the first batch. A mapping's other keys are passed by "
-                "keyword, and a tuple of tensors by position; `forward=` calls it another way."
-            )
-            raise
-    return calls, tracer.marks
+        for module in runner.model.modules():
+            if isinstance(module, nn.Embedding) and module.padding_idx is not None:
+                hook = partial(note_ids, module.padding_idx)
+                stack.enter_context(module.register_forward_pre_hook(hook))
+        found.inner.attach(runner.model, stack)
+        runner.call(runner.prepared(inputs, copy=True))
+    if isinstance(configured, int) and ("input_ids",) in ids:
+        found.pad_ids.setdefault(("input_ids",), configured)
 
 
-def item_axis(tensor: torch.Tensor, inputs: Any, items: int | None) -> int | None:
-    """The axis on which one of the inputs has its items, if that is beyond doubt."""
-    fitting = [axis for axis, size in enumerate(tensor.shape[:2]) if size == items]
-    items_first = isinstance(inputs, Mapping) and (
-        "attention_mask" in inputs or "input_ids" in inputs
+def _explained(error: Exception, inputs: Any) -> Exception:
+    transposed = [
+        key
+        for key, value in (fields(inputs) if isinstance(inputs, Mapping) else {}).items()
+        if is_transposed(value)
+    ]
+    if transposed:
+        refusal = NcdError(
+            f"The model fails on a batch in which {listing(transposed)} are lists of tensors, "
+            "which is how a DataLoader collates plain lists. Have the dataset return tensors, as "
+            "with `with_format('torch')`, or pass the tokenizer's collator as `collate_fn`."
+        )
+        refusal.__cause__ = error
+        return refusal
+    error.add_note(
+        "ncd: the model failed on the first batch. A mapping's keys are passed by keyword, and a "
+        "tuple of tensors by position; `forward=` calls it another way."
     )
-    return fitting[0] if len(fitting) == 1 or (fitting and items_first) else None
-
-
-def with_items(inputs: Any, items: int, chosen: list[int]) -> Any:
-    """The inputs of some of the items, or None if they cannot be told apart."""
-    if not _only_tensors(inputs):
-        return None
-    tensors = [tensor for _, tensor in leaves(inputs) if isinstance(tensor, torch.Tensor)]
-    if any(items in each.shape[:2] and item_axis(each, inputs, items) is None for each in tensors):
-        return None
-
-    def take(tensor: torch.Tensor) -> torch.Tensor:
-        axis = item_axis(tensor, inputs, items)
-        return tensor if axis is None else tensor[(slice(None),) * axis + (chosen,)]
-
-    return map_tensors(inputs, take)
-
-
-def _only_tensors(value: Any) -> bool:
-    if held := children(value):
-        return all(map(_only_tensors, held.values()))
-    return value is None or (isinstance(value, torch.Tensor | bool) and not is_ragged(value))
+    return error

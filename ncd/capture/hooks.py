@@ -1,61 +1,78 @@
 """The hooks that reach the taps as the model runs."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 
-from ncd.capture.axes import MASKED
+from ncd.capture.inner_masks import InnerMasks
 from ncd.capture.model import Runner
 from ncd.capture.outputs import Leaf, arguments, element, replaced
 from ncd.capture.taps import Tap
+from ncd.capture.tracing import Tracer
 from ncd.core.errors import NcdError
 
 Handler = Callable[[Tap, Leaf], Leaf | None]
 
 
+class _Stop(BaseException):
+    """Ends a pass. It is no Exception, so that a model's own `except` lets it through."""
+
+
 class Hooks:
-    """Hands each tap's tensor to a handler as the model runs. A returned tensor replaces it."""
+    """Hands each tap's tensor to a handler as the model runs. A returned tensor replaces it.
+
+    Attributes:
+        inner: The model's own masks, if they are watched.
+        stops: Whether this pass ends after the last tap.
+        waiting: How many taps have yet to fire in this pass.
+    """
 
     def __init__(self, runner: Runner, taps: Sequence[Tap]) -> None:
-        self.runner, self.taps = runner, taps
-        self._expected = Counter({(tap.site.module, tap.site.side): tap.site.calls for tap in taps})
+        self.runner, self.taps, self.inner = runner, taps, InnerMasks()
+        self.waiting = 0
         self._made: Counter[tuple[nn.Module, str]] = Counter()
         self._handler: Handler | None = None
-        # The real positions, by the mask that the model last gave its own self-attention.
-        self.inner_mask: torch.Tensor | None = None
+        self._tracer: Tracer | None = None
+        self.stops = False
 
-    @contextmanager
-    def attached(self) -> Iterator["Hooks"]:
-        """Add the hooks, and in the end remove them and no others."""
-        with ExitStack() as stack:
-            for module, side in self._expected:
-                own = [t for t in self.taps if t.site.module is module and t.site.side == side]
-                if side == "input":
-                    hook = partial(self._on_input, own)
-                    stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-                else:
-                    stack.enter_context(module.register_forward_hook(partial(self._on_output, own)))
-            if any(MASKED in tap.site.marks for tap in self.taps):
-                for module in self.runner.model.modules():
-                    if isinstance(module, nn.MultiheadAttention):
-                        stack.enter_context(
-                            module.register_forward_pre_hook(self._on_attention, with_kwargs=True)
-                        )
-            yield self
+    def attach(self, stack: ExitStack) -> None:
+        """Add the hooks. Closing the stack removes them and no others."""
+        for module, side in dict.fromkeys((tap.site.module, tap.site.side) for tap in self.taps):
+            own = [t for t in self.taps if t.site.module is module and t.site.side == side]
+            if side == "input":
+                hook = partial(self._on_input, own)
+                stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+            else:
+                stack.enter_context(module.register_forward_hook(partial(self._on_output, own)))
 
-    def run(self, inputs: Any, handler: Handler, *, copy: bool = False) -> Any:
-        """One forward pass, in which every tap must fire exactly once."""
+    def run(
+        self,
+        inputs: Any,
+        handler: Handler,
+        *,
+        copy: bool = True,
+        stop: bool = False,
+        tracer: Tracer | None = None,
+    ) -> Any:
+        """One forward pass, in which every tap must fire. `stop` ends it after the last."""
+        prepared = self.runner.prepared(inputs, copy=copy)
+        if tracer:
+            tracer.follow(prepared)
         self._made.clear()
-        self._handler, self.inner_mask = handler, None
+        self.inner.clear()
+        self._handler, self.stops, self.waiting = handler, stop, len(self.taps)
+        self._tracer = tracer
         try:
-            output = self.runner(inputs, copy=copy)
+            with tracer or nullcontext():
+                output = self.runner.call(prepared)
+        except _Stop:
+            return None
         finally:
-            self._handler = None
+            self._handler = self._tracer = None
         for tap in self.taps:
             if (made := self._made[tap.site.module, tap.site.side]) != tap.site.calls:
                 raise NcdError(
@@ -63,13 +80,6 @@ class Hooks:
                     f"batch and {made} times on a later one. Record one that runs on every batch."
                 )
         return output
-
-    def _on_attention(self, _module: nn.Module, args: Any, kwargs: Any) -> None:
-        given = (
-            dict(zip(("query", "key", "value", "key_padding_mask"), args, strict=False)) | kwargs
-        )
-        if given["query"].shape == given["key"].shape and given.get("key_padding_mask") is not None:
-            self.inner_mask = given["key_padding_mask"] == 0
 
     def _on_output(self, taps: list[Tap], module: nn.Module, _args: Any, output: Any) -> Any:
         return self._visit(taps, (module, "output"), output)
@@ -88,6 +98,11 @@ class Hooks:
                 leaf = element(value, tap.site.path)
                 if not isinstance(leaf, Leaf):
                     raise NcdError(f"Layer {tap.name!r} no longer gives the tensor that it gave.")
-                if (new := self._handler(tap, leaf)) is not None:
+                self.waiting -= 1
+                with self._tracer.paused() if self._tracer else nullcontext():
+                    new = self._handler(tap, leaf)
+                if new is not None:
                     value = replaced(value, tap.site.path, new)
+        if self.stops and not self.waiting:
+            raise _Stop
         return value

@@ -15,8 +15,9 @@ import pandas as pd
 from torch import nn
 
 from ncd.capture.batches import inputs_of
-from ncd.capture.dry_run import Calls, Seen, dry_run
-from ncd.capture.model import Forward, Runner
+from ncd.capture.calling import Forward
+from ncd.capture.dry_run import DryRun, Seen, dry_run
+from ncd.capture.model import Runner
 from ncd.capture.outputs import Path
 from ncd.capture.state import is_script
 from ncd.core.checks import as_list
@@ -38,7 +39,7 @@ def list_layers(model: nn.Module, batch: Any, *, forward: Forward | None = None)
     _refuse_script(runner.model, "The model")
     names = _first_names(runner.modules)
     with runner.observing():
-        calls, _ = dry_run(runner, inputs_of(batch), names, signs=True)
+        calls = dry_run(runner, inputs_of(batch), names, listing_all=True).calls
     rows = {}
     for module, name in names.items():
         made = calls.get((module, "output"), [])
@@ -69,9 +70,8 @@ class Site:
     calls: int
     path: Path
     seen: Seen
-    # How many tensors the module handles on that side, and the marks met anywhere in the pass.
+    # How many tensors the module handles on that side.
     tensors: int
-    marks: set[str]
 
 
 class LayerRequest:
@@ -109,12 +109,12 @@ class LayerRequest:
         for module, each in self.names.items():
             _refuse_script(module, f"Layer {each!r}")
 
-    def sites(self, calls: Calls, marks: set[str]) -> list[Site]:
+    def sites(self, dry: DryRun) -> list[Site]:
         """The layers that this stands for, in execution order."""
         found: dict[int, Site] = {}
         idle = []
         for module, name in self.names.items():
-            made = calls.get((module, self.side), [])
+            made = dry.calls.get((module, self.side), [])
             chosen = [(i, call) for i, call in enumerate(made) if self.call in (None, i)]
             if not chosen:
                 idle.append(name)
@@ -125,15 +125,7 @@ class LayerRequest:
                 if paths:
                     seen = call.tensors[paths[0]]
                     found[call.step] = Site(
-                        full,
-                        module,
-                        self.side,
-                        index,
-                        len(made),
-                        paths[0],
-                        seen,
-                        len(call.tensors),
-                        marks,
+                        full, module, self.side, index, len(made), paths[0], seen, len(call.tensors)
                     )
                 else:
                     choices = [".".join((f"{name}:{self.side}", *path)) for path in call.tensors]
@@ -154,19 +146,19 @@ class LayerRequest:
         return [found[step] for step in sorted(found)]
 
 
-def find_sites(runner: Runner, layers: str | Sequence[str], inputs: Any, items: int) -> list[Site]:
+def find_sites(
+    runner: Runner, layers: str | Sequence[str], inputs: Any
+) -> tuple[list[Site], DryRun]:
     """Resolve names and globs on one batch, in the order given."""
     texts = as_list(layers)
     if not texts:
         raise NcdError("Name at least one layer. ncd.list_layers(model, batch) lists them.")
     requests = [LayerRequest(text, runner.modules) for text in texts]
-    calls, marks = dry_run(
-        runner, inputs, [m for request in requests for m in request.names], items
-    )
+    dry = dry_run(runner, inputs, [module for request in requests for module in request.names])
     sites: dict[tuple[Any, ...], Site] = {}
-    for site in (site for request in requests for site in request.sites(calls, marks)):
+    for site in (site for request in requests for site in request.sites(dry)):
         sites.setdefault((site.module, site.side, site.call, site.path), site)
-    return list(sites.values())
+    return list(sites.values()), dry
 
 
 def _first_names(modules: dict[str, nn.Module]) -> dict[nn.Module, str]:

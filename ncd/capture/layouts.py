@@ -1,62 +1,133 @@
-"""Settles which axes of a layer hold the items and the units, or refuses."""
+"""`Layout`: which of a layer's axes hold its items, its positions and its units."""
 
-from ncd.capture.batches import Batch
-from ncd.capture.layers import Site
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ncd.capture.folds import Fold, Misfit, by_owner
+from ncd.capture.outputs import Leaf, Path, is_ragged, padded
 from ncd.core.errors import NcdError
 
-# For each layout, the axes of the items and of the units.
-LAYOUTS = {"channels_first": (0, 1), "channels_last": (0, -1), "sequence_first": (1, -1)}
+# For each layout that a user may name: the axes of the items and of the units, and its meaning.
+LAYOUTS = {
+    "channels_first": (0, 1, "items × units × positions"),
+    "channels_last": (0, -1, "items × positions × units"),
+    "sequence_first": (1, -1, "positions × items × units"),
+}
 
 
-class Unsettled(NcdError):
-    """The shapes of this batch allow several layouts."""
+class Items(NamedTuple):
+    """How many items a pass has, and the item of each node if they are laid end to end."""
+
+    size: int
+    owners: torch.Tensor | None = None
 
 
-def settle_axes(site: Site, layout: str | None, batch: Batch) -> tuple[int, int]:
-    """The axes of the items and of the units."""
-    shape, known, items = site.seen.shape, site.seen.axes, len(batch.labels)
-    if len(shape) < 2:
-        raise NcdError(f"Layer {site.name!r} has the shape {shape}, with no axis of units.")
-    options = {name: (item, unit % len(shape)) for name, (item, unit) in LAYOUTS.items()}
-    if items == 1 and known.item is not None and shape[known.item] != 1:
-        known = known._replace(item=None)  # one item's positions were run as a batch
-    if layout:
-        pairs = {options[layout]}
-    elif known.unit is None:
-        pairs = {pair for pair in options.values() if known.item in (None, pair[0])}
-    else:
-        pairs = {(item, known.unit) for item in ((0, 1) if known.item is None else [known.item])}
-    pairs = {(item, unit) for item, unit in pairs if item != unit and shape[item] == items}
-    if not layout and known.item is None and shape[0] == 1 < items:
-        pairs = set()  # such as position embeddings, which all items share
-    if not pairs:
-        raise no_item_axis(site.name, shape, items)
-    grid = batch.labels.shape[1:] or (() if batch.mask is None else tuple(batch.mask.shape[1:]))
-    if len(pairs) > 1 and grid:
-        pairs = {
-            p for p in pairs if tuple(n for i, n in enumerate(shape) if i not in p) == grid
-        } or pairs
-    if len(pairs) == 1:
-        return pairs.pop()
-    meanings = {
-        "channels_first": "items × units × positions",
-        "channels_last": "items × positions × units",
-        "sequence_first": "positions × items × units",
-    }
-    choices = [
-        f"view={name!r} if it is {meanings[name]}" for name in options if options[name] in pairs
-    ]
-    raise Unsettled(
-        f"Layer {site.name!r} has the shape {shape} for {items} items, which does not settle "
-        f"which axis is which. Pass {', or '.join(choices) or 'a layout as `view`'}. "
-        "It can be joined to a view, as in 'max:channels_last', and given per layer in a dict."
+class Arranged(NamedTuple):
+    """A layer's values as `items × *positions × units`, and which positions are real."""
+
+    values: torch.Tensor
+    mask: torch.Tensor | None = None
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """The shape of an item's positions."""
+        return tuple(self.values.shape[1:-1])
+
+
+class Cells(NamedTuple):
+    """The positions to keep, of a layer that has others, and the grid that they form."""
+
+    kept: slice | torch.Tensor
+    grid: tuple[int, ...]
+    among: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How to read one layer.
+
+    Attributes:
+        rank: The number of its tensor's axes.
+        fold: Where it has its items; None if their rows are ragged, with the units last.
+        unit_axes: The axes of the unfolded tensor that hold units. Heads are one of them.
+        cells: Set if the model adds positions that are no samples. It holds for one input shape.
+        sources: The inputs that its positions stand for, if that is known.
+        in_order: Whether those positions run as the inputs' do.
+    """
+
+    rank: int
+    fold: Fold | None
+    unit_axes: tuple[int, ...] = ()
+    cells: Cells | None = None
+    sources: frozenset[Path] = frozenset()
+    in_order: bool = True
+
+    def arranged(self, name: str, value: Leaf, items: Items, only: int | None = None) -> Arranged:
+        """The values of all items, or of `only` one."""
+        part = slice(None) if only is None else slice(only, only + 1)
+        if self.fold is None:
+            values, mask = padded(self._ragged(name, value, items))
+            return Arranged(values[part], mask[part])
+        assert isinstance(value, torch.Tensor)
+        if self.fold == Fold(0) and value.ndim == self.rank == 2 and len(value) == items.size:
+            return Arranged(value[part])
+        values = self.units_last(name, value, items.size)[part]
+        values = values.reshape(*values.shape[: values.ndim - max(len(self.unit_axes), 1)], -1)
+        return Arranged(values if self.cells is None else _kept(name, values, self.cells))
+
+    def units_last(self, name: str, tensor: torch.Tensor, items: int) -> torch.Tensor:
+        """A view of the tensor as `items × *positions × *units`."""
+        assert self.fold
+        if items == 1 and tensor.ndim == self.rank - 1:  # the model squeezes its batch
+            tensor = tensor.unsqueeze(self.fold.axis)
+        unfolded = self.fold.unfolded(tensor, items) if tensor.ndim == self.rank else None
+        if unfolded is None:
+            raise no_item_axis(name, tuple(tensor.shape), items)
+        positions = [axis for axis in range(unfolded.ndim) if axis not in self.unit_axes]
+        spare = [positions.index(a) for a in _spare_axes(self.fold, unfolded) if a in positions]
+        view = unfolded.permute(*positions, *self.unit_axes).squeeze(spare)
+        return view if self.unit_axes else view[..., None]
+
+    def _ragged(self, name: str, value: Leaf, items: Items) -> Any:
+        if is_ragged(value):
+            return value
+        assert isinstance(value, torch.Tensor)
+        if items.owners is None or value.shape[:1] != items.owners.shape:
+            raise no_item_axis(name, tuple(value.shape), items.size)
+        return by_owner(value.reshape(len(value), -1), items.owners, items.size)
+
+
+def _spare_axes(fold: Fold, unfolded: torch.Tensor) -> list[int]:
+    """Those of `outer` and `inner` that the fold does not have."""
+    pair = ((fold.axis + 1, fold.outer), (fold.axis + 2, fold.inner))
+    return [axis for axis, size in pair if size == unfolded.shape[axis] == 1]
+
+
+def _kept(name: str, values: torch.Tensor, cells: Cells) -> torch.Tensor:
+    flat = values.flatten(1, -2)
+    if flat.shape[1] == cells.among:
+        return flat[:, cells.kept].unflatten(1, cells.grid)
+    if isinstance(cells.kept, slice) and len(cells.grid) == 1:  # an item that runs alone
+        return flat[:, cells.kept]
+    raise Misfit(f"The model pads layer {name!r} itself, in a way that depends on the batch.")
+
+
+def unsettled(name: str, shape: tuple[int, ...], items: int, layouts: list[str]) -> NcdError:
+    """The error for a tensor that can be read in several ways."""
+    choices = [f"view={each!r} if it is {LAYOUTS[each][2]}" for each in layouts or LAYOUTS]
+    return NcdError(
+        f"Layer {name!r} has the shape {shape} for {items} items, which does not settle which "
+        f"axis is which. Pass {', or '.join(choices)}. It can be joined to a view, as in "
+        "'max:channels_last', and given per layer in a dict."
     )
 
 
-def no_item_axis(name: str, shape: tuple[int, ...], items: int) -> NcdError:
+def no_item_axis(name: str, shape: tuple[int, ...], items: int) -> Misfit:
     """The error for a tensor that has no row per item."""
-    return NcdError(
+    return Misfit(
         f"Layer {name!r} has the shape {shape}, and the batch has labels for {items} items, so "
         "its rows cannot be matched to them. Labels need the items on their first axis. Record a "
-        "layer or an element that keeps one row per item, or name the layout with `view`."
+        "layer or an element that has rows of its own for every item."
     )

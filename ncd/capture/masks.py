@@ -1,56 +1,94 @@
-"""Which of a layer's positions are real, by the masks of the batch or of the model."""
+"""The ways in which a mask of the inputs may say which of a layer's positions are real."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
+from torch.nn import functional
 
-from ncd.capture.axes import MASKED, REORDERED
-from ncd.capture.batches import POSITION_MASK, Batch
-from ncd.capture.hooks import Hooks
-from ncd.capture.taps import Tap
+from ncd.capture.batches import POSITION_MASK
 from ncd.core.errors import NcdError
 
 
-def mask_for(tap: Tap, grid: tuple[int, ...], batch: Batch, hooks: Hooks) -> torch.Tensor | None:
-    """The mask of a layer's positions if some are padding. One that does not fit is an error."""
-    mask = batch.mask
-    if mask is None and MASKED in tap.site.marks and len(grid) == 1:
-        if (mask := hooks.inner_mask) is None and batch.labels.ndim == 1:
-            raise _ask_for_mask(
-                tap, "The model masks padding in a later layer, but the batch has no mask."
-            )
-    elif batch.mask_name not in ("", POSITION_MASK) and not _is_masked(tap, batch):
-        return None
-    if mask is None or (math.prod(grid) == 1 and mask.shape[1:] != grid) or mask.all():
-        return None
-    if mask.shape != (len(batch.labels), *grid):
-        raise _ask_for_mask(
-            tap,
-            f"The batch is padded, and its mask has the shape {tuple(mask.shape)}, but the "
-            f"layer has the positions {grid}. Batches of equal lengths need no mask.",
-        )
-    return mask
+def one_to_one(mask: torch.Tensor, grid: tuple[int, ...]) -> torch.Tensor | None:
+    """The layer has the mask's positions, perhaps flattened or in windows."""
+    sizes, own = ([size for size in shape if size > 1] for shape in (grid, mask.shape[1:]))
+    fits = sizes == own or (1 in (len(sizes), len(own)) and math.prod(sizes) == math.prod(own))
+    return mask.reshape(-1, *grid) if fits else None
 
 
-def _is_masked(tap: Tap, batch: Batch) -> bool:
-    """Whether the batch's mask is about this layer, in a model with several kinds of input."""
-    assert isinstance(batch.inputs, Mapping)
-    assert batch.mask is not None
-    origins = tap.site.seen.origins - {MASKED, REORDERED} or set(batch.inputs)
-    seconds = [key for key in origins if key.endswith(("_attention_mask", "_input_ids"))]
-    masks = [batch.mask, *(batch.inputs[key] for key in seconds if key.endswith("mask"))]
-    if seconds and not all(each.all() for each in masks):
-        raise _ask_for_mask(tap, f"The batch has both {batch.mask_name!r} and {min(seconds)!r}.")
-    shapes = [getattr(batch.inputs.get(key), "shape", None) for key in origins]
-    return any(
-        s is None or (len(s) < 4 and batch.mask.shape[-1] in s) or s[:2] == batch.mask.shape
-        for s in shapes
+def _after_others(mask: torch.Tensor, grid: tuple[int, ...]) -> torch.Tensor | None:
+    """Tokens stand before the input's, or a convolution makes every item longer or shorter."""
+    if len(grid) > 1:
+        return None
+    return functional.pad(mask.flatten(1), (grid[0] - mask[0].numel(), 0), value=True)
+
+
+def _before_others(mask: torch.Tensor, grid: tuple[int, ...]) -> torch.Tensor | None:
+    turned = _after_others(mask.flatten(1).flip(1), grid)
+    return None if turned is None else turned.flip(1)
+
+
+def _on_first_axes(mask: torch.Tensor, grid: tuple[int, ...]) -> torch.Tensor | None:
+    """Each of the mask's positions has several, as a frame has its pixels."""
+    each, rest = divmod(math.prod(grid), mask[0].numel())
+    return None if rest else mask.flatten(1).repeat_interleave(each, 1).view(-1, *grid)
+
+
+def _on_last_axes(mask: torch.Tensor, grid: tuple[int, ...]) -> torch.Tensor | None:
+    times, rest = divmod(math.prod(grid), mask[0].numel())
+    return None if rest else mask.flatten(1).repeat(1, times).view(-1, *grid)
+
+
+def _on_pairs(mask: torch.Tensor, grid: tuple[int, ...]) -> torch.Tensor | None:
+    """The layer has a position for each pair of them, as attention weights do."""
+    return (
+        mask[:, :, None] & mask[:, None]
+        if grid == 2 * tuple(mask.shape[1:]) and mask.ndim == 2
+        else None
     )
 
 
-def _ask_for_mask(tap: Tap, cause: str) -> NcdError:
+class Fit(NamedTuple):
+    """One way to lay a mask over a layer's positions.
+
+    Attributes:
+        extra: How many more positions the layer must have, where the way depends on that.
+    """
+
+    way: Callable[[torch.Tensor, tuple[int, ...]], torch.Tensor | None]
+    extra: int | None = None
+
+    def __call__(self, mask: torch.Tensor, grid: tuple[int, ...]) -> torch.Tensor | None:
+        """The layer's mask, or None if the sizes do not allow this way."""
+        fits = self.extra in (None, math.prod(grid) - mask[0].numel())
+        return self.way(mask, grid) if fits else None
+
+
+ONE_TO_ONE = Fit(one_to_one)
+
+
+def possible_fits(mask: torch.Tensor, grid: tuple[int, ...]) -> list[Fit]:
+    """Every way. All but the first hold only where a trial has shown them to."""
+    extra = math.prod(grid) - mask[0].numel()
+    shifted = [Fit(_after_others, extra), Fit(_before_others, extra)]
+    return [ONE_TO_ONE, Fit(_on_pairs), *shifted, Fit(_on_first_axes), Fit(_on_last_axes)]
+
+
+def ask_for_mask(layer: str, cause: str) -> NcdError:
+    """The error for padding whose place in a layer is not known."""
     return NcdError(
-        f"{cause} Say which positions of layer {tap.name!r} are real: add a mask named "
-        f"{POSITION_MASK!r} to the batch's mapping, or beside its groups."
+        f"{cause} Say which positions of layer {layer!r} are real: add a mask named "
+        f"{POSITION_MASK!r} to the batch's mapping, or beside its groups. Or use a batch size of "
+        "1, or batches of equal lengths, without padding."
+    )
+
+
+def does_not_fit(layer: str, name: str, mask: torch.Tensor, grid: tuple[int, ...]) -> NcdError:
+    """The error for a mask that has other positions than a layer."""
+    return ask_for_mask(
+        layer,
+        f"The batch is padded, as {name} shows for the positions {tuple(mask.shape[1:])}, but "
+        f"the layer has the positions {grid}.",
     )

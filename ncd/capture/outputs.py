@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections import UserDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ def children(value: Any) -> dict[str, Any]:
         return {str(key): each for key, each in value.items()}
     if isinstance(value, tuple | list):
         return {str(index): each for index, each in enumerate(value)}
-    if dataclasses.is_dataclass(value):
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return {}
 
@@ -41,21 +41,30 @@ def element(value: Any, path: Path) -> Any:
     return value
 
 
+def with_children(value: Any, held: dict[str, Any]) -> Any:
+    """A shallow copy with other elements, under the names that `children` gives."""
+    if isinstance(value, tuple | list):
+        items = list(held.values())
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
+        return dict(zip(value, held.values(), strict=True))
+    result: Any = copy.copy(value)
+    if isinstance(value, Mapping):
+        for key in value:
+            result[key] = held[str(key)]
+    else:
+        assign = object.__setattr__ if dataclasses.is_dataclass(value) else setattr
+        for name, each in held.items():
+            assign(result, name, each)
+    return result
+
+
 def replaced(value: Any, path: Path, new: Any) -> Any:
     """A shallow copy with the element at `path` replaced."""
     if not path:
         return new
     held = children(value)
-    held[path[0]] = replaced(held[path[0]], path[1:], new)
-    if isinstance(value, tuple | list):
-        items = list(held.values())
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    result: Any = copy.copy(value)
-    if isinstance(value, Mapping):
-        result[next(key for key in value if str(key) == path[0])] = held[path[0]]
-    else:
-        object.__setattr__(result, path[0], held[path[0]])
-    return result
+    return with_children(value, held | {path[0]: replaced(held[path[0]], path[1:], new)})
 
 
 def arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -70,15 +79,15 @@ def is_ragged(value: Any) -> bool:
     )
 
 
-def padded(value: Leaf) -> tuple[torch.Tensor, torch.Tensor]:
-    """A ragged value as `items × positions × ...`, with the mask of its real positions."""
+def padded(value: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """A ragged value, or a list of items, as `items × positions × ...`, with its mask."""
     if isinstance(value, PackedSequence):
         values, lengths = pad_packed_sequence(value, batch_first=True)
     else:
-        items = list(value.unbind())
+        items = value if isinstance(value, list) else list(value.unbind())
         values = pad_sequence(items, batch_first=True)
-        lengths = torch.tensor([len(item) for item in items])
-    return values, torch.arange(values.shape[1]) < lengths[:, None]
+        lengths = torch.tensor([len(item) for item in items], device="cpu")
+    return values, torch.arange(values.shape[1], device=lengths.device) < lengths[:, None]
 
 
 def like(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Mapping[Any, Any]:

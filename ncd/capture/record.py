@@ -11,12 +11,12 @@ from typing import Any
 from torch import nn
 
 from ncd.capture.batches import Batch, read_batch
-from ncd.capture.hooks import Hooks
+from ncd.capture.calling import Forward
+from ncd.capture.capture import capturing
 from ncd.capture.items import Items
-from ncd.capture.model import Forward, Runner
+from ncd.capture.model import Runner
 from ncd.capture.ranks import rank_of, write_part
 from ncd.capture.run import Run
-from ncd.capture.taps import make_taps
 from ncd.core.checks import as_list
 from ncd.core.errors import NcdError
 from ncd.core.names import class_names
@@ -78,7 +78,7 @@ def record(
     folder = None if store is None else folder_at(store, storage_options)
     with runner.observing():
         first, rest = _first_and_rest(items, as_list(groups), runner)
-        with Hooks(runner, make_taps(runner, layers, view, first)).attached() as hooks:
+        with capturing(runner, layers, view, first, classes=names, check_rows=check_rows) as hooks:
             run = Run(hooks, items, first, rest, names, check_rows=check_rows)
             if folder is None:
                 return _write_temporary(run)

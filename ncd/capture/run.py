@@ -15,12 +15,6 @@ from ncd.capture.courier import Courier
 from ncd.capture.fingerprints import fingerprint
 from ncd.capture.hooks import Hooks
 from ncd.capture.items import Items
-from ncd.capture.order import check_order
-from ncd.capture.outputs import Leaf
-from ncd.capture.padding import PaddingCheck
-from ncd.capture.samples import Samples
-from ncd.capture.state import state_kept
-from ncd.capture.taps import Tap
 from ncd.core.budget import size_text
 from ncd.core.errors import LimitError, NcdError, StoreError, listing
 from ncd.core.progress import progress_bar
@@ -54,22 +48,19 @@ class Run:
     ) -> None:
         self.hooks, self.items, self.classes = hooks, items, classes
         self._first, self._rest = first, rest
-        self._check_padding = PaddingCheck(hooks) if check_rows else None
-        if check_rows:
-            check_order(hooks, first)
-        weights = hooks.runner.weights()  # before a pass can move any state
+        weights = hooks.hooks.runner.weights()  # before a pass can move any state
         self._first_rows: dict[str, torch.Tensor] = {}
         self._label_kind = first.labels.dtype.kind
         self._first_columns = self._forward(first, items.numbers(len(first.labels)), None, 0)
-        self._widths = {tap.name: self._first_rows[tap.name].shape[1] for tap in hooks.taps}
-        model = hooks.runner.model
+        self._widths = {k: v.shape[1] for k, v in self._first_rows.items()}
+        model = hooks.hooks.runner.model
         provenance = Provenance(
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             ncd=__version__,
             torch=str(torch.__version__),
             model=f"{type(model).__module__}.{type(model).__qualname__}",
             weights=weights,
-            views={tap.name: tap.view_spec for tap in hooks.taps},
+            views=hooks.views,
             classes=None if classes is None else tuple(classes),
             groups=tuple(first.groups),
             batches=items.count(),
@@ -141,21 +132,14 @@ class Run:
             )
         if batch.labels.dtype.kind != self._label_kind:
             raise NcdError("Some batches have integer labels and some have names. Use one kind.")
-        if self._check_padding:
-            self._check_padding(batch)
-        samples = Samples(batch, self.hooks)
-
-        def take(tap: Tap, value: Leaf) -> None:
-            rows = samples.rows(tap, value)
+        rows, found = self.hooks.rows(batch, numbers)
+        for name, each in rows.items():
             if courier is None:
-                self._first_rows[tap.name] = rows.clone()
-            elif rows.shape[1] != self._widths[tap.name]:
-                raise NcdError(f"The view of layer {tap.name!r} changes its number of units.")
+                self._first_rows[name] = each.clone()
+            elif each.shape[1] != self._widths[name]:
+                raise NcdError(f"The view of layer {name!r} changes its number of units.")
             else:
-                courier.send(tap.name, rows[skip:] if skip else rows)
-
-        self.hooks.run(batch.inputs, take, copy=courier is None)
-        found = samples.columns(numbers)
+                courier.send(name, each[skip:])
         if self.classes is not None:
             columns.class_codes(found["label"], self.classes, indexed=True)
         return found
@@ -197,14 +181,7 @@ class Run:
 
     def _check_forgetful(self, folder: Folder) -> None:
         """Finished batches can be skipped only if they leave nothing behind in the model."""
-        samples, again = Samples(self._first, self.hooks), {}
-
-        def take(tap: Tap, value: Leaf) -> None:
-            again[tap.name] = _signature(samples.rows(tap, value))
-
-        with state_kept(self.hooks.runner.model):
-            self.hooks.run(self._first.inputs, take, copy=True)
-        if not _alike(self.plan["signature"], [again[name] for name in self._widths]):
+        if not self.hooks.steady:
             raise StoreError(
                 f"Cannot resume {folder}: the model gives other values each time it runs a batch, "
                 "as it keeps state or is random. Start again, with overwrite=True."

@@ -6,58 +6,58 @@ import numpy as np
 import torch
 
 from ncd import labels as label_helpers
+from ncd.capture.alone import UNCHECKED
 from ncd.capture.batches import Batch
-from ncd.capture.hooks import Hooks
-from ncd.capture.masks import mask_for
-from ncd.capture.outputs import Leaf
+from ncd.capture.closeness import as_real
+from ncd.capture.layouts import Arranged
+from ncd.capture.reading import LayerReader
 from ncd.capture.taps import Tap
-from ncd.capture.views import First, Last, Max, Mean, Positions
 from ncd.core.errors import NcdError
 from ncd.store.columns import labelled
 from ncd.store.journal import Columns
 
-_POOLING = (Mean, Max, First, Last)
-
 
 class Samples:
-    """Turns one batch's layer outputs into rows. The first layer sets the sample axis.
+    """Turns one batch's layers into rows. The first layer sets the sample axis.
 
     Attributes:
         labels: One per item or position, with those to drop still in.
         keep: Which of `labels`, flattened, are samples; None if all are.
     """
 
-    def __init__(self, batch: Batch, hooks: Hooks) -> None:
-        self._hooks = hooks
+    def __init__(self, batch: Batch) -> None:
         self.batch, self.items = batch, len(batch.labels)
         self.labels = batch.labels
         self.keep: np.ndarray | None = None
-        self._first: tuple[str, tuple[int, ...]] | None = None
+        self._first: tuple[Tap, tuple[int, ...]] | None = None
 
-    def rows(self, tap: Tap, value: Leaf) -> torch.Tensor:
-        """A layer's `samples × units`, on its own device. It may share memory with `value`."""
-        values, own_mask = tap.arranged(value, self.items)
-        if values.ndim == 2 and isinstance(tap.view, Positions):
-            raise NcdError(
-                f"Layer {tap.name!r} has one row per item, so it cannot give a sample per position "
-                f"(the labels have the shape {self.batch.labels.shape}). Record it apart, with one "
-                "label per item. For one-hot labels, pass their argmax."
-            )
-        if own_mask is not None and self.batch.labels.ndim == 2:
-            values, own_mask = self._as_long_as_labels(values, own_mask)
-        if values.ndim > 2 or not isinstance(tap.view, _POOLING):
-            values = self._viewed(tap, values if values.ndim > 2 else values[:, None], own_mask)
+    def rows(self, reader: LayerReader, found: Arranged, *, checks: bool) -> torch.Tensor:
+        """A layer's `samples × units`, on its own device. It may share memory with `found`."""
+        tap, layout = reader.tap, reader.layout
+        assert layout
+        if found.values.dtype != torch.float32:
+            if found.values.is_complex():
+                raise NcdError(f"Layer {tap.name!r} is complex. Record a real-valued layer.")
+            found = found._replace(values=as_real(found.values))
+        values, mask = self._viewed(tap, self._on_grid_of_labels(found, ragged=not layout.fold))
         grid = tuple(values.shape[1:-1])
-        if self._first is None:
-            self._first = (tap.name, grid)
-            self._match_labels(tap, grid, own_mask)
+        if checks and grid and not reader.in_order and self._varies_within_items():
+            raise NcdError(
+                f"The positions of layer {tap.name!r} are in another order than those of the "
+                "inputs: the model flips, shifts or transposes them. They would get other "
+                f"positions' labels. Record a layer where the order is restored. {UNCHECKED}"
+            )
+        if self._first is None or self._first[0] is tap:
+            self._first = (tap, grid)
+            self._match_labels(tap, grid, mask, ragged=not layout.fold)
         elif grid != self._first[1]:
             raise NcdError(
-                f"Layer {self._first[0]!r} has the positions {self._first[1]}, and {tap.name!r} "
-                f"has {grid}. The layers of a recording share their samples: record them apart."
+                f"Layer {self._first[0].name!r} has the positions {self._first[1]}, and "
+                f"{tap.name!r} has {grid}. The layers of a recording share their samples: record "
+                "them apart."
             )
         if grid:
-            self._check_within(tap, own_mask, grid)
+            self._check_real(tap, mask)
             values = values.flatten(0, -2)
         return values if self.keep is None else values[torch.from_numpy(self.keep)]
 
@@ -79,28 +79,69 @@ class Samples:
             found[name] = values.repeat(self.labels.size // values.size)
         return found if self.keep is None else {key: v[self.keep] for key, v in found.items()}
 
-    def _viewed(self, tap: Tap, values: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
-        if isinstance(tap.view, Positions):
-            return values
-        if mask is None:
-            mask = mask_for(tap, tuple(values.shape[1:-1]), self.batch, self._hooks)
-        if mask is not None and isinstance(tap.view, _POOLING) and self.labels.size == self.items:
-            empty = ~mask.flatten(1).any(1).cpu().numpy() & labelled(self.labels).ravel()
-            if empty.any():
-                raise NcdError(f"Item {empty.argmax()} of a batch is all padding, but has a label.")
-        result = tap.view(values, None if mask is None else mask.to(values.device))
+    def _varies_within_items(self) -> bool:
+        return self.batch.labels.size > self.items
+
+    def _on_grid_of_labels(self, found: Arranged, *, ragged: bool) -> Arranged:
+        """Lay the positions out as the labels are, where that is only a matter of form."""
+        (values, mask), grid = found, self.batch.labels.shape[1:]
+        if ragged and len(grid) == 1 and mask is not None:
+            # A ragged tensor is only as long as its longest item, and labels may be longer.
+            extra, pad = max(0, grid[0] - values.shape[1]), torch.nn.functional.pad
+            return Arranged(
+                pad(values, (0, 0) * (values.ndim - 2) + (0, extra)), pad(mask, (0, extra))
+            )
+        in_windows = len(grid) == 1 < len(found.grid) and grid[0] == math.prod(found.grid) > 1
+        same_sizes = [n for n in grid if n > 1] == [n for n in found.grid if n > 1]
+        if grid and found.grid and (in_windows or same_sizes) and self._varies_within_items():
+            shape = (self.items, *grid)
+            return Arranged(
+                values.reshape(*shape, -1), None if mask is None else mask.reshape(shape)
+            )
+        return found
+
+    def _viewed(self, tap: Tap, found: Arranged) -> Arranged:
+        """The view's result, with the mask of its positions if it keeps them."""
+        values, mask = found
+        given = values if found.grid else values[:, None]
+        result = tap.view(given, None if mask is None else mask.to(values.device))
         if not isinstance(result, torch.Tensor) or result.ndim < 2 or len(result) != self.items:
             raise NcdError(
                 f"The view {tap.view_spec} must return a tensor of {self.items} items × units, "
                 "or items × positions × units."
             )
-        return result.float()
+        if result.ndim == 2:
+            if mask is not None and not self._varies_within_items():
+                empty = ~mask.flatten(1).any(1).cpu().numpy() & labelled(self.batch.labels).ravel()
+                if empty.any():
+                    raise NcdError(
+                        f"Item {empty.argmax()} of a batch is all padding, but has a label."
+                    )
+            return Arranged(result.float())
+        if not found.grid and result.shape[1:-1] == (1,):
+            if self._varies_within_items():
+                raise NcdError(
+                    f"Layer {tap.name!r} has one row per item, so it cannot give a sample per "
+                    f"position (the labels have the shape {self.batch.labels.shape}). Record it "
+                    "apart, with one label per item."
+                )
+            return Arranged(result[:, 0].float())
+        if mask is not None and result.shape[1:-1] != found.grid:
+            if labelled(self.batch.labels).all() or not self._varies_within_items():
+                raise NcdError(
+                    f"The batch is padded, and the view {tap.view_spec} gives layer {tap.name!r} "
+                    "other positions. Give a label for each of those, and -100 for padding."
+                )
+            mask = None
+        return Arranged(result.float(), mask)
 
-    def _match_labels(self, tap: Tap, grid: tuple[int, ...], mask: torch.Tensor | None) -> None:
-        labels, shape = self.labels, (self.items, *grid)
-        labelled_by_position = labels.shape == shape and bool(grid)
+    def _match_labels(
+        self, tap: Tap, grid: tuple[int, ...], mask: torch.Tensor | None, *, ragged: bool
+    ) -> None:
+        labels, shape = self.batch.labels, (self.items, *grid)
         if labels.shape == shape:
-            pass
+            # Labels are as long as their items, where no mask lets them run on into the padding.
+            mask = None if ragged and self._varies_within_items() else mask
         elif labels.shape[1:] in ((), (1,)):
             labels = np.broadcast_to(labels.reshape(-1, *[1] * len(grid)), shape)
         elif grid and getattr(tap.view, "resamples_labels", False):
@@ -109,37 +150,23 @@ class Samples:
         else:
             raise _mismatch(tap, labels.shape, grid)
         self.labels, keep = labels, labelled(labels)
-        if grid and (labelled_by_position or mask is None):
-            fits = self.batch.mask is not None and self.batch.mask.shape == shape
-            # Labels that are given per position can mark the padding themselves, as -100.
-            marked = labelled_by_position and not fits and not keep.all()
-            mask = None if marked else mask_for(tap, grid, self.batch, self._hooks)
-        if grid and mask is not None:
-            keep = keep & mask.cpu().numpy()
+        keep = keep if mask is None else keep & mask.cpu().numpy()
         self.keep = None if keep.all() else keep.ravel()
 
-    def _as_long_as_labels(
-        self, values: torch.Tensor, mask: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """A ragged tensor is only as long as its longest item, and labels may be padded further."""
-        extra = max(0, self.batch.labels.shape[1] - values.shape[1])
-        pad = torch.nn.functional.pad
-        return pad(values, (0, 0) * (values.ndim - 2) + (0, extra)), pad(mask, (0, extra))
-
-    def _check_within(self, tap: Tap, mask: torch.Tensor | None, grid: tuple[int, ...]) -> None:
-        if mask is not None and mask.shape[1:] == grid:
-            beyond = ~mask.numpy().ravel()
+    def _check_real(self, tap: Tap, mask: torch.Tensor | None) -> None:
+        if mask is not None:
+            beyond = ~mask.cpu().numpy().ravel()
             if (beyond if self.keep is None else beyond & self.keep).any():
                 raise NcdError(
-                    f"Some labels lie past the end of their item in layer {tap.name!r}. "
-                    "Label padding as -100."
+                    f"Some labels lie past the end of their item in layer {tap.name!r}. Label "
+                    "padding as -100, and record layers of different sequences apart."
                 )
 
 
 def _mismatch(tap: Tap, labels: tuple[int, ...], grid: tuple[int, ...]) -> NcdError:
     if not grid:
         mend = "Give one label per item, or use view='positions'."
-    elif len(grid) > 1:
+    elif len(grid) > 1 or len(labels) > 2:
         mend = "To bring a class mask to the layer's grid, pass view='pixels'."
     else:
         mend = "Give one label per position: see ncd.labels.from_word_ids and from_intervals."

@@ -23,7 +23,7 @@ class Mean:
         """Pool."""
         axes = tuple(range(1, values.ndim - 1))
         if mask is None:
-            return values.mean(axes)
+            return values[:, 0] if values.shape[1:-1] == (1,) else values.mean(axes)
         return values.masked_fill(~mask[..., None], 0).sum(axes) / mask.sum(axes)[:, None]
 
 

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from ncd.core.errors import LimitError, NcdError, listing
 
@@ -18,10 +18,14 @@ def class_name(value: object) -> str:
 
 def class_names(values: Iterable[object]) -> tuple[str, ...]:
     """Spell a list of classes, which must be distinct and not empty."""
-    if isinstance(values, str | set | frozenset | dict) or not isinstance(values, Iterable):
+    if isinstance(values, Mapping):  # such as a Hugging Face model's id2label
+        by_number = {str(key): name for key, name in values.items()}
+        if by_number.keys() == set(map(str, range(len(values)))):
+            values = [by_number[str(number)] for number in range(len(values))]
+    if isinstance(values, str | set | frozenset | Mapping) or not isinstance(values, Iterable):
         raise NcdError(
-            f"`classes` must be a list of names in the order of the integer labels, "
-            f"not {values!r:.60}."
+            "`classes` must be a list of names in the order of the integer labels, or a mapping "
+            f"from 0, 1, 2, ... to names, not {values!r:.60}."
         )
     names = tuple(map(class_name, values.tolist() if hasattr(values, "tolist") else values))
     check_class_count(len(names))

@@ -64,6 +64,7 @@ def from_arrays(
     if positions is not None and (items is None or table["position"].dtype.kind != "i"):
         raise NcdError("`positions` are whole numbers that count within `items`. Pass both.")
 
+    columns.check_no_class_is_dropped(raw, None if classes is None else class_names(classes))
     keep = columns.labelled(raw)
     rows = None if keep.all() else np.flatnonzero(keep).astype(np.int32)
     kept = raw if rows is None else raw[rows]

@@ -84,6 +84,17 @@ def labelled(labels: np.ndarray) -> np.ndarray:
     return (labels != "") & (labels != "-100") if labels.dtype.kind == "U" else labels >= 0
 
 
+def check_no_class_is_dropped(labels: np.ndarray, classes: Sequence[str] | None) -> None:
+    """Refuse a negative label that is also a class's name, as -1 is beside 1."""
+    if classes and labels.dtype.kind == "i" and labels.min(initial=0) < 0:
+        for label in np.unique(labels[labels < 0]):
+            if str(label) in classes:
+                raise NcdError(
+                    f"`classes` names {label}, but integer labels count through `classes` from 0, "
+                    "and negative ones are dropped. Pass the labels as text, or as those indices."
+                )
+
+
 def found_classes(labels: Iterable[Any]) -> tuple[str, ...]:
     """Name the classes after their distinct labels, in natural order."""
     names = {str(label) for label in labels}

@@ -15,11 +15,6 @@ pytestmark = pytest.mark.filterwarnings("error::ncd.NcdWarning")
 LABELS = torch.arange(6) % 2
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 def assert_rows(acts, layer, expected, tolerance=1e-6):
     np.testing.assert_allclose(
         acts[layer].values, expected.detach().float(), rtol=0, atol=tolerance

@@ -3,6 +3,7 @@
 import copy
 from collections import UserDict
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -44,23 +45,6 @@ def test_a_model_that_sorts_its_batch():
     assert_rows(ncd.record(model, [(x, LABELS)], "after"), "after", model.inside(x).relu())
 
 
-def test_a_text_mask_is_not_applied_to_an_image_tower():
-    model = Net(
-        lambda net, x, image: (net.text(x), net.vision(image.flatten(2).mT)),
-        text=nn.Linear(3, 2),
-        vision=nn.Linear(3, 2),
-    )
-    x, image = torch.randn(4, 5, 3), torch.randn(4, 3, 1, 5)
-    batch = {"x": x, "image": image, "attention_mask": MASK, "labels": LABELS}
-    acts = ncd.record(model, [batch], "*")
-    assert_rows(acts, "vision", model.vision(image.flatten(2).mT).mean(1))
-    assert_rows(
-        acts,
-        "text",
-        torch.stack([row[m].mean(0) for row, m in zip(model.text(x), MASK, strict=True)]),
-    )
-
-
 def test_a_mask_among_positional_inputs_or_inside_the_model():
     x = torch.randn(4, 5, 8) * MASK[..., None]
     model = Net(
@@ -75,9 +59,7 @@ def test_a_mask_among_positional_inputs_or_inside_the_model():
         torch.cat([model.block(e).mean(1) for e in embedded]),
         1e-5,
     )
-    with pytest.raises(ncd.NcdError, match="position_mask"):
-        ncd.record(model, [(x, LABELS)], "embed")
-    for batch in (((x, MASK), LABELS), (x, LABELS, {"position_mask": MASK})):
+    for batch in ((x, LABELS), ((x, MASK), LABELS), (x, LABELS, {"position_mask": MASK})):
         assert_rows(
             ncd.record(model, [batch], "embed"), "embed", torch.cat([e.mean(1) for e in embedded])
         )
@@ -92,18 +74,13 @@ def test_stacked_recurrent_states_are_not_averaged():
     )
 
 
-def test_token_mixing_and_shared_position_embeddings_are_refused():
-    mixer = Net(
-        lambda net, x: net.norm(x + net.mix(x.mT).mT), mix=nn.Linear(7, 7), norm=nn.LayerNorm(5)
-    )
-    with pytest.raises(ncd.NcdError, match="does not settle"):
-        ncd.record(mixer, [(torch.randn(4, 7, 5), LABELS)], "norm")
+def test_shared_position_embeddings_are_refused():
     placed = Net(lambda net, x: x + net.places(torch.arange(4)[None]), places=nn.Embedding(4, 3))
     with pytest.raises(ncd.NcdError, match="cannot be matched"):
         ncd.record(placed, [(torch.randn(4, 4, 3), LABELS)], "places")
 
 
-def test_a_square_batch_is_settled_by_a_run_with_one_item_fewer():
+def test_a_square_batch_with_a_mask_has_its_items_first():
     model = Net(
         lambda net, x: net.act(net.fc(x.reshape(-1, 3)).view(*x.shape[:2], -1)),
         fc=nn.Linear(3, 6),
@@ -114,7 +91,7 @@ def test_a_square_batch_is_settled_by_a_run_with_one_item_fewer():
     assert_rows(ncd.record(model, [batch], "act"), "act", model(x).mean(1))
 
 
-def test_state_is_not_advanced_by_the_checks_and_is_put_back(tmp_path):
+def test_state_is_refused_unless_unchecked_and_is_put_back(tmp_path):
     def run(net, x):
         net.memory = net.cell(x, getattr(net, "memory", None))
         net.steps += 1
@@ -123,13 +100,16 @@ def test_state_is_not_advanced_by_the_checks_and_is_put_back(tmp_path):
     model, x = Net(run, cell=nn.GRUCell(3, 2)), torch.randn(4, 3)
     model.register_buffer("steps", torch.zeros(()))
     twin = copy.deepcopy(model)
-    assert_rows(ncd.record(model, [(x, LABELS)] * 2, "cell"), "cell", torch.cat([twin(x), twin(x)]))
+    with pytest.raises(ncd.NcdError, match=r"keeps state.*check_rows=False"):
+        ncd.record(model, [(x, LABELS)] * 2, "cell")
+    record = partial(ncd.record, model, layers="cell", check_rows=False)
+    assert_rows(record([(x, LABELS)] * 2), "cell", torch.cat([twin(x), twin(x)]))
     assert model.steps == 0
     assert not hasattr(model, "memory")
     with pytest.raises(RuntimeError):
-        ncd.record(model, [(x, LABELS), (x[:, 1:], LABELS)], "cell", store=tmp_path / "s")
+        record([(x, LABELS), (x[:, 1:], LABELS)], store=tmp_path / "s")
     with pytest.raises(ncd.StoreError, match="keeps state"):
-        ncd.record(model, [(x, LABELS)] * 2, "cell", store=tmp_path / "s", resume=True)
+        record([(x, LABELS)] * 2, store=tmp_path / "s", resume=True)
 
 
 def test_an_overridden_train_is_called_and_undone():

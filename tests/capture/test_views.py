@@ -12,11 +12,6 @@ N = 4
 LABELS = torch.arange(N) % 2
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 class Apply(nn.Module):
     def __init__(self, function):
         super().__init__()
@@ -72,18 +67,10 @@ def test_unsettled_axes_are_refused_and_the_named_view_settles_them():
     assert_rows(acts, "1", x.tanh().mean(1))
 
 
-def test_an_operation_that_may_move_axes_makes_them_unknown():
-    model = nn.Sequential(
-        nn.Conv1d(5, 5, 1), Apply(lambda x: torch.einsum("bct,bct->btc", x, x).clone())
-    )
+def test_axes_that_the_trace_loses_are_not_guessed():
+    model = nn.Sequential(nn.Conv1d(5, 5, 1), Apply(lambda x: torch.from_numpy(x.numpy()).mT))
     with pytest.raises(ncd.NcdError, match="does not settle"):
         ncd.record(model, [(torch.randn(N, 5, 5), LABELS)], "1")
-
-
-def test_items_folded_into_positions_are_refused():
-    model = nn.Sequential(nn.Flatten(0, 1), nn.Linear(3, 2))
-    with pytest.raises(ncd.NcdError, match=r"shape \(20, 2\).*4 items"):
-        ncd.record(model, [(torch.randn(N, 5, 3), LABELS)], "1")
 
 
 class Tokens(nn.Module):
@@ -142,16 +129,6 @@ def test_positions_drop_what_labels_or_the_mask_mark():
     )
     assert_rows(spread, "embed", model.embed(ids[MASK > 0]))
     assert spread.codes.tolist() == LABELS[MASK.nonzero()[:, 0]].tolist()
-
-
-def test_two_sequences_in_one_batch_need_a_position_mask():
-    ids = torch.randint(10, (N, 4))
-    batch = {"input_ids": ids, "attention_mask": MASK, "decoder_input_ids": ids, "labels": LABELS}
-    with pytest.raises(ncd.NcdError, match="position_mask"):
-        ncd.record(Tokens(), [batch], "embed")
-    model = Tokens()
-    acts = ncd.record(model, [batch | {"position_mask": torch.ones(N, 4)}], "embed")
-    assert_rows(acts, "embed", model.embed(ids).mean(1))
 
 
 def test_positions_of_channels_first_and_sequence_first_layers():

@@ -1,7 +1,6 @@
 """Runs a model with chosen units removed, and counts what it still gets right."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,12 +10,13 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ncd.analysis.dissection import Dissection
 from ncd.capture.batches import Batch, read_batch
+from ncd.capture.capture import Capture, capturing
 from ncd.capture.fingerprints import fingerprint
-from ncd.capture.hooks import Hooks
+from ncd.capture.layouts import Arranged
 from ncd.capture.model import Runner
 from ncd.capture.outputs import Leaf, element, leaves
-from ncd.capture.samples import Samples
-from ncd.capture.taps import Tap, make_taps
+from ncd.capture.reading import LayerReader
+from ncd.capture.taps import Tap
 from ncd.capture.views import Mean
 from ncd.core.errors import NcdError
 from ncd.core.progress import progress_bar
@@ -47,98 +47,103 @@ def run_trials(
     if (first := next(read(), None)) is None:
         raise NcdError("There are no batches. A generator can be used only once.")
     layers = list(dict.fromkeys(layer for units, _ in trials for layer in units))
+    made = dissection.provenance
+    views = {k: f"mean:{v.layout}" if v.layout else "mean" for k, v in made.views.items()}
+    views = {layer: views.get(layer, "mean") for layer in layers}
+    checks = bool(getattr(made, "check_rows", False))
     with (
         runner.observing(),
-        Hooks(runner, _taps(runner, dissection, layers, first)).attached() as hooks,
+        capturing(runner, layers, views, first, classes=classes, check_rows=checks) as capture,
     ):
-        _check_read(hooks, first)
-        means = _means(hooks, read()) if any(mode == "mean" for _, mode in trials) else {}
-        handlers = [
-            partial(_removed, units, means if mode == "mean" else {})
-            for units, mode in [({}, ""), *trials]
-        ]
-        correct = np.zeros((len(handlers) + 1, len(classes or ())), int)
+        _check_units(capture, first, dissection)
+        _check_read(capture, first)
+        means = _means(capture, read()) if any(mode == "mean" for _, mode in trials) else {}
+        removals = [(units, means if mode == "mean" else {}) for units, mode in [({}, ""), *trials]]
+        correct = np.zeros((len(removals) + 1, len(classes or ())), int)
         with progress_bar("Ablating", None, "passes") as bar:
             for batch in read():
                 keep, truth = _truth(batch, classes)
                 size = max(correct.shape[1], truth.max(initial=0) + 1)
                 correct = np.pad(correct, ((0, 0), (0, size - correct.shape[1])))
                 correct[-1] += np.bincount(truth, minlength=size)
-                for row, handler in zip(correct, handlers, strict=False):
-                    output = hooks.run(batch.inputs, handler, copy=True)
+                capture.read(batch, lambda *_: None)  # which learns what is new in this batch
+                for row, removal in zip(correct, removals, strict=False):
+                    output = _without(capture, batch, *removal)
                     guesses = _guesses(output, batch, classes, predict)[keep]
                     row += np.bincount(truth[guesses == truth], minlength=size)
                     bar.update()
     return correct[:-1], correct[-1]
 
 
-def _taps(runner: Runner, dissection: Dissection, layers: list[str], first: Batch) -> list[Tap]:
-    """The dissected layers, with the layouts that they were recorded in."""
-    views = dissection.provenance.views
-    layouts = {layer: view.layout for layer, view in views.items() if layer in layers}
-    taps = make_taps(runner, layers, {k: v for k, v in layouts.items() if v}, first)
-    for tap in taps:
-        run = dissection.layers.get(tap.name)
-        if run is None or tap.site.seen.shape[tap.unit_axis] != run.stop - run.start:
+def _check_units(capture: Capture, batch: Batch, dissection: Dissection) -> None:
+    for layer, units in capture.read(batch, lambda _, found: found.values.shape[-1]).items():
+        run = dissection.layers.get(layer)
+        if run is None or units != run.stop - run.start:
             raise NcdError(
-                f"The units of layer {tap.name!r} in this model are not the dissected ones. "
+                f"The units of layer {layer!r} in this model are not the dissected ones. "
                 "Ablation needs the same model, and a view that keeps a layer's units."
             )
-    return taps
 
 
-def _check_read(hooks: Hooks, batch: Batch) -> None:
+def _check_read(capture: Capture, batch: Batch) -> None:
     """Refuse a tensor that the model ignores for another of the same module, as with an LSTM."""
 
     def output(units: Units) -> int:
-        return fingerprint(hooks.run(batch.inputs, partial(_removed, units, {}), copy=True))
+        return fingerprint(_without(capture, batch, units, {}))
 
-    for tap in hooks.taps:
-        every = {tap.name: np.arange(tap.site.seen.shape[tap.unit_axis])}
-        if tap.site.tensors > 1 and output(every) == output({}):
+    for tap, reader in capture.readers.items():
+        if tap.site.tensors > 1 and output({tap.name: np.arange(reader.units)}) == output({}):
             raise NcdError(
                 f"Removing all of layer {tap.name!r} changes nothing: the model reads another of "
                 "that module's tensors. Dissect the one that it reads, such as 'rnn:output.1.0'."
             )
 
 
-def _means(hooks: Hooks, batches: Iterator[Batch]) -> dict[str, torch.Tensor]:
+def _means(capture: Capture, batches: Iterator[Batch]) -> dict[str, torch.Tensor]:
     """Each unit's mean over the labelled samples."""
-    sums: dict[str, Any] = dict.fromkeys((tap.name for tap in hooks.taps), 0)
-    counts = dict.fromkeys(sums, 0)
 
-    def add(batch: Batch, tap: Tap, value: Leaf) -> None:
-        shape = tap.arranged(value, len(batch.labels))[0].shape
-        if batch.labels.shape != shape[:-1]:  # labels on another grid say nothing of its positions
-            by_item = labelled(batch.labels).reshape(len(batch.labels), -1).any(axis=1)
-            batch, tap = replace(batch, labels=by_item.astype(int) - 1), replace(tap, view=Mean())
-        rows = Samples(batch, hooks).rows(tap, value)
-        sums[tap.name] += rows.sum(0).cpu().double()
-        counts[tap.name] += len(rows)
+    def sum_and_count(batch: Batch, _: LayerReader, found: Arranged) -> torch.Tensor:
+        values, keep = found.values.float(), torch.from_numpy(labelled(batch.labels))
+        mask = None if found.mask is None else found.mask.to(values.device)
+        if keep.shape != values.shape[:-1]:  # labels on another grid say nothing of its positions
+            values = Mean()(values, mask) if found.grid else values
+            keep = keep.reshape(len(keep), -1).any(1)
+        elif mask is not None:
+            keep = keep & mask.cpu()
+        rows = values[keep]
+        return torch.cat([rows.sum(0).cpu().double(), keep.sum()[None]])
 
+    totals: dict[str, Any] = dict.fromkeys(capture.views, 0)
     for batch in batches:
-        hooks.run(batch.inputs, partial(add, batch), copy=True)
-    return {layer: total / max(counts[layer], 1) for layer, total in sums.items()}
+        for layer, own in capture.read(batch, partial(sum_and_count, batch)).items():
+            totals[layer] += own
+    return {layer: total[:-1] / total[-1].clamp_min(1) for layer, total in totals.items()}
 
 
-def _removed(units: Units, means: dict[str, torch.Tensor], tap: Tap, value: Leaf) -> Leaf | None:
-    """A copy of a layer's tensor with some units set to their means, or to 0."""
-    if tap.name not in units:
-        return None
-    index = torch.from_numpy(units[tap.name])
+def _without(capture: Capture, batch: Batch, units: Units, means: dict[str, torch.Tensor]) -> Any:
+    """The model's output when some units are set to their means, or to 0."""
 
-    def changed(tensor: torch.Tensor, axis: int) -> torch.Tensor:
-        result = tensor.clone()
-        result.movedim(axis, -1)[..., index] = means[tap.name][index].to(result) if means else 0
-        return result
+    def removed(tap: Tap, value: Leaf) -> Leaf | None:
+        if tap.name not in units:
+            return None
+        index, layout = torch.from_numpy(units[tap.name]), capture.readers[tap].layout
+        assert layout
 
-    if isinstance(value, PackedSequence):
-        return value._replace(data=changed(value.data, -1))
-    if value.is_nested:
-        return torch.nested.as_nested_tensor(
-            [changed(item, -1) for item in value.unbind()], layout=value.layout
-        )
-    return changed(value, tap.unit_axis)
+        def changed(tensor: torch.Tensor) -> torch.Tensor:
+            result = tensor.clone()
+            view = layout.units_last(tap.name, result, len(batch.labels)) if layout.fold else result
+            where = torch.unravel_index(index, view.shape[-max(len(layout.unit_axes), 1) :])
+            view[(..., *where)] = means[tap.name][index].to(result) if means else 0
+            return result
+
+        if isinstance(value, PackedSequence):
+            return value._replace(data=changed(value.data))
+        if value.is_nested:
+            items = [changed(item) for item in value.unbind()]
+            return torch.nested.as_nested_tensor(items, layout=value.layout)
+        return changed(value)
+
+    return capture.hooks.run(batch.inputs, removed)
 
 
 def _truth(batch: Batch, classes: Sequence[str] | None) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,222 @@
+"""Trial passes: a few of a batch's items, run alone, without padding, or in another order."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, Literal
+
+import torch
+
+from ncd.capture.batches import Batch
+from ncd.capture.calling import keywords_of
+from ncd.capture.closeness import difference, is_out_of_memory, sketch
+from ncd.capture.direction import with_ends_changed
+from ncd.capture.hooks import Hooks
+from ncd.capture.layouts import Items
+from ncd.capture.outputs import Leaf, leaves
+from ncd.capture.padding import Masks, Padding, can_cut
+from ncd.capture.signals import Signal
+from ncd.capture.splitting import Split
+from ncd.capture.state import SavedState
+from ncd.capture.taps import Tap
+from ncd.core.errors import NcdError
+from ncd.store.columns import labelled
+
+logger = logging.getLogger("ncd")
+
+UNCHECKED = "To record it as it is, pass check_rows=False."
+Kind = Literal["alone", "unpadded", "refilled", "moved", "labelled", "changed"]
+Sketches = dict[Tap, torch.Tensor]
+
+
+@dataclass
+class Trial:
+    """One trial pass.
+
+    Attributes:
+        chosen: The batch's item at each place of the pass.
+        cut: The signals whose padding it went without.
+        inner: The model's own mask as each layer ran.
+    """
+
+    kind: Kind
+    chosen: Sequence[int]
+    items: Items
+    cut: Iterable[Signal] = ()
+    values: dict[Tap, Leaf] = field(default_factory=dict)
+    inner: dict[Tap, torch.Tensor | None] = field(default_factory=dict)
+
+
+class Trials:
+    """Runs the trials of one batch, and leaves the model's state as it was."""
+
+    def __init__(self, hooks: Hooks, batch: Batch, split: Split, padding: Padding) -> None:
+        self._hooks, self._batch, self._split, self._padding = hooks, batch, split, padding
+        self._size = len(batch.labels)
+        self._error: Exception | None = None
+
+    def alone(self, item: int, masks: Masks, *, stop: bool) -> Trial:
+        """Run an item without its padding, or else with other values in that."""
+        return self._first_that_runs(self._forms_alone(item, masks), stop)[0]
+
+    def moved(self, pair: Iterable[int], *, stop: bool) -> list[Trial]:
+        """Run two items in the other order. A model that insists on their order does not sort."""
+        if self._split.linked:
+            order = self._split.renumbered(self._batch.inputs, self._size)
+            return [self._first_that_runs([self._form("moved", order)], stop)[0]]
+        for order in (sorted(pair, reverse=True), range(self._size)[::-1]):
+            if self._runs(*(form := self._form("moved", order)), stop):
+                return [form[0]]
+        return []
+
+    def labelled(self, *, stop: bool) -> list[Trial]:
+        """Run an item with its labels, if the model could make a decoder's inputs from them."""
+        runner, batch = self._hooks.runner, self._batch
+        readers = {module for module in runner.model.modules() if "labels" in keywords_of(module)}
+        is_sequence = batch.labels.ndim == 2 and batch.labels.dtype.kind == "i"
+        # A loss is never computed: other labels than the model's own could crash a GPU.
+        before_loss = stop and all(tap.site.module not in readers for tap in self._hooks.taps)
+        if runner.forward or not (
+            readers and is_sequence and before_loss and batch.labels_may_be_input
+        ):
+            return []
+        trial, inputs = self._form("labelled", [0])
+        labels = {"labels": torch.tensor(batch.labels[:1], device="cpu")}
+        return [trial] if self._runs(trial, {**inputs, **labels}, stop) else []
+
+    def ends_changed(self, *, stop: bool) -> list[Trial]:
+        """Run the item with the most labels as it is, with another start, and with another end."""
+        labels = self._batch.labels
+        if labels.ndim != 2 or labels.shape[1] < 3:
+            return []
+        trial, inputs = self._form("changed", [int(labelled(labels).sum(1).argmax())])
+        forms = [inputs, *with_ends_changed(inputs, self._split.axes, labels.shape[1])]
+        found = [Trial("changed", trial.chosen, trial.items) for _ in forms]
+        runs = all(self._runs(*pair, stop) for pair in zip(found, forms, strict=True))
+        return found if runs and len(found) == 3 else []
+
+    def repeated(self, *, whole: bool, rounding: float) -> tuple[list[Sketches], bool]:
+        """Sketches of two passes in a row, and whether a pass may stop after the last layer."""
+        everything = [self._form("alone", range(self._size))]
+        forms = [] if self._split.linked else self._forms_alone(0, {})
+        with self._state_kept():
+            trial, inputs = self._first_that_runs(chain(forms, everything), not whole, undo=False)
+            first = {tap: sketch(value) for tap, value in trial.values.items()}
+            second, may_stop = stopped_twice(self._hooks, inputs, rounding)
+        return [first, second], may_stop
+
+    def ignores(self, signal: Signal, mask: torch.Tensor, rounding: float) -> bool:
+        """Whether the model's output is the same without what a signal takes for padding."""
+        item = int(
+            mask.flatten(1).sum(1).masked_fill(~mask.flatten(1).any(1), mask.numel()).argmin()
+        )
+        alone = self._split.take(self._batch.inputs, self._size, [item])
+        cut = self._padding.unpadded(self._batch, {signal: mask}, item, alone, widely=True)
+        whole, short = self.output(alone), self.output(cut)
+        if whole is None or short is None or whole.ndim != short.ndim:
+            return False
+        # Any vector of small numbers could pass for lengths, where each position keeps to itself.
+        if signal.named or not signal.target:
+            from_end = not mask[item].flatten()[0]
+            whole = whole[tuple(slice(-n, None) if from_end else slice(n) for n in short.shape)]
+        return difference(whole, short) <= rounding
+
+    def output(self, inputs: Any) -> torch.Tensor | None:
+        """The first tensor of the model's output, or None if it does not take these inputs."""
+        found: list[Any] = []
+        runner = self._hooks.runner
+        self._succeeds(lambda: found.append(runner.call(runner.prepared(inputs, copy=True))))
+        tensors = [each for _, each in leaves(found) if isinstance(each, torch.Tensor)]
+        return next((each for each in tensors if each.ndim and not each.is_nested), None)
+
+    def _forms_alone(self, item: int, masks: Masks) -> Iterator[tuple[Trial, Any]]:
+        """The ways to run an item, best first. Some models take only one size of batch."""
+        padding, batch = self._padding, self._batch
+        cut = {signal: mask for signal, mask in masks.items() if can_cut(signal, mask[item])}
+        for copies in dict.fromkeys((1, self._size)):
+            trial, inputs = self._form("alone", [item] * copies)
+            for widely in (False, True) if cut else ():
+                unpadded = padding.unpadded(batch, cut, item, inputs, widely=widely)
+                yield Trial("unpadded", trial.chosen, trial.items, cut), unpadded
+            if cut:
+                trial.kind, inputs = "refilled", padding.refilled(batch, cut, item, inputs)
+            yield trial, inputs
+
+    def _form(self, kind: Kind, chosen: Sequence[int]) -> tuple[Trial, Any]:
+        inputs = self._split.take(self._batch.inputs, self._size, list(chosen))
+        return Trial(
+            kind, chosen, Items(len(chosen), self._split.owners(inputs, len(chosen)))
+        ), inputs
+
+    def _first_that_runs(
+        self, forms: Iterable[tuple[Trial, Any]], stop: bool, *, undo: bool = True
+    ) -> tuple[Trial, Any]:
+        for trial, inputs in forms:
+            if self._runs(trial, inputs, stop, undo=undo):
+                return trial, inputs
+        if isinstance(self._error, NcdError):
+            raise self._error
+        raise NcdError(
+            f"The model fails on one item of a batch ({self._error!r:.200}), so it cannot be shown "
+            "that rows belong to their items. Give every input its items on the first axis. "
+            + UNCHECKED
+        ) from self._error
+
+    def _runs(self, trial: Trial, inputs: Any, stop: bool, *, undo: bool = True) -> bool:
+        def keep(tap: Tap, value: Leaf) -> None:
+            is_tensor = isinstance(value, torch.Tensor)
+            trial.values[tap] = (
+                value.clone() if is_tensor else value._replace(data=value.data.clone())
+            )  # type: ignore[union-attr]
+            trial.inner[tap] = self._hooks.inner.latest
+
+        return self._succeeds(lambda: self._hooks.run(inputs, keep, stop=stop), undo=undo)
+
+    def _succeeds(self, run: Callable[[], Any], *, undo: bool = True) -> bool:
+        """Run a pass. An error is an answer only if it is about the inputs, and so comes again."""
+        errors = []
+        for _ in range(2):
+            try:
+                with self._state_kept() if undo else nullcontext():
+                    run()
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                errors.append(error)
+            else:
+                if errors:
+                    raise errors[0]
+                return True
+        logger.info("The model does not take a trial's inputs: %r", errors[0])
+        self._error = errors[0]
+        return False
+
+    @contextmanager
+    def _state_kept(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._hooks.runner.keeps_state:
+                stack.callback(SavedState(self._hooks.runner.model).restore)
+            yield
+
+
+def sketches(hooks: Hooks, inputs: Any, *, stop: bool) -> Sketches:
+    """A sketch of each layer, from one pass."""
+    found: Sketches = {}
+    hooks.run(inputs, lambda tap, value: found.update({tap: sketch(value)}), stop=stop)
+    return found
+
+
+def stopped_twice(hooks: Hooks, inputs: Any, rounding: float) -> tuple[Sketches, bool]:
+    """Sketches of a pass that stops early, and whether the next one is none the worse for it."""
+    state = SavedState(hooks.runner.model, values=False)
+    first, second = (sketches(hooks, inputs, stop=True) for _ in range(2))
+    if harms := bool(unsteady(first, second, rounding)):
+        state.restore(everything=True)
+    return first, not harms
+
+
+def unsteady(first: Sketches, second: Sketches, rounding: float) -> Tap | None:
+    """The first layer whose sketches differ between two passes."""
+    return next((tap for tap in first if difference(first[tap], second[tap]) > rounding), None)

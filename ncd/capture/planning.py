@@ -1,0 +1,169 @@
+"""Decides which batches are traced and tried, so that the checks cost a few passes in all."""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from ncd.capture.alone import UNCHECKED, Trial, Trials, stopped_twice
+from ncd.capture.batches import Batch
+from ncd.capture.closeness import base_rounding
+from ncd.capture.dry_run import DryRun
+from ncd.capture.fingerprints import fingerprint
+from ncd.capture.folds import Misfit
+from ncd.capture.hooks import Hooks
+from ncd.capture.item_axes import splits_to_try
+from ncd.capture.layouts import Items
+from ncd.capture.padding import Amounts, Padding
+from ncd.capture.passes import Lesson, Pass
+from ncd.capture.signals import INNER, Signal, find_signals
+from ncd.capture.sizes import News, Sizes
+from ncd.capture.splitting import Split
+from ncd.core.errors import NcdError
+
+# Batches whose items are all alike show nothing. After this many, the rest are taken to be so too.
+_MOST_FULL_TRIALS = 4
+
+
+class Planner:
+    """Plans each batch's pass.
+
+    The first batch gets a full trial. So does a later one, until one has had different items, and
+    whenever the inputs change their form. Otherwise only new padding is tried.
+
+    Attributes:
+        rounding: The relative difference up to which two runs count as the same.
+    """
+
+    def __init__(self, hooks: Hooks, dry: DryRun, check_rows: bool) -> None:
+        self.checks, self.rounding = check_rows, base_rounding(hooks.runner.model)
+        self._hooks, self._dry = hooks, dry
+        self._may_stop = dry.fails_later or not hooks.runner.keeps_state
+        self._sizes, self._amounts = Sizes(), Amounts()
+        self._split, self._padding = Split(), Padding([], {})
+        self._full_trials, self._is_settled, self._has_new_form = 0, False, True
+        self._to_try: list[int] = []
+
+    @property
+    def has_stated_padding(self) -> bool:
+        """Whether an input is known to say where padding is."""
+        return bool(self._padding.stated)
+
+    def note(self, batch: Batch) -> News:
+        """Take note of the next batch."""
+        news = self._sizes.note(batch, self._split.axes)
+        if news.other_inputs or (news.first_time and not self._split.fits(batch)):
+            self._has_new_form, self._is_settled = True, False
+        return news
+
+    def routine(
+        self, batch: Batch, news: News, is_known: Callable[[Hashable], bool]
+    ) -> Pass | None:
+        """The pass of a batch that needs no full trial. `is_known` shapes need no trace."""
+        if self._has_new_form or (not self._is_settled and len(batch.labels) > 1):
+            return None
+        now = self._pass(batch, news)
+        chosen = self._amounts.items_to_try(now.masks) if self.checks and now.masks else []
+        if chosen or news.unusual or not is_known(now.shapes):
+            now.lesson = Lesson(self._split.axes, trials=self._tried(now, chosen))
+        # A larger input may run a module more often, which only the whole pass can show.
+        now.stops = self._dry.fails_later or (self._may_stop and not news.larger)
+        may_misfit = news.first_time or now.shapes is None or self._hooks.inner.is_watched
+        now.repeatable = may_misfit and (self.checks or not self._hooks.runner.keeps_state)
+        return now
+
+    def full_trials(self, batch: Batch, news: News) -> Iterator[Callable[[], Pass]]:
+        """For each reading of a batch's inputs that is worth a try, what plans its pass."""
+        found, may_be_time_major = [self._split], False
+        if not self._is_settled:
+            runs = self.checks and not self._dry.fails_later
+            found, may_be_time_major = splits_to_try(self._hooks, batch, runs=runs)
+        if not found and self.checks and len(batch.labels) > 1:
+            raise NcdError(
+                f"The batch has labels for {len(batch.labels)} items, and no input has an entry "
+                "for each, so it cannot be shown that rows belong to their items. Give the labels "
+                f"and the inputs their items on the first axis. {UNCHECKED}"
+            )
+        first, *others = found or [Split()]
+        yield partial(self._full_trial, batch, news, first, may_be_time_major)
+        # Another reading could seem to hold only because it overlooks the padding.
+        stated = self._padding.stated
+        for split in others if self.checks and not self._padding.has_shown_padding else ():
+            if stated <= split.axes.keys():
+                yield partial(self._full_trial, batch, news, split, False)
+
+    def passed(self, batch: Batch) -> None:
+        """Take note that a batch has stood its full trial."""
+        size = len(batch.labels)
+        self._full_trials, self._has_new_form = self._full_trials + 1, False
+        if size > 1 and self.checks and not self._split.linked:
+            ends = {fingerprint(self._split.take(batch.inputs, size, [i])) for i in (0, size - 1)}
+            self._is_settled |= len(ends) > 1 or self._full_trials >= _MOST_FULL_TRIALS
+        else:
+            self._is_settled |= size > 1
+
+    def with_inner_mask(self, now: Pass) -> Pass:
+        """Add the model's own mask, as it is at this point of the pass."""
+        mask = self._hooks.inner.latest
+        if mask is None or len(mask) != now.items.size or mask.all():
+            return now
+        masks = {INNER: mask.cpu()}
+        if self.checks and not now.masks and not (now.lesson and now.lesson.trials):
+            self._to_try = self._amounts.items_to_try(masks)
+            if self._to_try:
+                raise Misfit("The model's own mask shows padding that has not been tried.")
+        return replace(now, masks=now.masks | masks)
+
+    def _full_trial(self, batch: Batch, news: News, split: Split, may_be_time_major: bool) -> Pass:
+        if split != self._split or self._has_new_form:
+            signals = find_signals(
+                batch, split.axes, self._hooks.runner.keywords, self._dry.pad_ids
+            )
+            self._split, self._padding = split, Padding(signals, split.axes)
+        now, is_first = self._pass(batch, news), not self._full_trials
+        lesson = now.lesson = Lesson(split.axes, now.items.size > 1 or not self._is_settled)
+        lesson.may_be_time_major = may_be_time_major
+        if is_first:
+            self._try_first(now, lesson)
+        if self.checks:
+            inner = self._dry.inner.latest if is_first and self._hooks.inner.is_watched else None
+            masks = now.masks or ({} if inner is None else {INNER: inner.cpu()})
+            chosen = [*self._to_try, *Amounts().items_to_try(masks), now.items.size - 1]
+            self._amounts.items_to_try(masks)
+            lesson.trials, self._to_try = self._tried(now, chosen) + lesson.trials, []
+        now.stops = self._dry.fails_later or (self._may_stop and is_first)
+        return now
+
+    def _try_first(self, now: Pass, lesson: Lesson) -> None:
+        """Learn what holds for the model, whatever the batch."""
+        trials, can_finish = self._trials(now.batch), not self._dry.fails_later
+        if self.checks:
+            lesson.repeats, may_stop = trials.repeated(whole=can_finish, rounding=self.rounding)
+            self._may_stop = may_stop or not can_finish
+            lesson.trials = trials.labelled(stop=self._may_stop)
+            lesson.ends = trials.ends_changed(stop=self._may_stop)
+        elif self._may_stop and can_finish:
+            self._may_stop = stopped_twice(self._hooks, now.batch.inputs, self.rounding)[1]
+
+    def _tried(self, now: Pass, chosen: list[int]) -> list[Trial]:
+        """Try some items alone, and the first of them with another, in the other order."""
+        if not chosen:
+            return []
+        trials, stop, last = self._trials(now.batch), self._may_stop, now.items.size - 1
+        moved = trials.moved({0, chosen[0] or last}, stop=stop) if last else []
+        alone = [] if self._split.linked else list(dict.fromkeys(chosen))
+        return moved + [trials.alone(item, now.masks, stop=stop) for item in alone]
+
+    def _pass(self, batch: Batch, news: News) -> Pass:
+        def is_ignored(signal: Signal, mask: torch.Tensor) -> bool:
+            if self.checks and not self._dry.fails_later:
+                return self._trials(batch).ignores(signal, mask, self.rounding)
+            return signal.named
+
+        items = Items(len(batch.labels), self._split.owners(batch.inputs, len(batch.labels)))
+        shapes = None if self._padding.has_ragged_inputs else news.shapes
+        return Pass(batch, items, shapes, self._padding.masks(batch, is_ignored))
+
+    def _trials(self, batch: Batch) -> Trials:
+        return Trials(self._hooks, batch, self._split, self._padding)

@@ -1,0 +1,130 @@
+"""`LayerReader`: learns where a layer has its items' real rows, and reads them from each batch."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+
+import torch
+
+from ncd.capture.closeness import difference, sketch
+from ncd.capture.direction import runs_backwards
+from ncd.capture.fitting import MaskFits
+from ncd.capture.folds import Fold, Misfit
+from ncd.capture.layouts import Arranged, Cells, Layout, no_item_axis, unsettled
+from ncd.capture.matching import not_steady, pairs
+from ncd.capture.outputs import Leaf
+from ncd.capture.passes import Lesson, Pass
+from ncd.capture.settling import Traced
+from ncd.capture.taps import Tap
+from ncd.core.errors import NcdError
+
+
+class LayerReader:
+    """Reads one layer.
+
+    Attributes:
+        layout: None until a batch has been traced.
+        units: How many it has; 0 until a batch has been read.
+    """
+
+    def __init__(self, tap: Tap) -> None:
+        self.tap, self.units = tap, 0
+        self.layout: Layout | None = None
+        self._fits = MaskFits(tap)
+        self._cells: dict[Hashable, Cells | None] = {}
+        self._has_cells = self._runs_backwards = False
+
+    @property
+    def in_order(self) -> bool:
+        """Whether its positions run as those of the inputs do, as far as can be told."""
+        return bool(self.layout and self.layout.in_order) and not self._runs_backwards
+
+    def knows(self, shapes: Hashable) -> bool:
+        """Whether it can read inputs of these shapes without a trace."""
+        return not self._has_cells or (shapes is not None and shapes in self._cells)
+
+    def read(self, value: Leaf, now: Pass) -> Arranged:
+        """The layer's values in a batch, with the mask of their real positions."""
+        assert self.layout
+        if self._has_cells:
+            self.layout = replace(self.layout, cells=self._cells[now.shapes])
+        found = self.layout.arranged(self.tap.name, value, now.items)
+        if self.units not in (0, units := found.values.shape[-1]):
+            raise NcdError(
+                f"Layer {self.tap.name!r} had {self.units} units, and now has {units}. If the axis "
+                "that changes holds positions, name the layout: view='channels_first' or "
+                "view='channels_last'."
+            )
+        self.units = units
+        if found.mask is not None or found.values.ndim == 2:
+            return found
+        return Arranged(found.values, self._fits.mask(found.grid, now, self.layout))
+
+    def learn(self, value: Leaf, now: Pass, lesson: Lesson, rounding: float) -> None:
+        """Settle the layout and the masks that agree best with a lesson's trials, or refuse."""
+        tap = self.tap
+        if lesson.repeats:
+            twice = [(tap.site.seen.sketch, sketch(value)), [own[tap] for own in lesson.repeats]]
+            if any(difference(*pair) > rounding for pair in twice):
+                raise not_steady(tap)
+        outcomes, errors = [], []
+        for layout in self._layouts(value, now, lesson):
+            try:
+                if isinstance(layout, NcdError):
+                    raise layout
+                compared = pairs(tap, value, now.items, layout, lesson.trials)
+                outcomes.append((*self._fits.tried(compared, now, layout, rounding), layout))
+            except NcdError as error:
+                errors.append(error)
+            # In a low precision, a wrong fold could be within rounding too.
+            if outcomes and outcomes[-1][0] <= rounding / 100:
+                break
+        if not outcomes:
+            # An error that names a cause says more than one about a shape.
+            raise min(errors, key=lambda error: isinstance(error, Misfit))
+        _, self._fits, self.layout = min(outcomes, key=lambda outcome: outcome[0])
+        self._cells[now.shapes] = self.layout.cells
+        self._has_cells |= self.layout.cells is not None
+        if lesson.ends and not self.layout.sources:
+            ends = [self.layout.arranged(tap.name, e.values[tap], e.items) for e in lesson.ends]
+            self._runs_backwards = runs_backwards(*(each.values[0] for each in ends))
+
+    def _layouts(self, value: Leaf, now: Pass, lesson: Lesson) -> Iterator[Layout | NcdError]:
+        """The layouts to try, likeliest first; or for a fold that has none, the reason."""
+        known, owners = None if lesson.anew else self.layout, now.items.owners
+        if not isinstance(value, torch.Tensor) or value.is_nested or (known and not known.fold) or (
+            not known
+            and owners is not None
+            and now.items.size > 1
+            and value.shape[:1] == owners.shape
+        ):
+            yield Layout(0, None)
+        elif known and known.rank != value.ndim:  # a last batch of one item, which is squeezed
+            yield known
+        elif known and known.fold:
+            yield Traced(self.tap, value, now, lesson).layout(known.fold, known.unit_axes)
+        else:
+            traced, name, shape = (
+                Traced(self.tap, value, now, lesson),
+                self.tap.name,
+                tuple(value.shape),
+            )
+            for fold in self._folds(traced):
+                if lesson.may_be_time_major and fold.is_plain and shape[1:-1][:1] == shape[:1]:
+                    yield unsettled(name, shape, now.items.size, [])
+                    return
+                try:
+                    yield traced.layout(fold)
+                except NcdError as error:
+                    yield error
+            yield no_item_axis(name, shape, now.items.size)
+
+    def _folds(self, traced: Traced) -> list[Fold]:
+        found, trials, size = traced.folds(), traced.lesson.trials, traced.now.items.size
+        fewer = [trial.values[self.tap] for trial in trials if trial.items.size < size]
+        if any(getattr(each, "shape", None) == traced.value.shape for each in fewer):
+            return []  # all items share it, as they do position embeddings
+        if trials or size == 1:
+            return [fold for fold, _ in found]
+        # Without a trial, sizes can vouch only for an axis of nothing but items.
+        plain = [fold for fold, _ in found if fold.is_plain and fold.axis < 2]
+        return ([fold for fold, is_traced in found if is_traced] or plain)[:1]
