@@ -36,6 +36,7 @@ from .reduce.profile import profile as profile
 from .reduce.profile import representation_vectors as representation_vectors
 from .reduce.reducers import QuantileScale as QuantileScale
 from .store.activations import Activations as Activations
+from .store.array_batches import write_arrays as write_arrays
 from .store.arrays import from_arrays as from_arrays
 from .store.reader import open as open
 from .store.reader import verify as verify

@@ -1,105 +1,135 @@
-"""Which dataset item each row of a batch is, and each rank's share of the items."""
+"""This rank's batches, and which item each row of a batch is."""
 
-import copy
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import default_collate, default_convert
 
+from ncd.capture.batches import Batch
+from ncd.capture.collation import OrderedCollate
+from ncd.capture.loaders import Loader, distributed_sampler, taken_apart
+from ncd.capture.ranks import Ranks
+from ncd.capture.shares import as_indices, numbering, own_batches
 from ncd.core.errors import NcdError
+from ncd.store.columns import check_group_names
+from ncd.store.stream import batch_count
+
+Numbered = tuple[Batch, np.ndarray]
 
 
 class Items:
-    """Iterates over batches, and numbers their items.
+    """Iterates over the batches that have items, each with its items' numbers.
 
-    With a DataLoader, an item's number is its index in the dataset, however the sampler shuffles.
-    Otherwise items count up in the order that they come, and ranks take turns in the numbering.
+    With a DataLoader, an item's number is its index in the dataset, however the sampler shuffles,
+    or negative if that is not known. Otherwise items count up in the order that they come.
+
+    Attributes:
+        batches: How many batches this rank has, if that is known.
+        total: How many items, if that is known.
+        disjoint: Whether the ranks are known to have different items.
     """
 
-    def __init__(self, batches: Iterable[Any], rank: int = 0, ranks: int = 1) -> None:
-        if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
-            raise NcdError(f"`batches` must be a loader or a list, not {type(batches).__name__}.")
-        self.batches, self.rank, self.ranks = batches, rank, ranks
-        self._seen, self._indexed = 0, False
-        self._drawn: deque[list[Any]] = deque()
-        self._indices: list[Any] | None = None
+    def __init__(self, batches: Iterable[Any], read: Callable[[Any], Batch], ranks: Ranks) -> None:
+        self._read, self._ranks, self._seen = read, ranks, 0
+        self.batches, self.disjoint = batch_count(batches), False
+        self.total: int | None = None
+        loader = taken_apart(batches)
+        indexed = loader is not None and loader.index_batches is not None
+        if ranks.count > 1:
+            self._check_ranks(batches, loader, indexed)
+        if loader is None:
+            self._numbered = self._counted(batches)
+        elif indexed:
+            self._numbered = self._indexed(loader)
+        elif loader.shards > 1 and ranks.count > 1:
+            self._numbered, self.disjoint = self._dealt(loader.streamed()), True
+        else:
+            self.batches = batch_count(whole := loader.streamed())
+            self._numbered = self._counted(whole)
 
-    def count(self) -> int | None:
-        """The number of batches, if the loader knows it."""
-        try:
-            return len(self.batches)  # type: ignore[arg-type]
-        except (TypeError, NotImplementedError):
-            return None
+    def __iter__(self) -> Iterator[Numbered]:
+        for batch, numbers in self._numbered:
+            self._ranks.poll()
+            if len(numbers):
+                check_group_names(batch.groups)
+                yield batch, numbers
 
-    def total(self) -> int | None:
-        """The number of items, if the loader knows it."""
-        sampler = getattr(_batch_sampler(self.batches), "sampler", None)
-        return len(sampler) if hasattr(sampler, "__len__") else None  # type: ignore[arg-type]
+    def _check_ranks(self, batches: Any, loader: Loader | None, indexed: bool) -> None:
+        sampled, shards = distributed_sampler(batches) is not None, loader.shards if loader else 1
+        if sampled and not indexed:
+            raise NcdError("With a DistributedSampler, use a plain DataLoader with a batch size.")
+        if shards not in (1, self._ranks.count):
+            raise NcdError(
+                f"The loader was prepared for {shards} processes, and there are "
+                f"{self._ranks.count} ranks. Sharded models are not supported."
+            )
+        if len(set(self._ranks.exchange((indexed, sampled, shards)))) > 1:
+            raise NcdError("The ranks have different kinds of loader. Build it alike on all.")
 
-    def __iter__(self) -> Iterator[Any]:
-        loader, drawn_from = self.batches, _batch_sampler(self.batches)
-        if drawn_from is not None:
-            loader = copy.copy(loader)
-            # A DataLoader refuses a new sampler once it is built; this copy is ours alone.
-            vars(loader).update(batch_sampler=_Noting(drawn_from, self._drawn), _iterator=None)
-            vars(loader).update(in_order=True, persistent_workers=False)
-        for batch in loader:
-            self._indices = self._drawn.popleft() if self._drawn else None
-            yield batch
+    def _next_numbers(self, count: int) -> np.ndarray:
+        """Numbers that count up, in which the ranks take turns."""
+        first, self._seen, step = self._seen, self._seen + count, self._ranks.count
+        return np.arange(first * step + self._ranks.own, self._seen * step, step)
 
-    def numbers(self, count: int) -> np.ndarray:
-        """The numbers of the `count` items in the batch that was just yielded."""
-        first, self._seen = self._seen, self._seen + count
-        counted = np.arange(first * self.ranks + self.rank, self._seen * self.ranks, self.ranks)
-        if self._indices is not None and len(self._indices) == count:
-            indices = np.asarray(self._indices)
-            if indices.dtype.kind in "iu" and indices.ndim == 1 and (self._indexed or not first):
-                self._indexed = True
-                return indices.astype(np.int64)
-        # Where collation has dropped some, the others' indices are unknown, and so negative.
-        return -1 - counted if self._indexed else counted
+    def _counted(self, batches: Iterable[Any]) -> Iterator[Numbered]:
+        for batch in map(self._read, batches):
+            yield batch, self._next_numbers(len(batch.labels))
 
+    def _indexed(self, loader: Loader) -> Iterator[Numbered]:
+        draws: Any = loader.index_batches
+        number: Callable[[np.ndarray], np.ndarray] | None = np.asarray
+        if isinstance(sampler := getattr(draws, "sampler", None), Iterable):
+            self.total = batch_count(sampler)
+        if self._ranks.count > 1:
+            draws = own_batches(loader, self._ranks)
+            number = numbering(loader.dataset, draws, self._ranks)
+            self.total, self.disjoint = sum(map(len, draws)), number is not None
+        self.batches = batch_count(draws)
+        # Workers load ahead, so several draws may be waiting for their batches.
+        waiting: deque[np.ndarray] = deque()
 
-def distributed_sampler(batches: Any) -> DistributedSampler[Any] | None:
-    """The loader's sampler, if it shares a dataset out among several ranks."""
-    for holder in (getattr(batches, "batch_sampler", None), batches):
-        sampler = getattr(holder, "sampler", None)
-        if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
-            if _batch_sampler(batches) is None:
-                raise NcdError(
-                    "With a DistributedSampler, use a plain DataLoader with a batch size."
-                )
-            return sampler
-    return None
+        def noted() -> Iterator[Any]:
+            for draw in draws:
+                waiting.append(indices := as_indices(draw))
+                yield indices.tolist()
 
+        collate: Any = loader.plain.collate_fn
+        custom = collate not in (default_collate, default_convert)
+        collate = OrderedCollate(collate, loader.collates_samples) if custom else collate
 
-def _batch_sampler(batches: Any) -> Any:
-    indexed = isinstance(batches, DataLoader) and not isinstance(batches.dataset, IterableDataset)
-    return (
-        batches.batch_sampler if indexed and type(batches).__iter__ is DataLoader.__iter__ else None
-    )
+        def numbered() -> Iterator[Numbered]:
+            for raw in loader.indexed(noted(), collate):
+                raw, order = raw if custom else (raw, slice(None))
+                batch, indices = self._read(raw), waiting.popleft()
+                counted = self._next_numbers(len(batch.labels))
+                if number is None or indices.dtype.kind != "i":
+                    yield batch, counted
+                elif order is None or len(indices) != len(counted):
+                    yield batch, -1 - counted
+                else:
+                    yield batch, number(indices[order])
 
+        return numbered()
 
-class _Noting:
-    """A batch sampler that notes what it draws, and leaves out a DistributedSampler's padding."""
+    def _dealt(self, stream: Iterable[Any]) -> Iterator[Numbered]:
+        """Rank 0 reads a stream and deals it out, as it may come in another order on the others."""
+        ranks, more = self._ranks, True
 
-    def __init__(self, batch_sampler: Any, drawn: deque[list[Any]]) -> None:
-        self.batch_sampler, self.drawn = batch_sampler, drawn
+        def with_numbers() -> Iterator[tuple[Any, np.ndarray]]:
+            seen = 0
+            for raw in stream:
+                if count := len(self._read(raw).labels):
+                    yield raw, np.arange(seen, seen := seen + count)
 
-    def __len__(self) -> int:
-        return len(self.batch_sampler)
-
-    def __iter__(self) -> Iterator[list[Any]]:
-        sampler, room = getattr(self.batch_sampler, "sampler", None), None
-        if isinstance(sampler, DistributedSampler):
-            # It deals indices out in turn, and repeats the first ones to even out the ranks.
-            size = len(sampler.dataset)  # type: ignore[arg-type]
-            room = len(range(sampler.rank, size, sampler.num_replicas))
-        for batch in self.batch_sampler:
-            indices = list(batch)[:room]
-            room = None if room is None else room - len(indices)
-            if indices:
-                self.drawn.append(indices)
-                yield indices
+        source = with_numbers()
+        while more:
+            hands = []
+            if ranks.own == 0:
+                read = list(islice(source, ranks.count))
+                hands = [(read[k : k + 1], len(read) == ranks.count) for k in range(ranks.count)]
+            hand, more = ranks.deal(hands)
+            for raw, numbers in hand:
+                yield self._read(raw), numbers

@@ -1,98 +1,134 @@
-"""Recording under torchrun: each rank writes a part, and rank 0 joins them as one store."""
+"""How the ranks of a job talk to each other, such that an error on one is an error on all."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+import pickle
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import Any
 
-import numpy as np
+import torch
 import torch.distributed as dist
 
-from ncd.capture.items import distributed_sampler
-from ncd.capture.run import Run
-from ncd.core.errors import NcdError, StoreError
-from ncd.store import manifest
-from ncd.store.destination import open_for_writing
-from ncd.store.folders import Folder, reported
-from ncd.store.reader import open_folder
+from ncd.core.errors import NcdError
+
+# Ranks may finish days apart. One that dies is noticed at once, as its connections close.
+_TIMEOUT = timedelta(days=14)
+_POLL_SECONDS = 1
 
 
-def rank_of(batches: Any, distributed: bool | None) -> tuple[int, int]:
-    """This process's rank and the number of ranks, or (0, 1) if it records alone."""
-    ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-    if distributed is False or ranks == 1:
-        return 0, 1
-    sampler = distributed_sampler(batches)
-    if sampler is None and not distributed:
-        return 0, 1
-    if sampler is not None and sampler.num_replicas != ranks:
-        raise NcdError(f"The sampler has {sampler.num_replicas} replicas, for {ranks} ranks.")
-    return dist.get_rank(), ranks
+class Ranks:
+    """The processes that share a recording. Without a group, this process is the only one.
 
+    Ranks vote in rounds on whether they are still working, and whether they have failed. All see
+    the same outcome of a round, so all agree on when to exchange values or errors.
 
-def write_part(run: Run, store: Folder, *, resume: bool, overwrite: bool) -> None:
-    """Write this rank's part. Every rank returns once the whole store is finished."""
-    names = [f"rank-{rank:05d}" for rank in range(run.items.ranks)]
-    root = {"finished": False, "ranks": len(names), "entries": names}
-    with ExitStack() as held:
+    Attributes:
+        own: This process's rank.
+        count: The number of ranks.
+    """
 
-        def begin() -> str:
-            chosen = held.enter_context(open_for_writing(store, resume=resume, overwrite=overwrite))
-            if not chosen.earlier:
-                with reported("write", store):
-                    manifest.write(chosen.folder, root)
-            elif chosen.earlier.get("ranks") != len(names):
-                raise StoreError(
-                    f"Cannot resume {store}: it was recorded by {chosen.earlier.get('ranks', 1)} "
-                    f"ranks, not {len(names)}. Use as many, or start again with overwrite=True."
-                )
-            for name in names:
-                if earlier := manifest.find(folder := chosen.folder.child(name)):
-                    manifest.check_resumable(folder, earlier)
-            return str(chosen.folder).removeprefix(str(store))
+    def __init__(self, group: Any = None) -> None:
+        self._group = group
+        self.own, self.count = (dist.get_rank(), dist.get_world_size()) if group else (0, 1)
+        self._round: tuple[Any, torch.Tensor] | None = None
+        self._polled, self._stopped = time.monotonic(), False
 
-        def end() -> None:
-            parts = [manifest.read(target.child(name)) for name in names]
-            ids = _check_one_recording([part for part in parts if part], target, names)
-            with reported("write", store):
-                manifest.write(target, root | {"finished": True, "parts": ids})
-            held.close()
+    def exchange(self, value: Any = None) -> list[Any]:
+        """Wait for all ranks, and return each one's value. Raises if one has failed."""
+        if not self._group:
+            return [value]
+        message = pickle.dumps(value)  # here, where an error can still be told to the others
+        self._wait(failed=False)
+        return [pickle.loads(each) for each in self._gather(message)]
 
-        target = store.sibling(_on_first_rank(begin))
-        own = target.child(names[run.items.rank])
-        run.write(own, manifest.read(own))
-        dist.barrier()
-        _on_first_rank(end)
+    def deal(self, values: list[Any]) -> Any:
+        """Give each rank its own one of rank 0's values."""
+        messages, received = [pickle.dumps(each) for each in values], [b""]
+        self._wait(failed=False)
+        with self._connected():
+            dist.scatter_object_list(received, messages or None, 0, self._group)
+        return pickle.loads(received[0])
 
+    def poll(self) -> None:
+        """Raise if another rank has failed, so that it need not wait for hours. Never blocks."""
+        if not self._group or time.monotonic() - self._polled < _POLL_SECONDS:
+            return
+        self._polled = time.monotonic()
+        if self._round and self._round[0].is_completed() and self._outcome()[1]:
+            self._raise_failure()
+        if not self._round:
+            self._vote(working=True, failed=False)
 
-def _check_one_recording(
-    parts: list[manifest.Manifest], root: Folder, names: list[str]
-) -> list[str]:
-    if len(parts) != len(names):
-        raise StoreError(f"Rank 0 cannot see every rank's part of {root}. Use a shared disk or S3.")
-    for part in parts[1:]:
-        setup = [(manifest.widths(p), [*p["columns"]], p["provenance"]) for p in (parts[0], part)]
-        if setup[0][:2] != setup[1][:2] or any(
-            setup[0][2][key] != setup[1][2][key] for key in ("weights", "views", "classes")
-        ):
-            raise StoreError("The ranks have different weights, layers, views, classes or groups.")
-    items = np.concatenate([np.unique(open_folder(root.child(n)).column("item")) for n in names])
-    if len({part["data"] for part in parts}) < len(parts) or len(np.unique(items)) < len(items):
-        raise StoreError(
-            "Several ranks recorded the same items, which would be counted twice. Give each rank "
-            "its own share, with a DistributedSampler that has the same seed and epoch on all."
-        )
-    return [part["id"] for part in parts]
+    def report(self, error: BaseException) -> None:
+        """Tell the other ranks of an error, unless it came from them."""
+        if self._stopped:
+            return
+        kind = type(error) if isinstance(error, NcdError) else NcdError
+        cause = str(error) if isinstance(error, NcdError) else f"{type(error).__name__}: {error}"
+        with suppress(NcdError):  # this rank raises its own error
+            self._wait(failed=True)
+            self._gather(kind(f"Rank {self.own} failed. {cause}"))
 
+    def _wait(self, *, failed: bool) -> None:
+        """Vote until no rank is working, or one has failed."""
+        while True:
+            if not self._round:
+                self._vote(working=False, failed=failed)
+            working, any_failed = self._outcome()
+            if any_failed and not failed:
+                self._raise_failure()
+            if any_failed or not working:
+                return
 
-def _on_first_rank(action: Callable[[], Any]) -> Any:
-    """Run `action` on rank 0, and give every rank its result or its error."""
-    outcome: list[Any] = [None]
-    if dist.get_rank() == 0:
+    def _vote(self, *, working: bool, failed: bool) -> None:
+        votes = torch.tensor([working, failed], dtype=torch.int64, device="cpu")
+        with self._connected():
+            self._round = dist.all_reduce(votes, group=self._group, async_op=True), votes
+
+    def _outcome(self) -> list[int]:
+        assert self._round
+        (work, votes), self._round = self._round, None
+        with self._connected():
+            work.wait()
+        return votes.tolist()
+
+    def _raise_failure(self) -> None:
+        self._stopped = True
+        raise next(error for error in self._gather(None) if error)
+
+    def _gather(self, value: Any) -> list[Any]:
+        values: list[Any] = [None] * self.count
+        with self._connected():
+            dist.all_gather_object(values, value, self._group)
+        return values
+
+    @contextmanager
+    def _connected(self) -> Iterator[None]:
         try:
-            outcome[0] = action()
-        except NcdError as error:
-            outcome[0] = error
-    dist.broadcast_object_list(outcome, 0)
-    if isinstance(outcome[0], NcdError):
-        raise outcome[0]
-    return outcome[0]
+            yield
+        except RuntimeError as error:
+            self._stopped = True
+            raise NcdError(
+                "Another rank has died or cannot be reached. Start the job again, with as many "
+                "ranks and resume=True: finished work is kept."
+            ) from error
+
+
+@contextmanager
+def joined_ranks(shared: bool) -> Iterator[Ranks]:
+    """Join all ranks of the job if the work is `shared`. They leave together, or all raise."""
+    if not (shared and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+        yield Ranks()
+        return
+    # The job's own group may be NCCL, which needs a GPU per rank and aborts after ten minutes.
+    group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+    ranks = Ranks(group)
+    try:
+        yield ranks
+        ranks.exchange()
+    except BaseException as error:
+        ranks.report(error)
+        raise
+    finally:
+        dist.destroy_process_group(group)

@@ -1,30 +1,33 @@
-"""`record`: from a model and its batches to a store of activations."""
+"""`record`: from a model and its batches to activations."""
 
-import os
-import shutil
-import tempfile
-import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from itertools import chain
 from typing import Any
 
+import numpy as np
+import torch
 from torch import nn
 
 from ncd.capture.batches import Batch, read_batch
-from ncd.capture.hooks import Hooks
+from ncd.capture.capture import capturing
+from ncd.capture.fingerprints import fingerprint
+from ncd.capture.host import to_host
 from ncd.capture.items import Items
+from ncd.capture.loaders import is_shared
 from ncd.capture.model import Forward, Runner
-from ncd.capture.ranks import rank_of, write_part
-from ncd.capture.run import Run
-from ncd.capture.taps import make_taps
+from ncd.capture.parts import write_part
+from ncd.capture.ranks import joined_ranks
 from ncd.core.checks import as_list
 from ncd.core.errors import NcdError
 from ncd.core.names import class_names
+from ncd.core.provenance import Provenance
 from ncd.store.activations import Activations
-from ncd.store.columns import check_group_names
-from ncd.store.destination import open_for_writing
-from ncd.store.folders import LocalFolder, Location, folder_at
-from ncd.store.reader import open_folder
+from ncd.store.disk_sink import write_store
+from ncd.store.folders import Location, folder_at
+from ncd.store.memory_sink import keep
+from ncd.store.stream import NO_BATCHES, Rows, Step, Stream
 
 
 def record(
@@ -56,7 +59,9 @@ def record(
         classes: The class names that integer labels index. Without them, label 3 is the class
             named `"3"`. Negative labels mark what to leave out.
         groups: What to keep about each sample beside its label, such as `"speaker"`.
-        store: A folder or an fsspec URL. By default a temporary one, removed with the result.
+        store: A folder or an fsspec URL. Without one, the recording stays in memory if it fits in
+            half of the memory budget, and otherwise goes to a temporary folder that is removed
+            with the result.
         view: How positions become samples: `"mean"`, `"max"`, `"first"`, `"last"`,
             `"positions"`, `"pixels"` or a plugin. A layout can be named alone or added, as in
             `"max:channels_last"`. A dict gives a view per layer name or glob. The default is
@@ -65,64 +70,60 @@ def record(
         resume: Finish an interrupted run of the same model on the same batches.
         overwrite: Replace an existing store, once the new one is whole.
         check_rows: Run parts of a batch again, to test that rows follow their items and that
-            padding does not change them.
+            padding does not change them. The provenance keeps this setting.
         distributed: Whether each rank of the process group records its own share. By default,
-            they do if the loader has a `DistributedSampler`.
+            they do if the loader has a `DistributedSampler` or was prepared by Accelerate.
         storage_options: For the URL's file system, such as `endpoint_url`.
     """
-    runner = Runner(model, forward)
-    names = None if classes is None else class_names(classes)
-    items = Items(batches, *rank_of(batches, distributed))
-    if store is None and (resume or items.ranks > 1):
-        raise NcdError("To resume, or to record on several ranks, name a `store`.")
-    folder = None if store is None else folder_at(store, storage_options)
-    with runner.observing():
-        first, rest = _first_and_rest(items, as_list(groups), runner)
-        with Hooks(runner, make_taps(runner, layers, view, first)).attached() as hooks:
-            run = Run(hooks, items, first, rest, names, check_rows=check_rows)
-            if folder is None:
-                return _write_temporary(run)
-            if items.ranks > 1:
-                write_part(run, folder, resume=resume, overwrite=overwrite)
-            else:
-                with open_for_writing(folder, resume=resume, overwrite=overwrite) as chosen:
-                    run.write(chosen.folder, chosen.earlier)
-    return open_folder(folder)
+    with ExitStack() as stack:
+        # First of all, so that any error below reaches the other ranks.
+        shared = is_shared(batches) if distributed is None else distributed
+        ranks = stack.enter_context(joined_ranks(shared))
+        runner = Runner(model, forward)
+        names = None if classes is None else class_names(classes)
+        if store is None and (resume or ranks.count > 1):
+            raise NcdError("To resume, or to record on several ranks, name a `store`.")
+        folder = None if store is None else folder_at(store, storage_options)
+        stack.enter_context(runner.observing())
+        wanted = as_list(groups)
+        items = Items(batches, lambda raw: read_batch(raw, wanted, runner.keywords), ranks)
 
+        def step(batch: Batch, numbers: np.ndarray) -> Step:
+            data = (batch.inputs, batch.labels, batch.groups, batch.mask)
+            return Step(fingerprint(data) if folder else 0, partial(rows, batch, numbers))
 
-def _first_and_rest(
-    items: Items, groups: list[str], runner: Runner
-) -> tuple[Batch, Iterator[Batch]]:
-    """Read the batches that have items, with the first set apart."""
-    read = (read_batch(each, groups, runner.keywords) for each in items)
-    rest = (batch for batch in read if len(batch.labels))
-    if (first := next(rest, None)) is None:
-        raise NcdError("There are no batches. A generator can be used only once.")
-    check_group_names(first.groups)
-    return first, rest
+        def rows(batch: Batch, numbers: np.ndarray) -> Rows:
+            tensors, columns = capture.rows(batch, numbers)
+            return Rows({name: to_host(tensors[name]) for name in capture.views}, columns)
 
-
-class _Temporary:
-    """A folder that lasts as long as this object, and that a forked worker does not delete."""
-
-    def __init__(self) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix="ncd-"))
-        self.remove = weakref.finalize(self, self._remove, self.path, os.getpid())
-
-    def __getstate__(self) -> dict[str, Path]:
-        return {"path": self.path}
-
-    @staticmethod
-    def _remove(path: Path, owner: int) -> None:
-        if os.getpid() == owner:
-            shutil.rmtree(path, ignore_errors=True)
-
-
-def _write_temporary(run: Run) -> Activations:
-    temporary = _Temporary()
-    try:
-        run.write(LocalFolder(temporary.path), None, resumable=False)
-    except BaseException:
-        temporary.remove()
-        raise
-    return open_folder(LocalFolder(temporary.path), owner=temporary)
+        stream, rest = None, iter(items)
+        if first := next(rest, None):
+            # The first batch gets its fingerprint before any pass can change it in place.
+            steps = chain([step(*first)], (step(*each) for each in rest))
+            capture = stack.enter_context(
+                capturing(runner, layers, view, first[0], classes=names, check_rows=check_rows)
+            )
+            made = Provenance(
+                torch=str(torch.__version__),
+                model=f"{type(runner.model).__module__}.{type(runner.model).__qualname__}",
+                weights=runner.weights(),
+                views=capture.views,
+                classes=names,
+                batches=items.batches,
+                check_rows=bool(check_rows),
+            )
+            stream = Stream(
+                steps,
+                made,
+                length=items.total / len(first[1]) if items.total else items.batches or 0,
+                steady=lambda: capture.steady,
+                rank=(ranks.own, ranks.count),
+            )
+        if folder and ranks.count > 1:
+            options = {"resume": resume, "overwrite": overwrite, "disjoint": items.disjoint}
+            return write_part(stream, folder, ranks, **options)
+        if stream is None:
+            raise NcdError(NO_BATCHES)
+        if folder is None:
+            return keep(stream)
+        return write_store(stream, folder, resume=resume, overwrite=overwrite)

@@ -34,6 +34,8 @@ class Provenance(Mapping[str, Any]):
         classes: The names that the integer labels indexed.
         groups: The groups that the batches had.
         batches: How many batches there were.
+        check_rows: Whether `ncd.record` checked the rows against the model's behaviour. It is
+            None for arrays, and for stores that do not say.
         recording: A random name, which selections of one recording share.
         relabelled: For each recorded class, its name after `relabel`, or None if it was dropped.
     """
@@ -47,6 +49,7 @@ class Provenance(Mapping[str, Any]):
     classes: tuple[str, ...] | None = None
     groups: tuple[str, ...] = ()
     batches: int | None = None
+    check_rows: bool | None = None
     recording: str | None = None
     relabelled: Mapping[str, str | None] = field(default_factory=dict)
 

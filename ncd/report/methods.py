@@ -31,6 +31,7 @@ _SCORES = {
     ),
     "pearson": "its Pearson correlation with the concept, with classes weighted equally",
 }
+_CHECKED = {True: "yes", False: "no (check_rows=False)", None: "not known"}
 _METHOD = (
     "Abderrazek, S., Fredouille, C., Ghio, A., Lalain, M., Meunier, C. and Woisard, V. (2022). "
     "Towards interpreting deep learning models to understand loss of speech intelligibility in "
@@ -67,6 +68,7 @@ def settings(found: Dissection) -> dict[str, str]:
         "model": made.model,
         "weights' checksum": made.weights,
         "views": series(dict.fromkeys(map(str, made.views.values()))),
+        "rows checked": _CHECKED[made.check_rows],
         "torch, recording": made.torch,
         "ncd, recording": made.ncd,
         "ncd, dissection": found.settings["ncd"],
@@ -86,6 +88,8 @@ def _detection(found: Dissection) -> Iterator[str]:
         f"ncd {used['ncd']}, which builds on the method of Abderrazek et al. (2022). The data "
         f"were {count(counts.sum(), 'sample')} of {count((counts > 0).sum(), 'class', 'classes')}."
     )
+    if found.provenance.check_rows is False:
+        yield "The activations were recorded with ncd's checks of the rows turned off."
     if rare := ((counts > 0) & (counts < used["min_count"])).sum():
         yield (
             f"The scores leave out {count(rare, 'class', 'classes')} with fewer than "

@@ -14,6 +14,10 @@ from ncd.report.extras import Extras
 from ncd.report.words import count, series
 
 STABLE = 0.8
+_UNCHECKED = (
+    "The rows were not checked (check_rows=False): nothing tested that each sample's activations "
+    "are its own, unchanged by padding or by the rest of its batch. Every number here assumes so."
+)
 
 
 class Verdict(NamedTuple):
@@ -64,7 +68,8 @@ def verdict(found: Dissection, extras: Extras) -> Verdict:
     if tested:
         tiles.append((f"{tests['chance'].sum():,.1f}", "expected by chance"))
         tiles.append((f"{len(passed):,} of {tested:,}", "tests beat chance"))
-    return Verdict(tone, headline, sentences, tiles, list(_further(found, extras)), tests)
+    unchecked = [_UNCHECKED] * (found.provenance.check_rows is False)
+    return Verdict(tone, headline, sentences, tiles, [*unchecked, *_further(found, extras)], tests)
 
 
 def _tests(found: Dissection) -> pd.DataFrame:

@@ -11,6 +11,7 @@ import xarray as xr
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
+from ncd.core.budget import budget
 from ncd.core.checks import as_list
 from ncd.core.errors import NcdError, listing, unknown
 from ncd.core.names import class_name, class_names, printable
@@ -23,8 +24,8 @@ from ncd.store.sources import ArraySource, Source, read_cells
 class Activations:
     """The activations of some layers on labelled samples.
 
-    They come from `ncd.record`, `ncd.open` or `ncd.from_arrays`. `acts[layer]` is a lazy
-    DataArray, `sample × unit`, and `len(acts)` is the number of samples.
+    They come from `ncd.record`, `ncd.open`, `ncd.from_arrays` or `ncd.write_arrays`.
+    `acts[layer]` is a lazy DataArray, `sample × unit`, and `len(acts)` is the number of samples.
 
     Attributes:
         codes: Each sample's class, as an index into `classes`.
@@ -121,6 +122,7 @@ class Activations:
         source = self.source(layer)
         if (
             isinstance(source, ArraySource)
+            and not source.owned
             and self._rows is None
             and isinstance(source.array, np.ndarray)
         ):
@@ -185,8 +187,11 @@ class Activations:
 
     @property
     def nbytes(self) -> int:
-        """The memory that the labels and the selection take."""
-        return self.codes.nbytes + (0 if self._rows is None else self._rows.nbytes)
+        """The memory that counts against the budget: labels, selection, and recorded values."""
+        arrays = [each for each in self._sources.values() if isinstance(each, ArraySource)]
+        # A budget that was lowered after recording must still leave room to work.
+        values = min(sum(each.array.nbytes for each in arrays if each.owned), budget() // 2)
+        return values + self.codes.nbytes + (0 if self._rows is None else self._rows.nbytes)
 
     def _columns(self) -> tuple[str, ...]:
         return ("label", *self.groups, "item", "position")

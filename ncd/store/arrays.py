@@ -69,8 +69,9 @@ def from_arrays(
     kept = raw if rows is None else raw[rows]
     if not kept.size:
         raise NcdError("There is no labelled sample.")
-    names = columns.found_classes(pd.unique(kept)) if classes is None else class_names(classes)
-    codes = columns.class_codes(kept, names, indexed=classes is not None)
+    names, codes = columns.classes_and_codes(
+        kept, None if classes is None else class_names(classes)
+    )
     read_column = partial(_column, table, len(raw))
     provenance = Provenance(recording=uuid.uuid4().hex)
     return Activations(sources, codes, names, tuple(groups), read_column, rows, provenance)

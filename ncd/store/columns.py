@@ -108,6 +108,14 @@ def class_codes(labels: np.ndarray, classes: Sequence[str], *, indexed: bool) ->
     return np.array([index[str(label)] for label in distinct], np.int16)[where]
 
 
+def classes_and_codes(
+    labels: np.ndarray, given: tuple[str, ...] | None
+) -> tuple[tuple[str, ...], np.ndarray]:
+    """The `given` classes, or else those that the labels name, and each label's index in them."""
+    classes = found_classes(pd.unique(labels)) if given is None else given
+    return classes, class_codes(labels, classes, indexed=given is not None)
+
+
 def check_group_names(names: Iterable[Any]) -> None:
     """Refuse a group that would hide one of the table's own columns."""
     if bad := [name for name in names if name in OWN_COLUMNS or not isinstance(name, str)]:

@@ -17,7 +17,7 @@ from ncd.store.layers import StoredArray, StoredLayer
 from ncd.store.manifest import Manifest
 from ncd.store.shards import Geometry
 
-_RESUME = "Call ncd.record again as before, with resume=True, to finish it."
+_RESUME = "Call ncd.record or ncd.write_arrays again as before, with resume=True, to finish it."
 
 
 def open(store: Location, *, storage_options: Mapping[str, Any] | None = None) -> Activations:
@@ -59,7 +59,7 @@ def open_folder(folder: Folder, owner: object = None) -> Activations:
     )
     read_column = _Columns(ranks, owner)
     rows = None
-    if len(ranks) > 1:
+    if ranks[0].folder != folder:  # written by several ranks
         rows = np.argsort(read_column("item"), kind="stable").astype(np.int32)
         codes = codes[rows]
     groups = tuple(name for name in first["columns"] if name not in columns.OWN_COLUMNS)
@@ -125,7 +125,7 @@ def _recordings(folder: Folder) -> list[_Recording]:
     if found is None:
         raise StoreError(
             f"There is no store at {folder}. Check the path. If a run there is unfinished because "
-            "it was killed at its very start or end, call ncd.record again with resume=True."
+            "it was killed at its very start or end, run it again with resume=True."
         )
     if "ranks" not in found:
         if not found["finished"]:
@@ -133,9 +133,13 @@ def _recordings(folder: Folder) -> list[_Recording]:
         return [_Recording(folder, found)]
     children = [folder.child(name) for name in found["entries"]]
     ranks = [_Recording(each, manifest.find(each) or {}) for each in children]
-    missing = [str(rank) for rank, each in enumerate(ranks) if not each.manifest.get("finished")]
+    missing = [
+        str(int(name.removeprefix("rank-")))
+        for name, each in zip(found["entries"], ranks, strict=True)
+        if not each.manifest.get("finished")
+    ]
     if missing or not found["finished"]:
-        lacking = f": it lacks rank {', '.join(missing)} of {len(ranks)}" if missing else ""
+        lacking = f": it lacks rank {', '.join(missing)} of {found['ranks']}" if missing else ""
         raise StoreError(f"The recording at {folder} is unfinished{lacking}. {_RESUME}")
     if [each.manifest["id"] for each in ranks] != found["parts"]:
         raise StoreError(f"{folder} holds parts of different runs. Record it again.")

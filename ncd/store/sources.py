@@ -94,6 +94,8 @@ class ArraySource:
     array: Any
     start: int
     units: int
+    # Whether ncd made the array: it then counts against the budget, and users get copies of it.
+    owned: bool = False
 
     @property
     def tile(self) -> int:

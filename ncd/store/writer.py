@@ -35,6 +35,7 @@ _CHECKPOINT_SECONDS = 5
 # Our dimensions, zarr's metadata, and Windows's devices, which an extension does not free.
 _RESERVED = re.compile(r"(?i)unit_|zarr\.json|(con|prn|aux|nul|com\d|lpt\d)(\.|$)")
 _RESUME = "Mend that, then pass resume=True: finished work is kept."
+NO_SAMPLES = "There is no labelled sample: every label is negative or masked."
 
 
 def plan_store(widths: Mapping[str, int], groups: list[str], provenance: Manifest) -> Manifest:
@@ -203,7 +204,7 @@ class Writer:
     def finish(self) -> None:
         """Write the last shard and the sample columns, and then mark the store as finished."""
         if not self.rows:
-            raise NcdError("There is no labelled sample: every label is negative or masked.")
+            raise NcdError(NO_SAMPLES)
         height = min(self.rows, self.shard_rows)
         for layer in self.layers.values():
             if height < self.shard_rows:

@@ -232,3 +232,19 @@ assert not {"torch", "matplotlib.pyplot"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script, tmp_path / "r.html"], check=True)
     assert (tmp_path / "r.html").read_text(encoding="utf-8").count("data:image/svg+xml") == 3
+
+
+@pytest.mark.parametrize("checked", [False, True])
+def test_the_page_says_when_rows_were_not_checked(write, tmp_path, checked):
+    import torch
+
+    made = ncd.testing.simulate(layers=1, samples=400, units=24, classes=16)
+    batch = made.acts[made.acts.layers[0]].values, made.acts.column("label")
+    acts = ncd.record(torch.nn.Sequential(torch.nn.Identity()), [batch], "0", check_rows=checked)
+    ncd.dissect(acts, made.concepts).save(tmp_path / "found.ncd")
+    found = ncd.load(tmp_path / "found.ncd")
+    assert found.provenance.check_rows is checked
+    page = write(found)
+    assert ("The rows were not checked" in text(page, "verdict")) != checked
+    assert ("checks of the rows turned off" in text(page, "methods")) != checked
+    assert f"rows checked {'yes' if checked else 'no'}" in text(page, "methods")

@@ -31,6 +31,7 @@ def test_batch_size_and_chunk_size_change_nothing(rows, units, batch, band):
     values, labels = random.normal(size=(rows, units)).astype("f4"), random.integers(-1, 3, rows)
     labels[-1] = 0
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ncd.store.memory_sink._ARRAY_BYTES", 10**12)  # so that it goes to disk
         for name, size in (("_BAND_BYTES", 0), ("_LAYER_BYTES", 0), ("_BAND_ROWS", band)):
             patch.setattr(f"ncd.store.writer.{name}", size)
         acts = ncd.record(COPY, batches_of(values, labels, batch), "0")
@@ -81,17 +82,20 @@ def test_the_store_opens_in_plain_xarray_without_a_warning(tmp_path):
         np.s_[-1, -1],
     ],
 )
-def test_a_layer_is_indexed_lazily_like_an_array(key):
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_layer_is_indexed_lazily_like_an_array(tmp_path, key, stored):
     values = np.arange(6000, dtype="f4").reshape(60, 100)
-    keep = np.arange(60) % 4 > 0
-    acts = ncd.record(COPY, [(values, np.arange(60))], "0").select(keep)
+    keep, store = np.arange(60) % 4 > 0, tmp_path / "s" if stored else None
+    acts = ncd.record(COPY, [(values, np.arange(60))], "0", store=store).select(keep)
     np.testing.assert_array_equal(acts["0"][key], xr.DataArray(values[keep])[key])
 
 
 def test_a_temporary_store_lasts_as_long_as_anything_reads_it(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr("ncd.store.memory_sink._ARRAY_BYTES", 10**12)
     layer = ncd.record(COPY, [(torch.ones(2, 2), [0, 1])], "0").select([True, False])["0"]
     gc.collect()
+    assert list(tmp_path.iterdir())
     assert layer.values.tolist() == [[1, 1]]
     del layer
     gc.collect()

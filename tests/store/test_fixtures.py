@@ -31,6 +31,7 @@ def test_a_released_recording_opens_whole():
     np.testing.assert_array_equal(acts["signed"], expected["values"])
     np.testing.assert_array_equal(acts["relu"], np.maximum(expected["values"], 0))
     assert acts.codes.tolist() == expected["labels"]
+    assert acts.provenance.check_rows is None
     assert ncd.verify(FIXTURES / "format1/recording.zarr") == 12
 
 

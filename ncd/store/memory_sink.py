@@ -1,0 +1,106 @@
+"""The sink that keeps a stream in memory, and moves it to a temporary store if it outgrows that."""
+
+import json
+import os
+import shutil
+import tempfile
+import weakref
+from collections import deque
+from collections.abc import Iterable
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from ncd.core import budget
+from ncd.core.errors import NcdError
+from ncd.core.provenance import Provenance
+from ncd.store import columns
+from ncd.store.activations import Activations
+from ncd.store.disk_sink import check_disk, write_rows
+from ncd.store.folders import LocalFolder
+from ncd.store.manifest import Manifest, widths
+from ncd.store.reader import open_folder
+from ncd.store.shards import FLOAT
+from ncd.store.sources import ArraySource
+from ncd.store.stream import Rows, Stream
+from ncd.store.writer import NO_SAMPLES, Writer
+
+# What Python and NumPy take for each array, which outweighs the values of a small batch.
+_ARRAY_BYTES = 256
+
+
+def keep(stream: Stream) -> Activations:
+    """Hold the rows in up to half of the budget. The other half is for joining or writing them."""
+    room = budget.budget() // 2
+    row_bytes = FLOAT.itemsize * sum(units for _, units in widths(stream.plan))
+    with stream.progress("memory or a temporary folder"):
+        batches = stream.computed(stream.steps)
+        if stream.expected_rows * row_bytes > room:
+            return _spilled(stream, batches)
+        held: deque[Rows] = deque()
+        for _, rows in batches:
+            arrays = [*rows.layers.values(), *rows.columns.values()]
+            room -= sum([array.nbytes for array in arrays]) + _ARRAY_BYTES * len(arrays)
+            if room < 0:
+                held.append(rows)
+                freed_in_turn = ((0, held.popleft()) for _ in range(len(held)))
+                return _spilled(stream, chain(freed_in_turn, batches))
+            held.append(Rows({k: values.copy() for k, values in rows.layers.items()}, rows.columns))
+    return _joined(held, stream.plan)
+
+
+def _joined(held: deque[Rows], plan: Manifest) -> Activations:
+    """What `open_folder` would give for a store of these rows."""
+    made = json.loads(json.dumps(plan["provenance"]))
+    provenance = Provenance.from_stored(made | {"recording": plan["id"]})
+    sources = {
+        name: ArraySource(_taken([rows.layers for rows in held], name), 0, units, owned=True)
+        for name, units in widths(plan)
+    }
+    table = {name: _taken([rows.columns for rows in held], name) for name in plan["columns"]}
+    if not len(labels := table.pop("label")):
+        raise NcdError(NO_SAMPLES)
+    classes, codes = columns.classes_and_codes(labels, provenance.classes)
+    for name, values in table.items():
+        if values.dtype.kind == "U":
+            where, distinct = pd.factorize(values)
+            table[name] = distinct.astype(object)[where]
+    return Activations(
+        sources, codes, classes, provenance.groups, table.__getitem__, None, provenance
+    )
+
+
+def _taken(pieces: list[dict[str, np.ndarray]], name: str) -> np.ndarray:
+    """Join one array and free its pieces, so that no more than one is ever held twice."""
+    return np.concatenate([piece.pop(name) for piece in pieces])
+
+
+def _spilled(stream: Stream, batches: Iterable[tuple[int, Rows]]) -> Activations:
+    temporary = _Temporary()
+    folder = LocalFolder(temporary.path)
+    try:
+        check_disk(folder, stream.plan, stream.expected_rows)
+        with Writer(folder, stream.plan, resumable=False, resume=False) as writer:
+            write_rows(writer, batches)
+    except BaseException:
+        temporary.remove()
+        raise
+    return open_folder(folder, owner=temporary)
+
+
+class _Temporary:
+    """A folder that lasts as long as this object, and that a forked worker does not delete."""
+
+    def __init__(self) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix="ncd-"))
+        self.remove = weakref.finalize(self, self._remove, self.path, os.getpid())
+
+    def __getstate__(self) -> dict[str, Path]:
+        return {"path": self.path}
+
+    @staticmethod
+    def _remove(path: Path, owner: int) -> None:
+        if os.getpid() == owner:
+            shutil.rmtree(path, ignore_errors=True)
