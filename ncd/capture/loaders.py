@@ -88,7 +88,8 @@ def distributed_sampler(batches: Any) -> DistributedSampler[Any] | None:
 
 
 def _is_prepared(batches: Any) -> bool:
-    return isinstance(getattr(batches, "base_dataloader", None), DataLoader)
+    """Whether it is Accelerate's own. A user's wrapper round one may change the batches."""
+    return hasattr(batches, "base_dataloader") and _of_accelerate(type(batches).__iter__)
 
 
 def _iterates_plainly(loader: DataLoader[Any]) -> bool:
@@ -118,4 +119,8 @@ def _unsharded(prepared: Any, loader: Loader) -> Loader:
 
 
 def _is_shard(value: Any) -> bool:
-    return type(value).__module__.startswith("accelerate.") and hasattr(value, "process_index")
+    return hasattr(value, "process_index") and _of_accelerate(type(value))
+
+
+def _of_accelerate(definition: Any) -> bool:
+    return str(getattr(definition, "__module__", "")).startswith("accelerate.")

@@ -35,18 +35,18 @@ def keep(stream: Stream) -> Activations:
     """Hold the rows in up to half of the budget. The other half is for joining or writing them."""
     room = budget.budget() // 2
     row_bytes = FLOAT.itemsize * sum(units for _, units in widths(stream.plan))
+    if stream.expected_rows * row_bytes > room:
+        check_disk(LocalFolder(Path(tempfile.gettempdir())), stream.plan, stream.expected_rows)
+    held: deque[Rows] = deque()
     with stream.progress("memory or a temporary folder"):
         batches = stream.computed(stream.steps)
-        if stream.expected_rows * row_bytes > room:
-            return _spilled(stream, batches)
-        held: deque[Rows] = deque()
         for _, rows in batches:
             arrays = [*rows.layers.values(), *rows.columns.values()]
             room -= sum([array.nbytes for array in arrays]) + _ARRAY_BYTES * len(arrays)
             if room < 0:
                 held.append(rows)
                 freed_in_turn = ((0, held.popleft()) for _ in range(len(held)))
-                return _spilled(stream, chain(freed_in_turn, batches))
+                return _spilled(chain(freed_in_turn, batches), stream.plan)
             held.append(Rows({k: values.copy() for k, values in rows.layers.items()}, rows.columns))
     return _joined(held, stream.plan)
 
@@ -77,12 +77,11 @@ def _taken(pieces: list[dict[str, np.ndarray]], name: str) -> np.ndarray:
     return np.concatenate([piece.pop(name) for piece in pieces])
 
 
-def _spilled(stream: Stream, batches: Iterable[tuple[int, Rows]]) -> Activations:
+def _spilled(batches: Iterable[tuple[int, Rows]], plan: Manifest) -> Activations:
     temporary = _Temporary()
     folder = LocalFolder(temporary.path)
     try:
-        check_disk(folder, stream.plan, stream.expected_rows)
-        with Writer(folder, stream.plan, resumable=False, resume=False) as writer:
+        with Writer(folder, plan, resumable=False, resume=False) as writer:
             write_rows(writer, batches)
     except BaseException:
         temporary.remove()

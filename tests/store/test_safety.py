@@ -77,8 +77,9 @@ def test_a_run_that_cannot_fit_is_refused_at_once(tmp_path):
         def __iter__(self):
             return failing(1)
 
-    with pytest.raises(ncd.LimitError, match=r"needs about 41440\.0 TB"):
-        ncd.record(model(), Endless(), "*", store=tmp_path / "s")
+    for store in (None, tmp_path / "s"):
+        with pytest.raises(ncd.LimitError, match=r"needs about 41440\.0 TB"):
+            ncd.record(model(), Endless(), "*", store=store)
     assert not list(tmp_path.iterdir())
 
 
