@@ -123,7 +123,9 @@ def _differences(fields: dict[Place, _Field], arrays: Arrays) -> Iterator[Any]:
                 yield place, kind
     for place, rows in arrays:
         flat = rows.reshape(len(rows), -1)
-        for kind, array in (("row", flat), ("padding", np.count_nonzero(flat, axis=1))):
+        # Padding shows as zeros in a mask, or as a run of any one value.
+        zeros, runs = (flat == 0).sum(1), (flat[:, 1:] == flat[:, :-1]).sum(1)
+        for kind, array in (("row", flat), ("zeros", zeros), ("runs", runs)):
             if (array != array[0]).any():
                 yield place, kind
 

@@ -163,6 +163,14 @@ def test_indices_that_cannot_be_recovered_are_negative(key, collate, size):
     assert len(set(items)) == len(items)
 
 
+def test_a_sort_by_tokens_is_found_though_it_pads_with_ones_and_starts_with_ties():
+    def collate(rows):
+        return pad_sequence(tokens(by_length(rows)), True, padding_value=1), [0] * len(rows)
+
+    items, true = record(DataLoader(Samples("text"), 4, collate_fn=collate))
+    assert items[items >= 0].tolist() == true[items >= 0].tolist() == list(range(8))
+
+
 def test_hugging_face_collators_keep_true_indices():
     import transformers as hf
 
