@@ -50,7 +50,7 @@ def run_trials(
     made = dissection.provenance
     views = {k: f"mean:{v.layout}" if v.layout else "mean" for k, v in made.views.items()}
     views = {layer: views.get(layer, "mean") for layer in layers}
-    checks = bool(getattr(made, "check_rows", False))
+    checks = bool(made.check_rows)
     with (
         runner.observing(),
         capturing(runner, layers, views, first, classes=classes, check_rows=checks) as capture,
