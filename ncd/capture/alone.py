@@ -14,6 +14,7 @@ from ncd.capture.calling import keywords_of
 from ncd.capture.closeness import difference, is_out_of_memory, sketch
 from ncd.capture.direction import with_ends_changed
 from ncd.capture.hooks import Hooks
+from ncd.capture.inputs import map_tensors
 from ncd.capture.layouts import Items
 from ncd.capture.outputs import Leaf, leaves
 from ncd.capture.padding import Masks, Padding, can_cut
@@ -66,7 +67,7 @@ class Trials:
         if self._split.linked:
             order = self._split.renumbered(self._batch.inputs, self._size)
             return [self._first_that_runs([self._form("moved", order)], stop)[0]]
-        for order in (sorted(pair, reverse=True), range(self._size)[::-1]):
+        for order in (sorted(pair, reverse=True), [*range(self._size)][::-1]):
             if self._runs(*(form := self._form("moved", order)), stop):
                 return [form[0]]
         return []
@@ -166,10 +167,7 @@ class Trials:
 
     def _runs(self, trial: Trial, inputs: Any, stop: bool, *, undo: bool = True) -> bool:
         def keep(tap: Tap, value: Leaf) -> None:
-            is_tensor = isinstance(value, torch.Tensor)
-            trial.values[tap] = (
-                value.clone() if is_tensor else value._replace(data=value.data.clone())
-            )  # type: ignore[union-attr]
+            trial.values[tap] = map_tensors(value, lambda _, tensor: tensor.clone())
             trial.inner[tap] = self._hooks.inner.latest
 
         return self._succeeds(lambda: self._hooks.run(inputs, keep, stop=stop), undo=undo)

@@ -1,7 +1,7 @@
 """Reads a batch into inputs, labels, groups and a mask."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from ncd.capture.inputs import fields, map_tensors
 from ncd.capture.outputs import is_ragged, like, padded
-from ncd.core.errors import NcdError, listing, unknown
+from ncd.core.errors import NcdError, listing
 from ncd.labels import DROP
 from ncd.store import columns
 
@@ -35,6 +35,12 @@ class Batch:
     mask: torch.Tensor | None = None
     mask_name: str = ""
     labels_may_be_input: bool = False
+
+    def with_tensors(self) -> "Batch":
+        """The same batch, with tensors in the place of NumPy's arrays."""
+        if isinstance(self.inputs, torch.Tensor):
+            return self
+        return replace(self, inputs=map_tensors(self.inputs, lambda _, tensor: tensor))
 
 
 def read_batch(batch: Any, groups: Sequence[str], keywords: Sequence[str] = ()) -> Batch:
@@ -63,24 +69,10 @@ def read_batch(batch: Any, groups: Sequence[str], keywords: Sequence[str] = ()) 
             "A batch is (inputs, labels), (inputs, labels, {group: values}), a mapping with "
             f"'labels' or a graph with `y`, not a {type(batch).__name__}{size}."
         )
-    if not isinstance(inputs, torch.Tensor):
-        inputs = map_tensors(inputs, lambda _, tensor: tensor)  # arrays become tensors
     found = Batch(inputs, _labels(labels), {})
     found.labels_may_be_input = isinstance(batch, Mapping) and "labels" in batch
     for name in names:
-        if name not in given:
-            raise unknown("group in the batch named", name, given)
-        values = found.groups[name] = columns.plain_column(given[name], f"Group {name!r}")
-        if values.shape not in (
-            found.labels.shape,
-            found.labels.shape[:1],
-            (len(found.labels), 1),
-            (),
-        ):
-            raise NcdError(
-                f"Group {name!r} has the shape {values.shape}, and the labels "
-                f"{found.labels.shape}. Give one value per item, or one per label."
-            )
+        found.groups[name] = columns.group_column(name, given, found.labels)
     if isinstance(inputs, Mapping):
         found.mask, found.mask_name = padding_mask(inputs)
         found.inputs = _without(inputs, POSITION_MASK)

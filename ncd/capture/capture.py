@@ -81,7 +81,7 @@ class Capture:
 
     def read(self, batch: Batch, take: Take[Result]) -> dict[str, Result]:
         """Run a batch, and hand `take` each layer's values while they are fresh."""
-        news = self._planner.note(batch)
+        news = self._planner.note(batch := batch.with_tensors())
         if now := self._planner.routine(batch, news, self._is_known):
             try:
                 return self._run(now, take)
@@ -142,7 +142,7 @@ def capturing(
     check_rows: bool,
 ) -> Iterator[Capture]:
     """Find the layers on the first batch, and keep them hooked. Use it in `runner.observing()`."""
-    sites, dry = find_sites(runner, layers, first.inputs)
+    sites, dry = find_sites(runner, layers, (first := first.with_tensors()).inputs)
     hooks = Hooks(runner, make_taps(sites, view, first, classes))
     with ExitStack() as stack:
         given = first.mask if first.mask is None else first.mask.cpu()

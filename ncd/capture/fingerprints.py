@@ -21,6 +21,7 @@ def _readable(value: Any) -> Any:
         return value.unbind()
     if value.is_meta or torch.nn.parameter.is_lazy(value):
         return ()
+    value = value.cpu()  # first, so that no wider copy takes the device's memory
     if value.layout != torch.strided:
         value = value.to_dense()
     if value.dtype not in _NUMPY_TYPES:

@@ -4,7 +4,7 @@ Both are integer tensors that broadcast to the tensor's shape, so an axis of siz
 which nothing changes. What is not known is None, and is never guessed.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -26,6 +26,11 @@ class Marks(NamedTuple):
     units: torch.Tensor | None = None
     places: torch.Tensor | None = None
     crossed: bool = False
+
+    def mapped(self, change: Callable[[torch.Tensor], torch.Tensor | None]) -> "Marks":
+        """Change both kinds of marks in the same way."""
+        units, places = (each if each is None else change(each) for each in self[:2])
+        return Marks(units, places, self.crossed)
 
 
 def varying(marks: torch.Tensor | None) -> set[int]:

@@ -8,6 +8,7 @@ import re
 import string
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -101,7 +102,7 @@ def _in_place(call: Operation, result: torch.Tensor) -> Marks:
             and lead >= 0
             and all(n in (1, result.shape[lead + i]) for i, n in enumerate(shape))
         ):
-            spread.append(Marks(*(m if m is None else m[(None,) * lead] for m in marks[:2])))
+            spread.append(marks.mapped(itemgetter((None,) * lead)))
     if len(whole) == 1 and whole[0].places is not None:
         return whole[0]
     # A residual stream says more than a mask, or than a branch that ran along positions.
@@ -179,10 +180,8 @@ def _reduced(call: Operation, result: torch.Tensor) -> Marks:
         return _in_place(call, result)
     rank = len(call.operands[0].shape)
     axes = tuple(axis % rank for axis in ([axes] if isinstance(axes, int) else axes))
-    units, places = (collapsed(marks, axes) for marks in call.source[:2])
-    if result.ndim < rank:
-        units, places = (m if m is None else m.squeeze(axes) for m in (units, places))
-    return Marks(units, places, call.source.crossed)
+    marks = call.source.mapped(lambda each: collapsed(each, axes))
+    return marks.mapped(lambda each: each.squeeze(axes)) if result.ndim < rank else marks
 
 
 def _padded(call: Operation, result: torch.Tensor) -> Marks:
@@ -204,7 +203,7 @@ def _joined(call: Operation, result: torch.Tensor) -> Marks:
         parts = [
             (
                 torch.Size((*shape[:axis], 1, *shape[axis:])),
-                Marks(*(m if m is None else m.unsqueeze(axis) for m in marks[:2])),
+                marks.mapped(lambda each: each.unsqueeze(axis)),
             )
             for shape, marks in parts
         ]

@@ -1,5 +1,6 @@
 """`LayerReader`: learns where a layer has its items' real rows, and reads them from each batch."""
 
+import logging
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
@@ -16,6 +17,8 @@ from ncd.capture.passes import Lesson, Pass
 from ncd.capture.settling import Traced
 from ncd.capture.taps import Tap
 from ncd.core.errors import NcdError
+
+logger = logging.getLogger("ncd")
 
 
 class LayerReader:
@@ -81,7 +84,8 @@ class LayerReader:
         if not outcomes:
             # An error that names a cause says more than one about a shape.
             raise min(errors, key=lambda error: isinstance(error, Misfit))
-        _, self._fits, self.layout = min(outcomes, key=lambda outcome: outcome[0])
+        change, self._fits, self.layout = min(outcomes, key=lambda outcome: outcome[0])
+        logger.debug("Layer %r changes by %.1e in %d trials", tap.name, change, len(lesson.trials))
         self._cells[now.shapes] = self.layout.cells
         self._has_cells |= self.layout.cells is not None
         if lesson.ends and not self.layout.sources:
@@ -91,11 +95,16 @@ class LayerReader:
     def _layouts(self, value: Leaf, now: Pass, lesson: Lesson) -> Iterator[Layout | NcdError]:
         """The layouts to try, likeliest first; or for a fold that has none, the reason."""
         known, owners = None if lesson.anew else self.layout, now.items.owners
-        if not isinstance(value, torch.Tensor) or value.is_nested or (known and not known.fold) or (
-            not known
-            and owners is not None
-            and now.items.size > 1
-            and value.shape[:1] == owners.shape
+        if (
+            not isinstance(value, torch.Tensor)
+            or value.is_nested
+            or (known and not known.fold)
+            or (
+                not known
+                and owners is not None
+                and now.items.size > 1
+                and value.shape[:1] == owners.shape
+            )
         ):
             yield Layout(0, None)
         elif known and known.rank != value.ndim:  # a last batch of one item, which is squeezed

@@ -36,7 +36,7 @@ def record(
     batches: Iterable[Any],
     layers: str | Sequence[str],
     *,
-    classes: Sequence[Any] | None = None,
+    classes: Sequence[Any] | Mapping[Any, Any] | None = None,
     groups: str | Sequence[str] = (),
     store: Location | None = None,
     view: Any = None,
@@ -49,16 +49,18 @@ def record(
 ) -> Activations:
     """Run a model over batches, and store what some of its layers do.
 
-    The model runs in eval mode without gradients, and is left as it was found.
+    An item's rows are those that it gets when it runs alone, without padding. The model runs in
+    eval mode without gradients, only as far as the last layer, and is left as it was found.
 
     Args:
         model: Any module: plain, compiled, or wrapped in DataParallel or DDP.
-        batches: Each is `(inputs, labels)`, `(inputs, labels, {group: values})`, or a mapping
-            with `labels` or `label`, the keys in `groups`, and the model's keyword arguments.
+        batches: Each is `(inputs, labels)`, perhaps followed by `{group: values}` or by the
+            values of `groups`; a mapping with `labels` or `label`, the keys in `groups`, and the
+            model's inputs; or a graph with `y`.
         layers: A name, a glob, or a list of them. `name#1` is a module's second call,
             `name:input` its input, and `name:output.1.0` an element of a nested output.
-        classes: The class names that integer labels index. Without them, label 3 is the class
-            named `"3"`. Negative labels mark what to leave out.
+        classes: The class names that integer labels index, as a list or as `id2label`. Without
+            them, label 3 is the class named `"3"`. Negative labels mark what to leave out.
         groups: What to keep about each sample beside its label, such as `"speaker"`.
         store: A folder or an fsspec URL. Without one, the recording stays in memory if it fits in
             half of the memory budget, and otherwise goes to a temporary folder that is removed
@@ -70,8 +72,8 @@ def record(
         forward: `forward(model, inputs)` replaces the plain call. It gets the unwrapped model.
         resume: Finish an interrupted run of the same model on the same batches.
         overwrite: Replace an existing store, once the new one is whole.
-        check_rows: Run parts of a batch again, to test that rows follow their items and that
-            padding does not change them. The provenance keeps this setting.
+        check_rows: Run a few items alone and unpadded, and refuse rows that then differ. The
+            provenance keeps this setting, and the report shows it.
         distributed: Whether each rank of the process group records its own share. By default,
             they do if the loader has a `DistributedSampler` or was prepared by Accelerate.
         storage_options: For the URL's file system, such as `endpoint_url`.

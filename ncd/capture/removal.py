@@ -132,8 +132,9 @@ def _without(capture: Capture, batch: Batch, units: Units, means: dict[str, torc
         def changed(tensor: torch.Tensor) -> torch.Tensor:
             result = tensor.clone()
             view = layout.units_last(tap.name, result, len(batch.labels)) if layout.fold else result
-            where = torch.unravel_index(index, view.shape[-max(len(layout.unit_axes), 1) :])
-            view[(..., *where)] = means[tap.name][index].to(result) if means else 0
+            sizes = view.shape[-max(len(layout.unit_axes), 1) :]
+            where: Any = (..., *torch.unravel_index(index, sizes))
+            view[where] = means[tap.name][index].to(result) if means else 0
             return result
 
         if isinstance(value, PackedSequence):

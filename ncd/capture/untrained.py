@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from ncd.analysis.controls import control_table, detector_counts
 from ncd.analysis.dissection import Dissection, require_dissection
 from ncd.capture.model import Runner
 from ncd.capture.record import record
+from ncd.capture.seeding import seeded
 from ncd.core.checks import MAX_DRAWS, whole_number
 from ncd.core.errors import NcdError
 
@@ -51,12 +53,12 @@ def untrained_control(
         "classes": made.classes,
         "groups": made.groups,
         "view": made.views or None,
+        "check_rows": made.check_rows is not False,
     }
     batches = list(batches) if isinstance(batches, Iterator) else batches
     found = []
     for draw in np.random.SeedSequence(seed).generate_state(repeats):
-        with torch.random.fork_rng():
-            torch.manual_seed(int(draw))
+        with _seeded_devices(model, int(draw)):
             fresh = _initialised(model) if isinstance(model, nn.Module) else model()
             acts = record(fresh, batches, list(dissection.layers), **(options | recording))
         if acts.provenance.weights == made.weights:
@@ -70,6 +72,19 @@ def untrained_control(
     }
     settings = {"control": "untrained model", "repeats": repeats, "seed": seed}
     return control_table(dissection, columns, settings)
+
+
+@contextmanager
+def _seeded_devices(model: Any, seed: int) -> Iterator[None]:
+    """Seed the CPU and the GPUs that are in use, without starting any other."""
+    tensors = model.parameters() if isinstance(model, nn.Module) else ()
+    devices = {each.device.index for each in tensors if each.is_cuda}
+    if torch.cuda.is_initialized():
+        devices.add(torch.cuda.current_device())
+    with seeded(seed), torch.random.fork_rng(sorted(devices)):
+        for index in devices:
+            torch.cuda.default_generators[index].manual_seed(seed)
+        yield
 
 
 def _initialised(model: nn.Module) -> nn.Module:

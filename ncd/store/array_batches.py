@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ncd.core.checks import as_list
-from ncd.core.errors import NcdError, listing, unknown
+from ncd.core.errors import NcdError, listing
 from ncd.core.names import class_names
 from ncd.core.provenance import Provenance
 from ncd.store import columns
@@ -65,7 +65,7 @@ def write_arrays(
         raise NcdError(f"`compute` must be a function of the inputs, not {compute!r:.60}.")
     folder, count = folder_at(store, storage_options), batch_count(batches)
     names = None if classes is None else class_names(classes)
-    rest = _read(batches, as_list(groups))
+    rest = _read(batches, as_list(groups), names)
     if (first := next(rest, None)) is None:
         raise NcdError(NO_BATCHES)
     spare = first
@@ -121,13 +121,16 @@ class _Batch:
         return array.reshape(-1, array.shape[-1]).astype(np.float32, copy=False)
 
 
-def _read(batches: Iterable[Any], groups: list[str]) -> Iterator[_Batch]:
+def _read(
+    batches: Iterable[Any], groups: list[str], classes: Sequence[str] | None
+) -> Iterator[_Batch]:
     """Read the batches that have items."""
     seen, first_places = 0, None
     for batch in batches:
         inputs, labels, given = _split(batch)
         if not labels.size:
             continue
+        columns.check_no_class_is_dropped(labels, classes)
         places = [name for name in _PLACES if name in given]
         first_places = places if first_places is None else first_places
         if places != first_places:
@@ -145,7 +148,9 @@ def _read(batches: Iterable[Any], groups: list[str]) -> Iterator[_Batch]:
             "item": np.arange(seen, seen + len(labels)).repeat(each),
             "position": np.tile(np.arange(each, dtype=np.int32), len(labels)) - (labels.ndim == 1),
         }
-        table |= {name: _column(name, given, labels) for name in (*names, *places)}
+        for name in (*names, *places):
+            values = columns.group_column(name, given, labels)
+            table[name] = values.repeat(labels.size // values.size)
         if table["position"].dtype.kind != "i":
             raise NcdError("`position` must be whole numbers, such as the numbers of frames.")
         seen += len(labels)
@@ -162,18 +167,6 @@ def _split(batch: Any) -> tuple[Any, np.ndarray, Mapping[str, Any]]:
     if (labels := columns.label_column(parts[1])).ndim == 0:
         raise NcdError("A batch has a single label, not one per item. Pass batches of items.")
     return parts[0], labels, parts[2]
-
-
-def _column(name: str, given: Mapping[str, Any], labels: np.ndarray) -> np.ndarray:
-    if name not in given:
-        raise unknown("group in the batch named", name, given)
-    values = columns.plain_column(given[name], f"Group {name!r}")
-    if values.shape not in (labels.shape, labels.shape[:1], (len(labels), 1), ()):
-        raise NcdError(
-            f"Group {name!r} has the shape {values.shape}, and the labels {labels.shape}. "
-            "Give one value per item, or one per label."
-        )
-    return values.repeat(labels.size // values.size)
 
 
 def _readable(value: Any) -> Any:

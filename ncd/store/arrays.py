@@ -64,15 +64,14 @@ def from_arrays(
     if positions is not None and (items is None or table["position"].dtype.kind != "i"):
         raise NcdError("`positions` are whole numbers that count within `items`. Pass both.")
 
-    columns.check_no_class_is_dropped(raw, None if classes is None else class_names(classes))
+    named = None if classes is None else class_names(classes)
+    columns.check_no_class_is_dropped(raw, named)
     keep = columns.labelled(raw)
     rows = None if keep.all() else np.flatnonzero(keep).astype(np.int32)
     kept = raw if rows is None else raw[rows]
     if not kept.size:
         raise NcdError("There is no labelled sample.")
-    names, codes = columns.classes_and_codes(
-        kept, None if classes is None else class_names(classes)
-    )
+    names, codes = columns.classes_and_codes(kept, named)
     read_column = partial(_column, table, len(raw))
     provenance = Provenance(recording=uuid.uuid4().hex)
     return Activations(sources, codes, names, tuple(groups), read_column, rows, provenance)

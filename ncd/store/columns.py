@@ -1,6 +1,6 @@
 """Labels and groups: from what users pass to plain columns and class codes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -77,6 +77,19 @@ def label_column(values: Any) -> np.ndarray:
             "For soft labels, pass their argmax."
         )
     return array if array.dtype.kind == "U" else array.astype(np.int64, copy=False)
+
+
+def group_column(name: str, given: Mapping[str, Any], labels: np.ndarray) -> np.ndarray:
+    """A batch's group: one value per item, per label, or for the whole batch."""
+    if name not in given:
+        raise unknown("group in the batch named", name, given)
+    values = plain_column(given[name], f"Group {name!r}")
+    if values.shape not in (labels.shape, labels.shape[:1], (len(labels), 1), ()):
+        raise NcdError(
+            f"Group {name!r} has the shape {values.shape}, and the labels {labels.shape}. "
+            "Give one value per item, or one per label."
+        )
+    return values
 
 
 def labelled(labels: np.ndarray) -> np.ndarray:

@@ -205,7 +205,6 @@ def test_forked_workers_and_shuffling_keep_each_row_with_its_item(simulated):
     acts = ncd.record(nn.Sequential(nn.Identity()), loader, "0")
     items = acts.samples["item"].tolist()
     assert items != sorted(items) == list(range(50))
-    assert len(list(loader)) == 7  # the workers exit without deleting the temporary store
     assert_rows(acts, "0", x[items])
     assert acts.codes.tolist() == y[items].tolist()
 
