@@ -16,6 +16,7 @@ from ncd.core.threads import cores
 
 SUITES = {
     "recording": recording.run,
+    "checks": recording.checks,
     "throughput": recording.throughput,
     "reducing": reducing.run,
     "analysing": analysing.run,

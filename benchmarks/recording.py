@@ -72,6 +72,48 @@ def run(setup: Setup) -> Iterator[Row]:
     yield from race("Recording, with peers", rivals, setup.rounds, check=same_rows, tidy=tidy)
 
 
+def checks(setup: Setup) -> Iterator[Row]:
+    """What the checks of the rows cost, and what stopping early saves, on padded sequences."""
+    torch.set_num_threads(cores())
+    torch.manual_seed(0)
+    width, size = (128, 16) if setup.device == "cpu" else (768, 128)
+    block = nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True)
+    model = nn.TransformerEncoder(block, 12, enable_nested_tensor=False).to(setup.device).eval()
+    batches = []
+    for lengths in torch.randint(8, 64, (setup.samples(1600) // 16, size, 1)):
+        padding = torch.arange(int(lengths.max())) >= lengths
+        inputs = {"src": torch.randn(*padding.shape, width), "src_key_padding_mask": padding}
+        batches.append((inputs, torch.zeros(size, dtype=torch.int64)))
+
+    def bare() -> Any:
+        # A hook keeps torch off its fused path, as any reader of activations does.
+        with torch.no_grad(), ExitStack() as stack:
+            for layer in model.layers:
+                stack.enter_context(layer.register_forward_hook(lambda *_: None))
+            for inputs, _ in batches:
+                output = model(**{key: each.to(setup.device) for key, each in inputs.items()})
+        return output.cpu()
+
+    record = partial(ncd.record, model, batches)
+    rivals = {
+        "bare forward pass": bare,
+        "ncd, layer 12": partial(record, "layers.11"),
+        "ncd, layer 12, unchecked": partial(record, "layers.11", check_rows=False),
+        "ncd, layer 3": partial(record, "layers.2"),
+    }
+    last = batches[-1][0]
+    with torch.no_grad():
+        hidden = last["src"][-1:, ~last["src_key_padding_mask"][-1]].to(setup.device)
+        alone = [(hidden := layer(hidden)).mean((0, 1)).cpu() for layer in model.layers]
+
+    def same_rows(name: str, acts: Any) -> None:
+        for layer in [] if name == "bare forward pass" else acts.layers:
+            expected = alone[int(layer.removeprefix("layers."))]
+            np.testing.assert_allclose(acts[layer].values[-1], expected, atol=1e-3)
+
+    yield from race("Recording 12 layers of attention", rivals, setup.rounds, check=same_rows)
+
+
 def throughput(setup: Setup) -> Iterator[Row]:
     """With a model that does nothing, against `np.save` of the same bytes."""
     torch.set_num_threads(1)

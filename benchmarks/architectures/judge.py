@@ -26,8 +26,8 @@ class Verdict(NamedTuple):
     reason: str = ""
 
 
-def judge(architecture: Architecture) -> list[Verdict]:
-    """A verdict for each layer that `ncd.list_layers` names."""
+def judge(architecture: Architecture, layers: list[str] | None = None) -> list[Verdict]:
+    """A verdict for each of some layers; by default, of all that `ncd.list_layers` names."""
     torch.manual_seed(0)
     model, groups = architecture.build(), architecture.batches()
     batches = [
@@ -40,7 +40,8 @@ def judge(architecture: Architecture) -> list[Verdict]:
         return {layer: acts[layer].values for layer in layers}
 
     verdicts = []
-    for layer, result in _bisect(record, list(ncd.list_layers(model, batches[0])["name"])):
+    layers = layers or list(ncd.list_layers(model, batches[0])["name"])
+    for layer, result in _bisect(record, layers):
         if isinstance(result, ncd.NcdError):
             verdicts.append(Verdict(layer, "refused", str(result)))
         elif isinstance(result, Exception):

@@ -46,7 +46,7 @@ class MaskFits:
         for signal, mask in now.masks.items():
             # A signal that no trial has met can fit only one to one.
             fit = self.fits.get(signal, ONE_TO_ONE if _concerns(signal, layout) else None)
-            if fit is None:
+            if fit is None or (signal is INNER and found is not None):
                 continue
             own = _labelled(batch, grid) if fit is _BY_LABELS else fit(mask, grid)
             if own is not None:
@@ -102,7 +102,8 @@ class MaskFits:
         has_cells = layout.cells is not None
         # A layer that keeps its size without the padding has none of it.
         if has_cells or all(pair.tried.grid != grid for pair in cut):
-            options = possible_fits(mask, grid) if cut else [ONE_TO_ONE]
+            # Only a trial that has exactly the real positions can vouch for another fit.
+            options = possible_fits(mask, grid) if cut and not has_cells else [ONE_TO_ONE]
             for fit in options if earlier in (None, _BY_LABELS) else [earlier]:
                 if (own := fit(mask, grid)) is not None and all(
                     pair.difference(own, partial=has_cells) <= rounding for pair in compared

@@ -10,14 +10,15 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from ncd.capture.outputs import Leaf, Path, children, with_children
+from ncd.store.fingerprints import attributes
 
 
 def fields(value: Any) -> dict[str, Any]:
     """The elements of a container, or the attributes of an object that holds tensors."""
     if (held := children(value)) or isinstance(value, Leaf | nn.Module | type | np.ndarray):
         return held
-    is_graph = hasattr(value, "to") and hasattr(value, "to_dict")
-    held = value.to_dict() if is_graph else getattr(value, "__dict__", {})
+    # A table's `to_dict` would copy it, and gives no attributes.
+    held = {} if hasattr(value, "iloc") else attributes(value)
     return dict(held) if any(isinstance(each, Leaf) for each in held.values()) else {}
 
 

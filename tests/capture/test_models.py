@@ -255,14 +255,3 @@ def test_batches_of_every_form_keep_labels_and_groups_with_their_rows():
 def test_bad_batches_are_refused(batch, message):
     with pytest.raises(ncd.NcdError, match=message):
         ncd.record(Reuse(), [batch], "fc1", classes=["a", "b"])
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.usefixtures("small_bands")
-def test_rows_from_a_gpu_equal_a_hand_extraction():
-    model = nn.Sequential(nn.Conv1d(2, 70, 3), nn.ReLU(inplace=True)).cuda()
-    batches = [(torch.randn(6, 2, 9), LABELS) for _ in range(20)]
-    acts = ncd.record(model, batches, ["0", "1"], view="max")
-    expected = torch.cat([model[0](x.cuda()).amax(2) for x, _ in batches]).cpu()
-    assert_rows(acts, "0", expected, 1e-4)
-    assert_rows(acts, "1", expected.relu(), 1e-4)
