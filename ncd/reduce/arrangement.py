@@ -1,5 +1,6 @@
 """`Arrangement`: which stored rows a reduction reads, and the order that it puts them in."""
 
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -45,7 +46,11 @@ class Arrangement:
         counts = count_codes(cells, shape[0] * shape[1])
         place = np.empty(rows.size, np.int32)
         places(cells, np.cumsum(counts) - counts, place)
-        counts = counts.reshape(shape)
+        return cls._placed(rows, place, counts.reshape(shape))
+
+    @classmethod
+    def _placed(cls, rows: np.ndarray, place: np.ndarray, counts: np.ndarray) -> "Arrangement":
+        """From stored rows in any order, repeats allowed, and the place of each in the order."""
         if (rows[1:] > rows[:-1]).all():
             return cls(rows, place, counts)
         used = np.zeros(rows.max() + 1, bool)
@@ -74,6 +79,16 @@ class Arrangement:
         arrays = (self.rows, self.targets, self.counts, self.picks)
         return sum(array.nbytes for array in arrays if array is not None)
 
+    def packed(self) -> "PackedArrangement":
+        """The same, in about a byte per sample, and far less where labels come in runs."""
+        steps = np.empty(self.rows.size, "<i4")
+        steps[self.targets] = self.rows
+        steps = steps if self.picks is None else steps[self.picks]
+        # Within a class the rows mostly ascend in small steps, whose upper bytes are all zero.
+        steps[1:] -= steps[:-1]
+        planes = steps.view(np.uint8).reshape(-1, 4).T
+        return PackedArrangement([zlib.compress(each.tobytes(), 1) for each in planes], self.counts)
+
     @cached_property
     def gathered_rows(self) -> int:
         """The most rows that a run of parts copies out of the block."""
@@ -92,3 +107,25 @@ class Arrangement:
             own = bounds[first * self.classes : stop * self.classes + 1]
             yield range(first, stop), own - own[0], self.picks[own[0] : own[-1]]
             first = stop
+
+
+@dataclass(frozen=True)
+class PackedArrangement:
+    """An arrangement as it is sent to other processes: the stored row of each place, compressed.
+
+    Unpickling does not unpack it, as Dask's scheduler unpickles and keeps every task.
+    """
+
+    planes: list[bytes]
+    counts: np.ndarray
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it takes."""
+        return sum(map(len, self.planes)) + self.counts.nbytes
+
+    def unpacked(self) -> Arrangement:
+        """The arrangement that was packed."""
+        planes = [np.frombuffer(zlib.decompress(each), np.uint8) for each in self.planes]
+        rows = np.cumsum(np.column_stack(planes).view("<i4"), dtype=np.int32)
+        return Arrangement._placed(rows, np.arange(rows.size, dtype=np.int32), self.counts)

@@ -38,9 +38,7 @@ class Job:
 
     def probe(self, classes: int, itemsize: int = 4) -> Statistics:
         """Learn the names, shapes and types of the statistics per unit, from one made-up unit."""
-        tried = min(classes, 3)
-        values = np.arange(2 * tried, dtype=f"f{itemsize}")[:, None]
-        block = Block.of(values, np.arange(2 * tried) // 2, tried)
+        block = _made_up(classes, itemsize)
         outputs: Statistics = {}
         if self.scale:
             if set(self.scale(block)) != {"low", "high"}:
@@ -63,6 +61,18 @@ class Job:
                 ]
                 outputs[name] = (tuple(dims), np.broadcast_to(np.zeros((), array.dtype), shape))
         return outputs
+
+    def result_row_bytes(self, classes: int) -> int:
+        """The bytes per row of the statistics that have a value for each row."""
+        block = _made_up(classes, 4)
+        results = [each for reducer in self.reducers for each in reducer(block).values()]
+        return sum(array.nbytes for dims, array in results if dims == PER_ROW) // len(block.values)
+
+
+def _made_up(classes: int, itemsize: int) -> Block:
+    tried = min(classes, 3)
+    values = np.arange(2 * tried, dtype=f"f{itemsize}")[:, None]
+    return Block.of(values, np.arange(2 * tried) // 2, tried)
 
 
 def _resolved(reducer: Any) -> Reducer:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from ncd.core.errors import NcdError
-from ncd.reduce.arrangement import Arrangement
+from ncd.reduce.arrangement import Arrangement, PackedArrangement
 from ncd.reduce.block import PER_ROW, Block, Statistics
 from ncd.reduce.job import Job
 from ncd.store.sources import TILE, Source
@@ -26,7 +27,7 @@ class NotFinite:
 
 @dataclass(frozen=True)
 class Task:
-    """Some blocks of one layer. It can be pickled, and reads its own data."""
+    """Some blocks of one layer. It reads its own data."""
 
     source: Source
     blocks: list[tuple[int, int]]
@@ -118,6 +119,15 @@ class Task:
         index = int(np.argmin(np.abs(column) < np.float64(_LARGEST / 2)))
         value = float(column[index])
         return NotFinite(int(self.arrangement.rows[index]), start + unit, value)
+
+
+def run_task(
+    arrangement: Arrangement | PackedArrangement, **fields: Any
+) -> dict[str, np.ndarray] | NotFinite:
+    """What an executor runs, in this process or in another."""
+    if isinstance(arrangement, PackedArrangement):
+        arrangement = arrangement.unpacked()
+    return Task(arrangement=arrangement, **fields).run()
 
 
 def _on_own_extent(block: Block) -> Block:

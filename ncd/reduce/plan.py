@@ -1,0 +1,137 @@
+"""How a reduction is cut into tasks, and how many are under way, to fit the memory budget."""
+
+import math
+import pickle
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from ncd.core import budget
+from ncd.core.threads import cores
+from ncd.reduce.arrangement import Arrangement
+from ncd.reduce.job import Job
+from ncd.store.sources import TILE, Source
+
+# A task's result is handled while it is still in the processor's cache.
+_RESULT_BYTES = 16_000_000
+# Whoever takes a result may copy it a few times, outside this plan.
+_LARGEST_RESULT = 64_000_000
+_BLOCKS_PER_TASK = 8
+# About a third of a second's work, so that Ctrl-C is answered soon.
+_VALUES_PER_TASK = 250_000_000
+_CLUSTER_TASKS = 256
+# What is sent is pickled, passed on and kept by a scheduler, which may be in this process.
+_SENT_COPIES, _RECEIVED_COPIES = 4, 2
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Tasks of `blocks_per_task` blocks of `width` units, of which `window` are handed over."""
+
+    width: int
+    blocks_per_task: int
+    window: int
+
+    def tasks(self, source: Source) -> Iterator[list[tuple[int, int]]]:
+        """The blocks of each of a layer's tasks."""
+        blocks = [
+            (start, min(start + self.width, tile + source.tile, source.units))
+            for tile in range(0, source.units, source.tile)
+            for start in range(tile, min(tile + source.tile, source.units), self.width)
+        ]
+        for first in range(0, len(blocks), self.blocks_per_task):
+            yield blocks[first : first + self.blocks_per_task]
+
+
+class Planner:
+    """Plans for each kind of executor. What cannot fit is refused here.
+
+    Args:
+        unit_bytes: The size of one unit's results.
+        held: The bytes that the caller holds meanwhile.
+    """
+
+    def __init__(
+        self,
+        sources: Collection[Source],
+        job: Job,
+        arrangement: Arrangement,
+        unit_bytes: int,
+        held: int,
+    ) -> None:
+        self.sources, self.job, self.arrangement = sources, job, arrangement
+        self.unit_bytes, self.held = unit_bytes, held + arrangement.nbytes
+        self.neurons = sum(source.units for source in sources)
+        self.rows = arrangement.rows.size + arrangement.gathered_rows
+        self._require(self._worker_bytes(1), "use fewer layers, classes or reducers")
+        self.free, width = budget.budget() - self.held, TILE
+        while self._worker_bytes(width) > self.free or (
+            width > 1 and width * unit_bytes > _LARGEST_RESULT
+        ):
+            width //= 2
+        self.width, self.workers = width, min(cores(), self.free // self._worker_bytes(width))
+
+    def for_own_threads(self) -> Plan:
+        """For a pool of `workers` threads, whose results wait in a queue twice as long."""
+        spare = (self.free // self.workers - self._worker_bytes(self.width)) // 3
+        blocks = self._blocks(self.width, spare // max(self.unit_bytes, 1), 2 * self.workers)
+        return Plan(self.width, blocks, 2 * self.workers)
+
+    def for_threads(self) -> Plan:
+        """For a pool whose size is not public, so that every task handed over may be running."""
+        own = self.for_own_threads()
+        return Plan(own.width, own.blocks_per_task, self.workers + (self.workers == cores()))
+
+    def for_processes(self, packed_bytes: int, *, local: bool) -> Plan:
+        """For tasks that are pickled. Workers that are `local` share the budget with this one."""
+        whole, per_unit = map(max, zip(*map(_pickled_source, self.sources), strict=True))
+        row_results = self.job.result_row_bytes(self.arrangement.classes) * self.rows
+        fixed = _SENT_COPIES * (packed_bytes + whole) + _RECEIVED_COPIES * row_results
+        per_unit = _SENT_COPIES * per_unit + _RECEIVED_COPIES * self.unit_bytes + 1
+        # The packed arrangement itself, and the caller's sum of the results per row.
+        shared = packed_bytes + row_results
+        self._require(shared + fixed + per_unit, "pass no `executor`, or read from a store")
+        free, width = self.free - shared, self.width
+        # Leave room for a second task, so that one is sent while another is worked on.
+        while width > 1 and width * per_unit > (free - fixed) / 2:
+            width //= 2
+        most = self.for_threads().window if local else _CLUSTER_TASKS
+        fixed += self._worker_bytes(width) + self.arrangement.nbytes if local else 0
+        blocks = self._blocks(width, max(free // most - fixed, fixed // 4) // per_unit, most)
+        return Plan(width, blocks, max(1, min(most, free // (fixed + blocks * width * per_unit))))
+
+    def _blocks(self, width: int, room: int, tasks: int) -> int:
+        """The blocks per task: `room` units at most, and few enough to make so many `tasks`."""
+        brief = _VALUES_PER_TASK // max(int(self.arrangement.counts.sum()), 1)
+        units = min(room, brief, _RESULT_BYTES // max(self.unit_bytes, 1))
+        shared_out = math.ceil(self.neurons / width / tasks)
+        return max(1, min(units // width, shared_out, _BLOCKS_PER_TASK))
+
+    def _worker_bytes(self, width: int) -> int:
+        itemsize = max(source.itemsize for source in self.sources)
+        reading = max(source.buffer_bytes for source in self.sources)
+        largest_class = int(self.arrangement.counts.max())
+        block = width * (self.rows * itemsize + largest_class + 4 * self.unit_bytes)
+        return block + reading + self.job.row_bytes * self.rows + largest_class * itemsize
+
+    def _require(self, more: int, mend: str) -> None:
+        work = (
+            f"Reducing {self.rows:,} samples of {self.neurons:,} neurons in "
+            f"{self.arrangement.classes:,} classes"
+        )
+        budget.require(self.held + more, work, mend)
+
+
+def _pickled_source(source: Source) -> tuple[int, int]:
+    """The bytes that a source adds to any task, and those per unit: its values, if in memory."""
+    try:
+        none, one = (_pickled_bytes(source.of_units(slice(0, units))) for units in (0, 1))
+    except (pickle.PicklingError, AttributeError, TypeError):
+        # A lazy array that holds functions. Dask can pickle those; other executors will say so.
+        return 0, 0
+    return none, max(one - none, 0)
+
+
+def _pickled_bytes(value: object) -> int:
+    buffers: list[pickle.PickleBuffer] = []  # counted where they lie, without a copy
+    rest = pickle.dumps(value, 5, buffer_callback=buffers.append)
+    return len(rest) + sum(each.raw().nbytes for each in buffers)
