@@ -1,14 +1,16 @@
 """Labels per token, per frame and per pixel, as int64 arrays in which -100 drops a position."""
 
 import math
+import warnings
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from numbers import Integral, Real
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ncd.core.errors import NcdError, unknown
+from ncd.core.errors import NcdError, NcdWarning, unknown
 from ncd.core.names import class_name, class_names
 
 DROP = -100
@@ -23,6 +25,7 @@ def from_word_ids(
     classes: Iterable[object] | None = None,
     subwords: Literal["first", "last", "all"] = "first",
     truncated: bool = False,
+    words: Any = None,
 ) -> Labels:
     """Give each word's label to its tokens. Special tokens and padding are dropped.
 
@@ -35,6 +38,10 @@ def from_word_ids(
         subwords: which tokens of a word carry its label.
         truncated: whether the sequences may have been cut short, so that the labels of the lost
             words are left out. A tokenizer's output says so itself; plain word ids cannot.
+        words: the words that were tokenized, shaped like `word_labels`, to check the labels
+            against. A last word that the tokenizer removes whole, such as a direction mark, leaves
+            no trace in its output. Without `words`, one label too many is thus only a warning,
+            unless most sequences have one.
 
     Returns:
         Labels shaped like the tokens: `(tokens,)` or `(items, tokens)`.
@@ -42,6 +49,7 @@ def from_word_ids(
     if subwords not in ("first", "last", "all"):
         raise unknown("choice of subwords", subwords, ("first", "last", "all"))
     index, labels = _index_of(classes), _as_list(word_labels, "word_labels")
+    counts = None if words is None else _word_counts(words)
     if hasattr(word_ids, "word_ids"):
         sequences, overflows, single = _tokenized(word_ids)
         if len(sequences) == 1 and not _is_batch(labels):
@@ -56,12 +64,36 @@ def from_word_ids(
             f"There are {len(sequences)} sequences, but labels for {len(labels)}. "
             "Give one list of word labels per sequence."
         )
-    rows = []
-    for item, (ids, lost, words) in enumerate(zip(sequences, overflows, labels, strict=True)):
-        codes = _codes(_as_list(words, f"The labels of sequence {item}"), index)
+    if counts is not None and len(counts) != len(labels):
+        raise NcdError(f"There are {len(labels)} sequences, but `words` for {len(counts)}.")
+    rows, doubtful = [], []
+    for item, (ids, lost, own) in enumerate(zip(sequences, overflows, labels, strict=True)):
+        codes = _codes(_as_list(own, f"The labels of sequence {item}"), index)
         tokens = _words(ids)
-        _check_words(item, np.concatenate([tokens, _words(lost)]), len(codes), truncated)
+        found = int(np.concatenate([tokens, _words(lost)]).max(initial=-1)) + 1
+        if counts is not None and counts[item] != len(codes):
+            raise NcdError(
+                f"Sequence {item} has {counts[item]} `words`, but {len(codes)} labels. "
+                "Give one label per word."
+            )
+        if found > len(codes):
+            raise _mismatch(item, found, len(codes))
+        if found < len(codes) and not truncated:
+            if not _given_as_words(word_ids, item, default=counts is not None):
+                raise _mismatch(item, found, len(codes))
+            if counts is None:
+                doubtful.append(item)
+                if found + 1 < len(codes) or len(doubtful) > max(1, len(labels) / 2):
+                    raise _mismatch(item, found, len(codes))
         rows.append(_token_labels(tokens, codes, subwords))
+    if doubtful:
+        warnings.warn(
+            f"The last label of sequence {', '.join(map(str, doubtful))} has no token, and is left "
+            "out. Either the tokenizer removed the last word, or there is a label too many and "
+            "the others may be shifted. Pass `words` to have that checked.",
+            NcdWarning,
+            stacklevel=2,
+        )
     if len({len(row) for row in rows}) > 1:
         raise NcdError("The sequences differ in length. Tokenize them with padding=True.")
     return rows[0] if single else np.stack(rows)
@@ -221,14 +253,31 @@ def _words(ids: Any) -> Labels:
     return np.array(words, np.int64)
 
 
-def _check_words(item: int, words: Labels, labels: int, truncated: bool) -> None:
-    count = int(words.max(initial=-1)) + 1
-    if count > labels or (count < labels and not truncated):
-        cut = " If it was cut short, pass truncated=True." if count < labels else ""
-        raise NcdError(
-            f"Sequence {item} has {count} words, but {labels} labels. Tokenize the labelled "
-            f"words with is_split_into_words=True.{cut}"
-        )
+def _word_counts(words: Any) -> list[int]:
+    listed = _as_list(words, "`words`")
+    return [len(each) for each in listed] if _is_batch(listed) else [len(listed)]
+
+
+def _given_as_words(batch: Any, item: int, *, default: bool) -> bool:
+    """Whether a tokenizer was given words, whose offsets each count from 0, and not a text."""
+    if not hasattr(batch, "word_ids"):
+        return default
+    encoding = batch.encodings[item]
+    tokens = zip(encoding.word_ids, encoding.offsets, strict=True)
+    spans = [(word, *span) for word, span in tokens if word is not None]
+    restarts = [start < end for (a, _, end), (b, start, _) in pairwise(spans) if a != b]
+    return any(restarts) or not restarts
+
+
+def _mismatch(item: int, words: int, labels: int) -> NcdError:
+    lost = (
+        " If it was cut short, pass truncated=True; if the tokenizer removes its last words, "
+        "pass `words`."
+    )
+    return NcdError(
+        f"Sequence {item} has {words} words, but {labels} labels. Tokenize the labelled "
+        f"words with is_split_into_words=True.{lost if words < labels else ''}"
+    )
 
 
 def _token_labels(tokens: Labels, codes: Labels, subwords: str) -> Labels:

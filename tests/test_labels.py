@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ncd.core.errors import NcdError
+from ncd.core.errors import NcdError, NcdWarning
 from ncd.labels import frame_count, from_intervals, from_mask, from_word_ids
 
 X = -100
@@ -67,8 +67,62 @@ def test_a_real_tokenizers_output(side, expected):
 
     batch = Batch(input_ids=[each.ids for each in Batch.encodings])
     assert from_word_ids(batch, [range(50), [7]]).tolist() == [expected, [X, X, 7]]
-    with pytest.raises(NcdError, match="Sequence 1 has 1 words, but 2"):
-        from_word_ids(batch, [range(50), [7, 8]])
+    with pytest.raises(NcdError, match="Sequence 1 has 1 words, but 3"):
+        from_word_ids(batch, [range(50), [7, 8, 9]])
+
+
+MARK = "\u200f"  # BERT's normaliser removes it
+
+
+@pytest.fixture(scope="module")
+def bert():
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b"]
+    vocab = {piece: i for i, piece in enumerate(pieces)}
+    tokenizer = pytest.importorskip("transformers").BertTokenizer(vocab=vocab)
+    return lambda texts, split=True: tokenizer(texts, is_split_into_words=split, padding=True)
+
+
+@pytest.mark.filterwarnings("error")
+@given(st.lists(st.lists(st.sampled_from(["a", "b", MARK]), min_size=1), min_size=1, max_size=3))
+def test_words_without_a_token_shift_no_label(bert, texts):
+    # Each word's label is the id of its token.
+    labels = [[{"a": 5, "b": 6, MARK: 9}[word] for word in text] for text in texts]
+    expected = np.array((encoded := bert(texts))["input_ids"])
+    expected[expected < 5] = X
+    np.testing.assert_array_equal(from_word_ids(encoded, labels, words=texts), expected)
+    plain = from_word_ids(encoded.word_ids(0), labels[0], words=texts[0])
+    np.testing.assert_array_equal(plain, expected[0])
+
+
+@pytest.mark.parametrize(
+    ("texts", "expected"),
+    [
+        ([["a", "b", MARK]], [[X, 0, 1, X]]),
+        ([[MARK, "b", MARK]], [[X, 1, X]]),
+        ([[MARK]], [[X, X]]),
+        ([["a", MARK], [MARK, "a", "b"]], [[X, 0, X, X], [X, 1, 2, X]]),
+    ],
+)
+def test_a_last_word_without_a_token_is_a_warning_if_the_words_are_unknown(bert, texts, expected):
+    with pytest.warns(NcdWarning, match="sequence 0 has no token.*`words`"):
+        assert from_word_ids(bert(texts), [range(len(each)) for each in texts]).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("texts", "labels", "words"),
+    [
+        ([["a", "b"]], [[0]], None),
+        ([["a", "b"]], [[0, 1, 2, 3]], None),
+        ([["a", "b"], ["a"]], [[0, 1, 2], [0, 1]], None),
+        ([["a", "b"]], [[0, 1, 2]], [["a", "b"]]),
+        ([["a", MARK]], [[0]], [["a", MARK]]),
+        (["a b"], [[0, 1, 2]], None),
+        (["a bb"], [[0, 1, 2]], [["a", "b", "b"]]),
+    ],
+)
+def test_labels_that_are_not_one_per_word_are_refused(bert, texts, labels, words):
+    with pytest.raises(NcdError, match=r"words`?, but \d labels"):
+        from_word_ids(bert(texts, isinstance(texts[0], list)), labels, words=words)
 
 
 def test_frames_take_the_label_at_their_centre():
