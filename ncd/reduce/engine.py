@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 
 from ncd.core.errors import NcdError
 from ncd.core.threads import one_blas_thread
-from ncd.reduce.arrangement import Arrangement, PackedArrangement
+from ncd.reduce.arrangement import Arrangement
 from ncd.reduce.block import Statistics
 from ncd.reduce.job import Job
 from ncd.reduce.plan import Plan, Planner
@@ -71,10 +72,8 @@ class Reduction:
                 for blocks in plan.tasks(source):
                     units = slice(blocks[0][0], blocks[-1][1])
                     scale = scales and (scales[layer][0][units], scales[layer][1][units])
-                    # One callable, as Dask would search arguments for its own collections.
                     task = partial(
                         run_task,
-                        arrangement,
                         source=source.of_units(units),
                         blocks=[(a - units.start, b - units.start) for a, b in blocks],
                         job=self.job,
@@ -82,18 +81,24 @@ class Reduction:
                     )
                     if len(pending) == plan.window:
                         yield self._finish(*pending.popleft())
-                    pending.append((layer, units, executor.submit(task)))
+                    pending.append((layer, units, executor.submit(task, arrangement)))
             while pending:
                 yield self._finish(*pending.popleft())
 
-    def _plan(self, executor: Executor | None) -> tuple[Plan, Arrangement | PackedArrangement]:
+    def _plan(self, executor: Executor | None) -> tuple[Plan, Any]:
         """The plan for an executor, and the arrangement as its tasks carry it."""
         if executor is None:
             return self.planner.for_own_threads(), self.arrangement
         if isinstance(executor, ThreadPoolExecutor):
             return self.planner.for_threads(), self.arrangement
         packed, local = self.arrangement.packed(), isinstance(executor, ProcessPoolExecutor)
-        return self.planner.for_processes(packed.nbytes, local=local), packed
+        plan = self.planner.for_processes(packed.nbytes, local=local)
+        # Dask's scheduler logs a thousand finished tasks per worker, so it gets the arrangement
+        # once, as a task's result: unlike scattered data, that outlives a worker. Its executor
+        # has no public way to do so.
+        if type(executor).__name__ == "ClientExecutor" and hasattr(executor, "_client"):
+            return plan, executor._client.submit(copy, packed, pure=False)
+        return plan, packed
 
     def _finish(self, layer: str, units: slice, future: Future[Any]) -> UnitStatistics:
         result = future.result()

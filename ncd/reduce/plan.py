@@ -96,8 +96,10 @@ class Planner:
             width //= 2
         most = self.for_threads().window if local else _CLUSTER_TASKS
         fixed += self._worker_bytes(width) + self.arrangement.nbytes if local else 0
-        blocks = self._blocks(width, max(free // most - fixed, fixed // 4) // per_unit, most)
-        return Plan(width, blocks, max(1, min(most, free // (fixed + blocks * width * per_unit))))
+        # Many small tasks keep a cluster busy, but each pays the fixed part again.
+        tasks = max(1, min(most, free // (fixed + width * per_unit)))
+        blocks = self._blocks(width, (free // tasks - fixed) // per_unit, tasks)
+        return Plan(width, blocks, tasks)
 
     def _blocks(self, width: int, room: int, tasks: int) -> int:
         """The blocks per task: `room` units at most, and few enough to make so many `tasks`."""

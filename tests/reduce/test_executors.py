@@ -2,6 +2,7 @@
 
 import pickle
 from concurrent.futures import Executor, Future
+from functools import partial
 
 import numpy as np
 import pytest
@@ -22,8 +23,8 @@ class Cluster(Executor):
     def __init__(self):
         self.tasks, self.held, self.most_bytes, self.most_tasks = [], {}, 0, 0
 
-    def submit(self, task):
-        sent = pickle.dumps(task)
+    def submit(self, *task):
+        sent = pickle.dumps(partial(*task))
         received = pickle.dumps(pickle.loads(sent)())
         future = Future()
         future.result = lambda: self.held.pop(future) and pickle.loads(received)

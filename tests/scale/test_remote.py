@@ -1,6 +1,7 @@
 """Dask and S3, with real processes and servers that listen on the loopback address only."""
 
 import os
+import pickle
 import signal
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +21,9 @@ HALVES = ncd.Concepts.from_sets({"t": [0, 1]}, range(4))
 pytestmark = pytest.mark.usefixtures("small_bands")
 
 
-def test_dask_gives_the_same_result_even_when_a_worker_is_killed(tmp_path):
+def test_dask_gets_small_tasks_and_gives_the_same_even_when_a_worker_is_killed(
+    tmp_path, monkeypatch
+):
     distributed = pytest.importorskip("distributed")
 
     @dataclass
@@ -56,6 +59,15 @@ def test_dask_gives_the_same_result_even_when_a_worker_is_killed(tmp_path):
         xr.testing.assert_identical(
             ncd.compare(found, acts, executor=executor), ncd.compare(found, acts)
         )
+
+        monkeypatch.undo()  # shards of the usual height
+        sizes, submit = [], executor.submit
+        executor.submit = lambda *task: sizes.append(len(pickle.dumps(task))) or submit(*task)
+        labels = np.random.default_rng(0).integers(30, size=50_000)
+        long = ncd.record(COPY, [(np.ones((50_000, 2), "f4"), labels)], "0", store=tmp_path / "b")
+        counts = ncd.profile(long, executor=executor)["histograms"].sum("bin")
+        np.testing.assert_array_equal(counts, [np.bincount(labels)] * 2)
+        assert max(sizes) < 5000
 
 
 @pytest.fixture
