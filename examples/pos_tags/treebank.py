@@ -38,7 +38,11 @@ class Sentence(NamedTuple):
 
 
 def read(path: Path) -> list[Sentence]:
-    """Read every sentence. A contraction such as French "du" has no single tag, so it has none."""
+    """Read every sentence.
+
+    A contraction that its parts spell, such as "do" and "n't", is read as those parts. One that
+    they don't spell, such as French "du", stays whole, and has no tag.
+    """
     # Stripping each line lets conllu see a sentence break in a line of spaces.
     lines = [
         line.strip()
@@ -56,6 +60,9 @@ def read(path: Path) -> list[Sentence]:
         for token in tokens:
             place, tag = token["id"], (token.get("upos") or "").upper()
             if isinstance(place, tuple) and place[1] == "-":
+                parts = [each for each in tokens if each["id"] in range(place[0], place[2] + 1)]
+                if "".join(each["form"] for each in parts) == token["form"]:
+                    continue
                 covered, tag = place[2], "_"
             elif not isinstance(place, int) or place <= covered:
                 continue
@@ -82,5 +89,6 @@ def batches(sentences: Sequence[Sentence], tokenizer: Any) -> list[dict[str, Any
             truncation=True,
             return_tensors="pt",
         )
-        made.append({**encoded, "labels": ncd.labels.from_word_ids(encoded, list(tags))})
+        labels = ncd.labels.from_word_ids(encoded, tags, words=words)
+        made.append({**encoded, "labels": labels})
     return made

@@ -50,6 +50,20 @@ def test_fashion_mnist(tmp_path, monkeypatch, capsys):
         read_split(tmp_path, "t10k")
 
 
+def test_a_contraction_keeps_its_tags_if_its_parts_spell_it(tmp_path):
+    pytest.importorskip("conllu")
+    from examples.pos_tags import treebank
+
+    rows = "1-3 I'd've _, 1 I PRON, 2 'd AUX, 2.1 x VERB, 3 've AUX, 4-5 au _, 4 à ADP, 5 le DET"
+    rows += ", 6-7 Ann's _, 6 Ann PROPN, 7 's PART"
+    lines = ["{}\t{}\t_\t{}".format(*row.split()) + "\t_" * 6 + "\n" for row in rows.split(", ")]
+    (path := tmp_path / "a.conllu").write_text(("".join(lines) + "\n") * 3, "utf-8")
+    words, tags = treebank.read(path)[0]
+    assert words == ["I", "'d", "'ve", "au", "Ann", "'s"]
+    names = [treebank.TAGS[tag] if tag >= 0 else None for tag in tags]
+    assert names == ["PRON", "AUX", "AUX", None, "PROPN", "PART"]
+
+
 def test_parts_of_speech(tmp_path):
     transformers = pytest.importorskip("transformers")
     from examples.pos_tags import __main__ as pos_tags
@@ -82,6 +96,7 @@ def test_parts_of_speech(tmp_path):
         "num_attention_heads": 1,
         "intermediate_size": 8,
     }
+    torch.manual_seed(0)  # the weights decide which words the report quotes
     transformers.BertModel(
         transformers.BertConfig(vocab_size=len(pieces), **sizes)
     ).save_pretrained(tmp_path)
