@@ -16,10 +16,11 @@ import soundswallower
 import ncd
 
 from . import espeak
-from .alignments import Interval, write_textgrid
+from .alignments import write_textgrid
 from .corpus import RATE, Recording, read_corpus
 from .language import Language
 from .outputs import new_folder, safe_name
+from .textgrids import Interval
 
 # The phone pass needs memory in proportion to the square of the length.
 LONGEST_SECONDS = 180

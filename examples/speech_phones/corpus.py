@@ -15,7 +15,7 @@ import soxr
 
 import ncd
 
-from . import alignments
+from . import alignments, decoding
 from .alignments import Segments
 from .language import Language
 
@@ -45,7 +45,7 @@ class Recording:
     def samples(self) -> np.ndarray:
         """The audio as mono float32 at 16 kHz."""
         try:
-            channels, rate = soundfile.read(self.audio, dtype="float32", always_2d=True)
+            channels, rate = decoding.read(self.audio)
         except soundfile.LibsndfileError as error:
             raise ncd.NcdError(f"{self.audio}: damaged audio ({error.error_string})") from error
         if not np.isfinite(channels).all():
@@ -142,7 +142,7 @@ def checked(recording: Recording, language: Language | None) -> Recording:
     if not audio.stat().st_size:
         raise ncd.NcdError(f"{audio}: the file is empty")
     try:
-        seconds = soundfile.info(audio).duration
+        seconds = decoding.seconds(audio)
     except soundfile.LibsndfileError as error:
         raise ncd.NcdError(f"{audio}: not WAV, FLAC, Ogg or MP3 audio; convert it") from error
     if language is None or alignment is None:

@@ -12,8 +12,8 @@ import soxr
 
 import ncd
 
-from .alignments import Interval
 from .corpus import RATE
+from .textgrids import Interval
 
 # Constants of speak_lib.h.
 SYNCHRONOUS = 2

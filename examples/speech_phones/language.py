@@ -14,6 +14,7 @@ import ncd
 BUILT_IN = Path(__file__).parent / "languages"
 SILENCE = 0
 UNLABELLED = -100
+_ALLOPHONE_KEYS = ("phoneme", "before", "unless_spelled", "without_word")
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Language:
     merges: dict[str, str]
     label_sets: dict[str, LabelSet]
     aligner: dict[str, Any]
+    allophones: dict[str, dict[str, str]]
 
     @classmethod
     def load(cls, name: str | Path) -> Language:
@@ -53,11 +55,17 @@ class Language:
             data = tomllib.loads(unicodedata.normalize("NFC", file.read_text("utf-8-sig")))
             classes = ["sil", *data["phones"].split()]
             sets = {key: _label_set(table, classes) for key, table in data["labels"].items()}
+            allophones = {
+                label: {key: rule[key] for key in _ALLOPHONE_KEYS}
+                for label, rule in data.get("allophones", {}).items()
+            }
         except KeyError as error:
             raise ncd.NcdError(f"{file} lacks the key {error}.") from error
         except ValueError as error:
             raise ncd.NcdError(f"{file} cannot be read: {error}.") from error
-        return cls(folder, classes, data.get("merges", {}), sets, data.get("aligner", {}))
+        return cls(
+            folder, classes, data.get("merges", {}), sets, data.get("aligner", {}), allophones
+        )
 
     @property
     def trait_rows(self) -> list[str]:
