@@ -10,7 +10,7 @@ import pandas as pd
 import typer
 from matplotlib.figure import Figure
 
-from benchmarks import analysing, growth, recording, reducing
+from benchmarks import analysing, growth, libraries, recording, reducing
 from benchmarks.timing import Setup
 from ncd.core.threads import cores
 
@@ -19,6 +19,7 @@ SUITES = {
     "throughput": recording.throughput,
     "reducing": reducing.run,
     "analysing": analysing.run,
+    "libraries": libraries.run,
     "growth": growth.run,
     "startup": growth.startup,
 }
