@@ -14,7 +14,7 @@ import numpy as np
 import soundfile
 
 _UNKNOWN_LENGTH = 2**63 - 1
-_BLOCK = 65_536
+_SHORTEST_FRAME = 576
 
 
 def read(path: Path) -> tuple[np.ndarray, int]:
@@ -40,18 +40,23 @@ def _headerless_mp3(path: Path) -> tuple[np.ndarray, int] | None:
         with soundfile.SoundFile(source) as file:
             if file.frames != _UNKNOWN_LENGTH:
                 return None
-            blocks = [file.read(_BLOCK, "float32", always_2d=True)]
-            while len(blocks[-1]):
-                blocks.append(file.read(_BLOCK, "float32", always_2d=True))
+            blocks = [np.empty((0, file.channels), np.float32)]
+            try:
+                while len(block := file.read(_SHORTEST_FRAME, "float32", always_2d=True)):
+                    blocks.append(block)
+            except soundfile.LibsndfileError:
+                # A recorded stream often ends within a frame. Anywhere else, it is damage.
+                if os.read(source, 1):
+                    raise
             return np.concatenate(blocks), file.samplerate
 
 
 def _without_tags(data: bytes) -> bytes:
-    """Drop leading ID3 tags, as libsndfile cannot pass over a long one in a pipe."""
+    """Drop leading ID3 tags and their padding, which libsndfile cannot pass over in a pipe."""
     while data.startswith(b"ID3"):
         size = sum(byte << 7 * place for place, byte in enumerate(data[9:5:-1]))
         data = data[10 + size :]
-    return data
+    return data[max(data.find(b"\xff"), 0) :]
 
 
 def _feed(data: bytes, sink: int) -> None:

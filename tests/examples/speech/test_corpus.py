@@ -52,7 +52,7 @@ def test_label_sets_agree(tmp_path, french, tier, labels, form, encoding):
 
 
 @pytest.mark.parametrize(
-    "tag", [b"", b"ID3\3\0\0\0\x10\0\0" + bytes(2**18)], ids=["bare", "tagged"]
+    "tag", [b"", b"ID3\3\0\0\0\x10\0\0" + bytes(2**18 + 99)], ids=["bare", "tagged"]
 )
 @pytest.mark.parametrize("noisy", [slice(0, 1), slice(1, 10)])
 @pytest.mark.parametrize("header", [True, False])
@@ -64,7 +64,7 @@ def test_an_mp3_of_variable_bitrate_is_read_to_its_end(tmp_path, tag, noisy, hea
     soundfile.write(path, wave.ravel(), 44_100, bitrate_mode="VARIABLE", compression_level=0.1)
     data = path.read_bytes()
     second_frame = data.index(data[:2], data.index(b"Xing"))
-    path.write_bytes(tag + (data if header else data[second_frame:]))
+    path.write_bytes(tag + (data if header else data[second_frame:-50]))
     (recording,) = read_corpus(tmp_path, None)
     samples = recording.samples()
     assert [recording.seconds, len(samples) / 16_000] == pytest.approx([10, 10], abs=0.05)
