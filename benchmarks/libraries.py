@@ -180,7 +180,7 @@ def run(setup: Setup) -> Iterator[Row]:
     torch.set_num_threads(cores())
     torch.manual_seed(0)
     model = _papers_cnn().to(setup.device).eval().requires_grad_(False)
-    frames = torch.randn(setup.samples(6144), 1, 11, 120)
+    frames = torch.randn(setup.samples(4096), 1, 11, 120)
     yield from _record(setup, "the papers' CNN", model, frames, _LAYERS)
     torch.set_num_threads(1)
     for width in (256, 1024, 4096):
@@ -218,7 +218,7 @@ def _dissect(setup: Setup, samples: int, units: int) -> list[Row]:
         assert found.profile.equals(expected.profile)
 
     title = f"dissect, {samples:,} × {units:,}"
-    return _race(title, work, 2 * setup.rounds, same_result, shards_per_read=(1, 8, 64))
+    return _race(title, work, setup.rounds, same_result, shards_per_read=(1, 8, 64))
 
 
 def _race(
