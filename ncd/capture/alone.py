@@ -9,19 +9,21 @@ from typing import Any, Literal
 
 import torch
 
-from ncd.capture.batches import Batch
+from ncd.capture.batches import POSITION_MASK, Batch
 from ncd.capture.calling import keywords_of
 from ncd.capture.closeness import difference, is_out_of_memory, sketch
 from ncd.capture.direction import with_ends_changed
+from ncd.capture.graphs import graph_of_each_node, holds_graph
 from ncd.capture.hooks import Hooks
-from ncd.capture.inputs import map_tensors
+from ncd.capture.inputs import map_tensors, tensors_in
 from ncd.capture.layouts import Items
 from ncd.capture.outputs import Leaf, leaves
-from ncd.capture.padding import Masks, Padding, can_cut
+from ncd.capture.padding import Effect, Padding, is_corner
 from ncd.capture.signals import Signal
 from ncd.capture.splitting import Split
 from ncd.capture.state import SavedState
 from ncd.capture.taps import Tap
+from ncd.capture.targets import Masks, can_cut
 from ncd.core.errors import NcdError
 from ncd.store.columns import labelled
 
@@ -65,8 +67,7 @@ class Trials:
     def moved(self, pair: Iterable[int], *, stop: bool) -> list[Trial]:
         """Run two items in the other order. A model that insists on their order does not sort."""
         if self._split.linked:
-            order = self._split.renumbered(self._batch.inputs, self._size)
-            return [self._first_that_runs([self._form("moved", order)], stop)[0]]
+            return self._renumbered(stop)
         for order in (sorted(pair, reverse=True), [*range(self._size)][::-1]):
             if self._runs(*(form := self._form("moved", order)), stop):
                 return [form[0]]
@@ -108,21 +109,26 @@ class Trials:
             second, may_stop = stopped_twice(self._hooks, inputs, rounding)
         return [first, second], may_stop
 
-    def ignores(self, signal: Signal, mask: torch.Tensor, rounding: float) -> bool:
-        """Whether the model's output is the same without what a signal takes for padding."""
-        item = int(
-            mask.flatten(1).sum(1).masked_fill(~mask.flatten(1).any(1), mask.numel()).argmin()
-        )
-        alone = self._split.take(self._batch.inputs, self._size, [item])
-        cut = self._padding.unpadded(self._batch, {signal: mask}, item, alone, widely=True)
-        whole, short = self.output(alone), self.output(cut)
-        if whole is None or short is None or whole.ndim != short.ndim:
-            return False
-        # Any vector of small numbers could pass for lengths, where each position keeps to itself.
-        if signal.named or not signal.target:
-            from_end = not mask[item].flatten()[0]
-            whole = whole[tuple(slice(-n, None) if from_end else slice(n) for n in short.shape)]
-        return difference(whole, short) <= rounding
+    def effect(self, signal: Signal, mask: torch.Tensor, rounding: float) -> Effect:
+        """What the model makes of the item that lacks most, without a signal's padding."""
+        real = mask.flatten(1)
+        item = int(((~real).sum(1) * real.any(1)).argmax())
+        alone, inputs = self._form("alone", [item])[1], self._padding.inputs(self._batch)
+        whole, own = self.output(alone), {signal: mask}
+        if not is_corner(mask[item]):  # holes cannot be cut, but they can hold other values
+            forms = [inputs.refilled(own, item, alone)]
+        else:
+            forms = [inputs.unpadded(own, item, alone, widely=each) for each in (False, True)]
+        short = next((each for each in map(self.output, forms) if each is not None), None)
+        if whole is None or short is None:
+            return Effect.FAILS
+        if whole.shape == short.shape and whole.shape[1 : mask.ndim] == mask.shape[1:]:
+            whole, short = whole[0][mask[item]], short[0][mask[item]]
+        if difference(whole, short) <= rounding:
+            return Effect.NONE
+        ends = [slice(n) if real[item, 0] else slice(-n, None) for n in short.shape]
+        is_part = whole.ndim == short.ndim and difference(whole[tuple(ends)], short) <= rounding
+        return Effect.SHORTER if is_part else Effect.CHANGED
 
     def output(self, inputs: Any) -> torch.Tensor | None:
         """The first tensor of the model's output, or None if it does not take these inputs."""
@@ -132,17 +138,31 @@ class Trials:
         tensors = [each for _, each in leaves(found) if isinstance(each, torch.Tensor)]
         return next((each for each in tensors if each.ndim and not each.is_nested), None)
 
+    def _renumbered(self, stop: bool) -> list[Trial]:
+        """Run a graph with its nodes in another order, and the first of several graphs alone."""
+        if holds_graph(self._hooks.runner.model, self._size):
+            return []  # which then could not follow
+        graphs = graph_of_each_node(tensors_in(self._batch.inputs), self._size)
+        forms = [self._form("moved", sorted(range(self._size), key=lambda n: (graphs[n], -n)))]
+        if any(graphs):
+            forms.append(self._form("alone", range(graphs.count(0))))
+        moved = self._first_that_runs(forms[:1], stop)[0]
+        return [moved, *(trial for trial, inputs in forms[1:] if self._runs(trial, inputs, stop))]
+
     def _forms_alone(self, item: int, masks: Masks) -> Iterator[tuple[Trial, Any]]:
         """The ways to run an item, best first. Some models take only one size of batch."""
-        padding, batch = self._padding, self._batch
+        padded, is_stated = (
+            self._padding.inputs(self._batch),
+            self._batch.mask_name == POSITION_MASK,
+        )
         cut = {signal: mask for signal, mask in masks.items() if can_cut(signal, mask[item])}
         for copies in dict.fromkeys((1, self._size)):
             trial, inputs = self._form("alone", [item] * copies)
             for widely in (False, True) if cut else ():
-                unpadded = padding.unpadded(batch, cut, item, inputs, widely=widely)
+                unpadded = padded.unpadded(cut, item, inputs, widely=widely)
                 yield Trial("unpadded", trial.chosen, trial.items, cut), unpadded
-            if cut:
-                trial.kind, inputs = "refilled", padding.refilled(batch, cut, item, inputs)
+            if cut and not is_stated:
+                trial.kind, inputs = "refilled", padded.refilled(cut, item, inputs)
             yield trial, inputs
 
     def _form(self, kind: Kind, chosen: Sequence[int]) -> tuple[Trial, Any]:

@@ -128,7 +128,8 @@ def padding_mask(inputs: Mapping[str, Any]) -> tuple[torch.Tensor | None, str]:
         mask = torch.as_tensor(inputs[key])
         if key == "src_key_padding_mask":
             return mask == 0, key
-        if key == "attention_mask" and (mask.ndim != 2 or bool((mask < 0).any())):
+        fits = mask.ndim == 2 or mask.shape == getattr(inputs.get("input_ids"), "shape", None)
+        if key == "attention_mask" and (not fits or bool((mask < 0).any())):
             raise NcdError(
                 "`attention_mask` is not items × positions of ones and zeros, so it does not say "
                 f"which positions are padding. Add such a mask to the batch as {POSITION_MASK!r}."

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
-from ncd.capture.inputs import changed, input_at
+from ncd.capture.inputs import changed, input_at, is_dense
 from ncd.capture.outputs import Path
-from ncd.capture.signals import is_dense
 
 
 def with_ends_changed(inputs: Any, axes: Mapping[Path, int], positions: int) -> Iterator[Any]:

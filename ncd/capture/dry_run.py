@@ -14,7 +14,7 @@ from ncd.capture.batches import is_transposed
 from ncd.capture.calling import callings
 from ncd.capture.closeness import is_out_of_memory, sketch
 from ncd.capture.inner_masks import InnerMasks
-from ncd.capture.inputs import fields, tensors_in
+from ncd.capture.inputs import fields, is_dense, tensors_in
 from ncd.capture.model import Runner
 from ncd.capture.outputs import Path, arguments, is_ragged, leaves, padded
 from ncd.capture.state import SavedState, is_script
@@ -47,6 +47,7 @@ class DryRun:
     Attributes:
         calls: Those of each module's `"input"` and `"output"`.
         pad_ids: For each input that an embedding reads, its padding index.
+        pad_ends_text: Whether that index is also the token that ends a text.
         inner: The masks that the model handed to its modules.
         fails_later: Whether the model failed, after every wanted module had run.
     """
@@ -54,6 +55,7 @@ class DryRun:
     calls: dict[tuple[nn.Module, str], list[Call]] = field(default_factory=dict)
     pad_ids: dict[Path, int] = field(default_factory=dict)
     inner: InnerMasks = field(default_factory=InnerMasks)
+    pad_ends_text: bool = False
     fails_later: bool = False
 
 
@@ -80,7 +82,7 @@ def dry_run(
             logger.warning("Passes stop after the last layer, as the model then fails: %r", failure)
             runner.calling, found.fails_later = calling, True
             return found
-    raise _explained(failures[0][2], inputs)
+    raise _explained(failures[0][2], runner, inputs)
 
 
 def _watch(
@@ -93,7 +95,11 @@ def _watch(
         tensors = {}
         for path, leaf in leaves(arguments(*passed) if side == "input" else passed[1]):
             tensor: Any = padded(leaf)[0] if is_ragged(leaf) else leaf
-            signed = bool((tensor < 0).any()) if signs and not tensor.is_complex() else None
+            signed = (
+                bool((tensor < 0).any())
+                if signs and is_dense(tensor) and not tensor.is_complex()
+                else None
+            )
             tensors[path] = Seen(tuple(tensor.shape), sketch(leaf), signed)
         found.calls.setdefault((module, side), []).append(Call(next(steps), tensors))
 
@@ -105,7 +111,6 @@ def _watch(
                 if own - {pad} and own | {pad} == read:
                     found.pad_ids.setdefault(path, pad)
 
-    configured = getattr(getattr(runner.model, "config", None), "pad_token_id", None)
     with ExitStack() as stack:
         for module in set(modules):
             if not is_script(module):
@@ -118,26 +123,31 @@ def _watch(
                 stack.enter_context(module.register_forward_pre_hook(hook))
         found.inner.attach(runner.model, stack)
         runner.call(runner.prepared(inputs, copy=True))
-    if isinstance(configured, int) and ("input_ids",) in ids:
-        found.pad_ids.setdefault(("input_ids",), configured)
+    config = getattr(runner.model, "config", None)
+    pad, ends = getattr(config, "pad_token_id", None), getattr(config, "eos_token_id", None)
+    if isinstance(pad, int):
+        found.pad_ids = {p: pad for p in ids if "".join(p).endswith("input_ids")} | found.pad_ids
+        found.pad_ends_text = pad in (ends if isinstance(ends, list) else [ends])
 
 
-def _explained(error: Exception, inputs: Any) -> Exception:
-    transposed = [
-        key
-        for key, value in (fields(inputs) if isinstance(inputs, Mapping) else {}).items()
-        if is_transposed(value)
-    ]
-    if transposed:
-        refusal = NcdError(
-            f"The model fails on a batch in which {listing(transposed)} are lists of tensors, "
-            "which is how a DataLoader collates plain lists. Have the dataset return tensors, as "
-            "with `with_format('torch')`, or pass the tokenizer's collator as `collate_fn`."
+def _explained(error: Exception, runner: Runner, inputs: Any) -> Exception:
+    held = fields(inputs) if isinstance(inputs, Mapping) else {}
+    if transposed := [key for key, value in held.items() if is_transposed(value)]:
+        cause = (
+            f"{listing(transposed)} are lists of tensors, which is how a DataLoader collates plain "
+            "lists. Have the dataset return tensors, as with `with_format('torch')`, or pass the "
+            "tokenizer's collator as `collate_fn`."
         )
-        refusal.__cause__ = error
-        return refusal
-    error.add_note(
-        "ncd: the model failed on the first batch. A mapping's keys are passed by keyword, and a "
-        "tuple of tensors by position; `forward=` calls it another way."
-    )
-    return error
+    elif "decoder_input_ids" in set(runner.keywords) - held.keys() and isinstance(
+        error, ValueError
+    ):
+        cause = "Its decoder needs `decoder_input_ids` in the batch, as `labels` are not passed."
+    else:
+        error.add_note(
+            "ncd: the model failed on the first batch. A mapping's keys are passed by keyword, and "
+            "a tuple of tensors by position; `forward=` calls it another way."
+        )
+        return error
+    refusal = NcdError(f"The model fails on the first batch ({error!r:.120}). {cause}")
+    refusal.__cause__ = error
+    return refusal

@@ -9,7 +9,7 @@ import torch
 from ncd.capture.batches import POSITION_MASK, Batch
 from ncd.capture.folds import Misfit
 from ncd.capture.layouts import Layout
-from ncd.capture.masks import ONE_TO_ONE, Fit, does_not_fit, possible_fits
+from ncd.capture.masks import ONE_TO_ONE, Fit, does_not_fit, on_groups, possible_fits
 from ncd.capture.matching import Pair, refusal
 from ncd.capture.passes import Pass
 from ncd.capture.signals import INNER, Signal, Trust
@@ -18,6 +18,7 @@ from ncd.store.columns import labelled
 
 # The mask does not fit, and negative labels mark the padding in its place.
 _BY_LABELS = Fit(lambda *_: None)
+_STATED = Signal((), POSITION_MASK, Trust.STATED, lambda batch: batch.mask)
 
 
 @dataclass(frozen=True)
@@ -40,23 +41,24 @@ class MaskFits:
             if batch.mask.all():
                 return None
             if (stated := ONE_TO_ONE(batch.mask, grid)) is None:
-                raise does_not_fit(self.tap.name, repr(POSITION_MASK), batch.mask, grid)
+                raise does_not_fit(self.tap.name, _STATED, batch.mask, grid)
             return stated
         found, unfit = None, None
         for signal, mask in now.masks.items():
             # A signal that no trial has met can fit only one to one.
-            fit = self.fits.get(signal, ONE_TO_ONE if _concerns(signal, layout) else None)
+            is_usable = _concerns(signal, layout) and not signal.in_doubt
+            fit = self.fits.get(signal, ONE_TO_ONE if is_usable else None)
             if fit is None or (signal is INNER and found is not None):
                 continue
             own = _labelled(batch, grid) if fit is _BY_LABELS else fit(mask, grid)
             if own is not None:
                 found = own if found is None else found & own
             elif fit is not _BY_LABELS:
-                is_certain = signal.trust is Trust.STATED and not signal.ragged
+                is_certain = signal is not INNER and not signal.ragged
                 if signal in self.fits or (is_certain and _labelled(batch, grid) is None):
                     unfit = signal
         if found is None and unfit:
-            raise Misfit(str(does_not_fit(self.tap.name, unfit.name, now.masks[unfit], grid)))
+            raise Misfit(str(does_not_fit(self.tap.name, unfit, now.masks[unfit], grid)))
         return found
 
     def tried(
@@ -85,7 +87,7 @@ class MaskFits:
             raise refusal(self.tap, compared[changes.index(max(changes))], math.inf)
         if max(changes) > rounding or (unfit and mask is None and not by_labels):
             signal = next(iter(unfit or now.masks))
-            raise does_not_fit(self.tap.name, signal.name, now.masks[signal], grid)
+            raise does_not_fit(self.tap.name, signal, now.masks[signal], grid)
         return max(changes), result
 
     def _fit(
@@ -100,16 +102,17 @@ class MaskFits:
         if not _concerns(signal, layout):
             return True
         has_cells = layout.cells is not None
-        # A layer that keeps its size without the padding has none of it.
-        if has_cells or all(pair.tried.grid != grid for pair in cut):
-            # Only a trial that has exactly the real positions can vouch for another fit.
-            options = possible_fits(mask, grid) if cut and not has_cells else [ONE_TO_ONE]
-            for fit in options if earlier in (None, _BY_LABELS) else [earlier]:
-                if (own := fit(mask, grid)) is not None and all(
-                    pair.difference(own, partial=has_cells) <= rounding for pair in compared
-                ):
-                    self.fits[signal] = fit
-                    return True
+        # Only a trial that has exactly the real positions can vouch for another fit.
+        options = possible_fits(mask, grid) if cut and not has_cells else [ONE_TO_ONE]
+        options = options if earlier in (None, _BY_LABELS) else [earlier]
+        shrinks = has_cells or all(pair.tried.grid != grid for pair in cut)
+        for fit in [] if signal.in_doubt else options:
+            # A layer that keeps its size without the padding has none of it.
+            own = fit(mask, grid) if shrinks or fit.way is on_groups else None
+            changes = (pair.difference(own, partial=has_cells) for pair in compared)
+            if own is not None and all(change <= rounding for change in changes):
+                self.fits[signal] = fit
+                return True
         return signal is INNER or signal.ragged or bool(cut and not layout.sources & signal.about)
 
     def _went_without(self, pair: Pair, signal: Signal, mask: torch.Tensor) -> bool:

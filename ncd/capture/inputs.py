@@ -19,7 +19,18 @@ def fields(value: Any) -> dict[str, Any]:
         return held
     # A table's `to_dict` would copy it, and gives no attributes.
     held = {} if hasattr(value, "iloc") else attributes(value)
-    return dict(held) if any(isinstance(each, Leaf) for each in held.values()) else {}
+    has_tensors = hasattr(value, "stores") or any(isinstance(v, Leaf) for v in held.values())
+    return children(held) if has_tensors else {}
+
+
+def is_dense(value: Any) -> bool:
+    """Whether a value is an ordinary tensor."""
+    return torch.is_tensor(value) and value.layout == torch.strided and not value.is_nested
+
+
+def is_graph_batch(value: Any) -> bool:
+    """Whether a value is PyTorch Geometric's `Batch`, which keeps books on its graphs."""
+    return hasattr(value, "to_data_list") and hasattr(value, "from_data_list")
 
 
 def walk(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -63,6 +74,8 @@ def map_tensors(value: Any, change: Callable[[Path, torch.Tensor], Any], path: P
         data = change(path, value.data)
         orders = [None if order is None else order.to(data.device) for order in value[2:]]
         return PackedSequence(data, value.batch_sizes, *orders)
+    if hasattr(value, "apply") and hasattr(value, "stores"):  # PyTorch Geometric's containers
+        return copy.copy(value).apply(lambda each: map_tensors(each, change, path))
     held = {key: map_tensors(each, change, (*path, key)) for key, each in fields(value).items()}
     return with_children(value, held) if held else value
 

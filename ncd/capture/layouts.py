@@ -1,5 +1,6 @@
 """`Layout`: which of a layer's axes hold its items, its positions and its units."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,10 +19,10 @@ LAYOUTS = {
 
 
 class Items(NamedTuple):
-    """How many items a pass has, and the item of each node if they are laid end to end."""
+    """How many items a pass has, and the item of each node, where nodes are laid end to end."""
 
     size: int
-    owners: torch.Tensor | None = None
+    owners: Mapping[Path, torch.Tensor]
 
 
 class Arranged(NamedTuple):
@@ -55,6 +56,7 @@ class Layout:
         cells: Set if the model adds positions that are no samples. It holds for one input shape.
         sources: The inputs that its positions stand for, if that is known.
         in_order: Whether those positions run as the inputs' do.
+        nodes: If it has a row for each node of some graphs, the input that says whose they are.
     """
 
     rank: int
@@ -63,6 +65,7 @@ class Layout:
     cells: Cells | None = None
     sources: frozenset[Path] = frozenset()
     in_order: bool = True
+    nodes: Path | None = None
 
     def arranged(self, name: str, value: Leaf, items: Items, only: int | None = None) -> Arranged:
         """The values of all items, or of `only` one."""
@@ -94,9 +97,10 @@ class Layout:
         if is_ragged(value):
             return value
         assert isinstance(value, torch.Tensor)
-        if items.owners is None or value.shape[:1] != items.owners.shape:
+        owners = None if self.nodes is None else items.owners.get(self.nodes)
+        if owners is None or value.shape[:1] != owners.shape:
             raise no_item_axis(name, tuple(value.shape), items.size)
-        return by_owner(value.reshape(len(value), -1), items.owners, items.size)
+        return by_owner(value.reshape(len(value), -1), owners, items.size)
 
 
 def _spare_axes(fold: Fold, unfolded: torch.Tensor) -> list[int]:

@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from ncd.capture.batches import POSITION_MASK
+from ncd.capture.signals import Signal
 from ncd.core.errors import NcdError
 
 
@@ -20,7 +21,7 @@ def one_to_one(mask: torch.Tensor, grid: tuple[int, ...]) -> torch.Tensor | None
 
 def _after_others(mask: torch.Tensor, grid: tuple[int, ...]) -> torch.Tensor | None:
     """Tokens stand before the input's, or a convolution makes every item longer or shorter."""
-    if len(grid) > 1:
+    if len(grid) > 1 or mask.shape[1:-1] == grid:
         return None
     return functional.pad(mask.flatten(1), (grid[0] - mask[0].numel(), 0), value=True)
 
@@ -50,6 +51,11 @@ def _on_pairs(mask: torch.Tensor, grid: tuple[int, ...]) -> torch.Tensor | None:
     )
 
 
+def on_groups(mask: torch.Tensor, grid: tuple[int, ...]) -> torch.Tensor | None:
+    """The layer has a position for each word, and the mask one for each of its letters."""
+    return mask.any(-1) if mask.ndim > 2 and mask.shape[1:-1] == grid else None
+
+
 class Fit(NamedTuple):
     """One way to lay a mask over a layer's positions.
 
@@ -73,7 +79,14 @@ def possible_fits(mask: torch.Tensor, grid: tuple[int, ...]) -> list[Fit]:
     """Every way. All but the first hold only where a trial has shown them to."""
     extra = math.prod(grid) - mask[0].numel()
     shifted = [Fit(_after_others, extra), Fit(_before_others, extra)]
-    return [ONE_TO_ONE, Fit(_on_pairs), *shifted, Fit(_on_first_axes), Fit(_on_last_axes)]
+    return [
+        ONE_TO_ONE,
+        Fit(on_groups),
+        Fit(_on_pairs),
+        *shifted,
+        Fit(_on_first_axes),
+        Fit(_on_last_axes),
+    ]
 
 
 def ask_for_mask(layer: str, cause: str) -> NcdError:
@@ -85,10 +98,20 @@ def ask_for_mask(layer: str, cause: str) -> NcdError:
     )
 
 
-def does_not_fit(layer: str, name: str, mask: torch.Tensor, grid: tuple[int, ...]) -> NcdError:
-    """The error for a mask that has other positions than a layer."""
+def does_not_fit(layer: str, signal: Signal, mask: torch.Tensor, grid: tuple[int, ...]) -> NcdError:
+    """The error for padding whose mask cannot be laid over a layer."""
+    if signal.in_doubt:
+        return ask_for_mask(layer, in_doubt(signal))
     return ask_for_mask(
         layer,
-        f"The batch is padded, as {name} shows for the positions {tuple(mask.shape[1:])}, but "
-        f"the layer has the positions {grid}.",
+        f"The batch is padded, as {signal} shows for the positions {tuple(mask.shape[1:])}, and it "
+        f"is not known where that padding lies among the layer's positions {grid}.",
+    )
+
+
+def in_doubt(signal: Signal) -> str:
+    """What to say of filler that may be data."""
+    return (
+        f"The items in {signal} end in runs of one value, which may be padding. If those are data, "
+        f"add a {POSITION_MASK!r} that is all true."
     )

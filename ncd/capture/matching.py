@@ -10,9 +10,10 @@ import torch
 from ncd.capture.alone import UNCHECKED, Trial
 from ncd.capture.closeness import difference
 from ncd.capture.layouts import Arranged, Items, Layout
+from ncd.capture.masks import in_doubt
 from ncd.capture.outputs import Leaf
-from ncd.capture.padding import bounds
 from ncd.capture.taps import Tap
+from ncd.capture.targets import bounds
 from ncd.core.errors import NcdError
 
 _MOST_COMPARED = 8
@@ -91,14 +92,21 @@ def refusal(tap: Tap, pair: Pair, change: float) -> NcdError:
         "the item is batched with. Give the model its mask, and pad on the right or pass "
         "`position_ids`; or use a batch size of 1, or batches of equal lengths, without padding."
     )
+    if doubted := [signal for signal in pair.trial.cut if signal.in_doubt]:
+        padded += " " + in_doubt(doubted[0])
     causes = {
         "alone": (
             f"An item's rows in {layer} change{by} when it runs alone, so they depend on the rest "
             "of its batch. The model may use the batch's statistics, sort or mix its items, or pad "
-            "them itself. Record a layer before or after that, or use batches of one item."
+            "them itself. Record a layer before or after that, or use batches of one item. A "
+            "graph's nodes need its edges among the inputs."
         ),
         "unpadded": padded,
-        "refilled": padded,
+        "refilled": (
+            f"Padding changes {layer}{by} at an item's real positions, and the model does not run "
+            "without it. If it is meant to take one length, as Whisper is, add a `position_mask` "
+            "of the layer's real positions to the batch."
+        ),
         "moved": (
             f"The rows of {layer} do not follow their items when these change places, so they "
             "would get other items' labels. The model may sort its batch or use its statistics. "

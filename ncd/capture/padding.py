@@ -1,193 +1,183 @@
-"""Which signals of padding hold, and what an item's inputs are without its padding."""
+"""Which signals of padding to believe, by their form and by what the model makes of them."""
 
-import difflib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from enum import Enum, auto
 from typing import Any
 
 import torch
 
 from ncd.capture.batches import POSITION_MASK, Batch
-from ncd.capture.inputs import changed, input_at
+from ncd.capture.inputs import input_at, is_dense
 from ncd.capture.outputs import Path
-from ncd.capture.signals import Signal, Trust, is_dense, is_relative
+from ncd.capture.signals import Signal, Trust
+from ncd.capture.targets import Masks, PaddedInputs, Target, bounds
 
-Masks = dict[Signal, torch.Tensor]
-# Each input that a signal is about: its axes of positions, and whether filler lies in the padding.
-Targets = dict[Path, tuple[tuple[int, ...], bool]]
+# In a flat vector, fewer zeros than this say nothing. More are a waveform's padding.
+_SILENT_SAMPLES = 100
+# Data that hold their filler in a larger share of their inner frames are merely sparse.
+_MOST_INSIDE = 0.1
+
+
+class Effect(Enum):
+    """What becomes of the model's output when an item goes without its presumed padding."""
+
+    NONE = auto()
+    SHORTER = auto()  # it loses those positions, and is otherwise the same
+    CHANGED = auto()
+    FAILS = auto()  # the model takes only one length
 
 
 class Padding:
     """The signals of a recording's batches.
 
-    A possible signal is settled on the first batch in which it shows padding.
+    One that is not stated is judged when it first shows padding. It is believed, given up, or
+    left open until more batches have shown whether the items really differ in length.
     """
 
     def __init__(self, signals: Iterable[Signal], axes: Mapping[Path, int]) -> None:
         self.signals = sorted(signals, key=lambda signal: signal.trust.value)
-        self._axes = axes
-        self._shown: set[Signal] = set()
         self.has_ragged_inputs = any(each.ragged for each in self.signals)
+        self._axes = axes
+        self._believed: set[Signal] = set()
+        self._effects: dict[Signal, Effect] = {}
+        # For each open signal, how many positions its items have lacked.
+        self._lacking: dict[Signal, set[int]] = defaultdict(set)
 
     @property
     def stated(self) -> set[Path]:
         """The inputs that are known to say where padding is."""
-        return {
-            each.path for each in self.signals if each.trust is Trust.STATED and not each.ragged
-        }
+        known = [s for s in self.signals if s.trust is Trust.STATED or s in self._believed]
+        return {each.path for each in known if not each.ragged and not each.in_doubt}
 
     @property
     def has_shown_padding(self) -> bool:
         """Whether any batch has been padded."""
-        return any(each in self._shown and not each.ragged for each in self.signals)
+        return any(not each.ragged for each in self._believed)
 
-    def masks(self, batch: Batch, is_ignored: Callable[[Signal, torch.Tensor], bool]) -> Masks:
+    def inputs(self, batch: Batch) -> PaddedInputs:
+        """A batch's inputs, ready to be cut."""
+        return PaddedInputs(batch, self._axes, self.signals)
+
+    def masks(self, batch: Batch, effect: Callable[[Signal, torch.Tensor], Effect] | None) -> Masks:
         """The signals that show padding in a batch, with their real positions.
 
-        `is_ignored` tries whether the model's output is the same without a signal's padding.
+        `effect` tries an item without a signal's padding. Without it, only forms and names count.
         """
         found = {}
-        declared_whole = batch.mask_name == POSITION_MASK and bool(batch.mask.all())  # type: ignore[union-attr]
+        is_whole = batch.mask_name == POSITION_MASK and batch.mask is not None and batch.mask.all()
         for signal in list(self.signals):
-            if signal not in self.signals or (declared_whole and signal.trust is Trust.INFERRED):
+            if signal not in self.signals or (is_whole and signal.trust is not Trust.STATED):
                 continue
             if (mask := signal.read(batch)) is None:
+                self._lacking[signal].add(0)
                 continue
-            if signal not in self._shown:
-                self._shown.add(signal)
-                signal.about = frozenset(self._find_targets(signal, mask, batch))
-                if signal.trust is not Trust.STATED and not self._holds(
-                    signal, mask, batch, is_ignored
-                ):
-                    self.signals.remove(signal)
-                    continue
-            found[signal] = mask
+            if signal not in self._believed:
+                self._settle(signal, mask, self.inputs(batch), effect)
+            if signal in self._believed:
+                found[signal] = mask
         return found
 
-    def unpadded(self, batch: Batch, masks: Masks, item: int, alone: Any, *, widely: bool) -> Any:
-        """Cut the padding from `alone`, which holds the inputs of one item.
-
-        Inputs that fit a mask but have no filler under it may belong to another sequence, so they
-        are cut only `widely`.
-        """
-        changes: dict[Path, Any] = {}
-        done = set()
-        for signal, mask in masks.items():
-            box, targets = bounds(mask[item]) or [], self._find_targets(signal, mask, batch)
-            some_filled = any(
-                filled for path, (_, filled) in targets.items() if path != signal.path
-            )
-            for path, (axes, filled) in targets.items():
-                for axis, (start, length) in zip(axes, box, strict=True):
-                    if (filled or widely or not some_filled) and (path, axis) not in done:
-                        done.add((path, axis))
-                        whole = changes.get(path, input_at(alone, path))
-                        changes[path] = whole.narrow(axis, start, length)
-            if signal.target and is_relative(own := input_at(alone, signal.path)) and own.ndim == 1:
-                changes[signal.path] = torch.ones_like(own)
-        return changed(alone, {path: tensor.contiguous() for path, tensor in changes.items()})
-
-    def refilled(self, batch: Batch, masks: Masks, item: int, alone: Any) -> Any:
-        """Put other values into the stated padding of `alone`. They must make no difference."""
-        changes = {}
-        for signal, mask in masks.items():
-            if signal.trust is not Trust.STATED or not mask[item].any():
-                continue
-            real = mask[item]
-            for path, (axes, _) in self._find_targets(signal, mask, batch).items():
-                if all(path != each.path for each in masks):
-                    changes[path] = input_at(alone, path).clone()
-                    cells = changes[path].movedim(axes, tuple(range(len(axes))))
-                    cells[~real] = cells[real][-1]
-        return changed(alone, changes)
-
-    def _holds(
+    def _settle(
         self,
         signal: Signal,
         mask: torch.Tensor,
-        batch: Batch,
-        is_ignored: Callable[[Signal, torch.Tensor], bool],
-    ) -> bool:
-        """Whether a signal that is not stated is to be believed."""
-        targets, stated = self._find_targets(signal, mask, batch), self._under_stated_signals(batch)
-        others = {signal.target[0]} if signal.target else targets.keys() - {signal.path}
+        inputs: PaddedInputs,
+        trial: Callable[[Signal, torch.Tensor], Effect] | None,
+    ) -> None:
+        def effect() -> Effect:
+            if trial and signal not in self._effects:
+                self._effects[signal] = trial(signal, mask)
+            return self._effects.get(signal, Effect.SHORTER if signal.named else Effect.CHANGED)
+
+        signal.about = frozenset(inputs.targets(signal, mask))
+        own = {signal.target[0]} if signal.target else signal.about - {signal.path}
+        was_passed_over = bool(self._lacking[signal] - {0})
+        self._lacking[signal] |= set((~mask).flatten(1).sum(1).tolist())
+        holds: bool | None
+        if signal.trust is Trust.STATED or not own - self._explained(inputs):
+            holds = signal.trust is Trust.STATED
+        elif signal.trust is Trust.POSSIBLE:
+            holds = self._judge_mask(signal, mask, inputs, effect)
+        elif signal.trust is Trust.PAD_ID:  # a table's categories may use it for "unknown"
+            holds = _is_at_one_end(signal, mask, inputs) or effect() is not Effect.FAILS
+        else:
+            holds = trial is not None and self._judge_filler(signal, mask, inputs, effect)
+        if holds:
+            # Earlier batches have kept what is now taken for padding.
+            signal.in_doubt |= was_passed_over
+            self._believed.add(signal)
+            self.signals = [s for s in self.signals if s is signal or s.path != signal.path]
+            surest = inputs.surest(signal, mask).keys() & own
+            for other in self._believed - {signal}:
+                other.about -= surest if signal.target and other.target else set()
+        elif holds is not None:
+            self.signals.remove(signal)
+
+    def _judge_mask(
+        self, signal: Signal, mask: torch.Tensor, inputs: PaddedInputs, effect: Callable[[], Effect]
+    ) -> bool | None:
+        """Whether an input in the form of a mask or of lengths signals padding; None if unclear."""
+        targets = inputs.targets(signal, mask)
+        filled = any(
+            each.filled and _filler_starts_at(inputs.cells(path, each.axes), mask)
+            for path, each in targets.items()
+            if path != signal.path and (not signal.target or path == signal.target[0])
+        )
         if signal.name == POSITION_MASK:  # in an image, it may as well mark a region of interest
-            others = {path for path in others if mask.ndim == 2 or targets[path][1]}
-        if not others - stated or signal.trust is Trust.INFERRED:
-            return bool(others - stated)
-        if not mask.any() or not all(map(_is_corner, mask)):
-            return False
+            return mask.ndim == 2 or filled
+        if not all(map(is_corner, mask)):
+            is_in_runs = mask.ndim > 2 and all(map(is_corner, mask.flatten(0, -2)))
+            return filled and (is_in_runs or effect() is Effect.NONE)
         # Batches are padded with filler, or at least to their longest item.
         some_whole = bool(mask.flatten(1).all(1).any())
-        holds = (signal.named and some_whole) or any(
-            targets[path][1] and _filler_starts_at(self._cells(batch, path, targets[path][0]), mask)
-            for path in others
-        )
-        if holds := holds or ((signal.named or some_whole) and is_ignored(signal, mask)):
-            signal.trust = Trust.STATED
-            self.signals = [s for s in self.signals if s is signal or s.path != signal.path]
-        return holds
+        if not (filled or some_whole or signal.named):
+            return False
+        if effect() is Effect.NONE:
+            return True
+        if effect() is Effect.FAILS:  # a causal mask may have a row per item by chance
+            return (filled or (signal.named and some_whole and not signal.target)) and not (
+                _is_table(inputs, targets) or mask.equal(torch.ones_like(mask).tril())
+            )
+        if len(self._lacking[signal]) == 1 and len(mask) > 1:
+            return None  # the same part of every item may be hidden on purpose
+        # Any vector of small numbers could pass for lengths, where each position keeps to itself.
+        is_shorter = effect() is Effect.SHORTER and (signal.named or not signal.target)
+        return filled or is_shorter or (signal.named and some_whole)
 
-    def _under_stated_signals(self, batch: Batch) -> set[Path]:
+    def _judge_filler(
+        self, signal: Signal, mask: torch.Tensor, inputs: PaddedInputs, effect: Callable[[], Effect]
+    ) -> bool | None:
+        """Whether a run of one value is padding; None if unclear. Only the model can confirm it."""
+        tensor, lacking = input_at(inputs.batch.inputs, signal.path), self._lacking[signal]
+        if not _is_at_one_end(signal, mask, inputs):
+            return False
+        is_vector = tensor.is_floating_point() and tensor.numel() == mask.numel()
+        if is_vector and max(lacking) < (
+            _SILENT_SAMPLES if tensor.ndim == 2 or mask.shape[1] > 1000 else 3
+        ):
+            return None
+        if effect() in (Effect.NONE, Effect.FAILS):
+            return effect() is Effect.NONE
+        signal.in_doubt = len(lacking) > 1 and max(lacking) > 1
+        return signal.in_doubt or None
+
+    def _explained(self, inputs: PaddedInputs) -> set[Path]:
+        """The inputs whose padding another signal shows already."""
         found: set[Path] = set()
         for each in self.signals:
-            value = input_at(batch.inputs, each.path)
-            if each in self._shown and each.trust is Trust.STATED:
-                found |= each.about
+            if each.trust is not Trust.STATED and each not in self._believed:
+                continue
+            mask, value = each.read(inputs.batch), input_at(inputs.batch.inputs, each.path)
+            if mask is not None:
+                found |= inputs.surest(each, mask).keys() | {each.path}
             elif each.trust is Trust.STATED and is_dense(value):
                 shape = value.movedim(self._axes[each.path], 0).shape
                 whole = torch.ones(shape[0], *(n for n in shape[1:] if n > 1), device="cpu").bool()
-                found |= self._find_targets(each, whole, batch).keys()
+                found |= inputs.targets(each, whole).keys()
+            else:
+                found |= each.about
         return found
-
-    def _cells(self, batch: Batch, path: Path, axes: tuple[int, ...]) -> torch.Tensor:
-        """An input as `items × *positions × features`."""
-        first = (self._axes[path], *axes)
-        cells = input_at(batch.inputs, path).movedim(first, tuple(range(len(first))))
-        return cells.reshape(*cells.shape[: len(first)], -1).nan_to_num().cpu()
-
-    def _find_targets(self, signal: Signal, mask: torch.Tensor, batch: Batch) -> Targets:
-        fitting: dict[bool, Targets] = {True: {}, False: {}}
-        for path, items in self._axes.items():
-            tensor = input_at(batch.inputs, path)
-            if not is_dense(tensor) or not self._goes_with(signal, path, batch):
-                continue
-            others = [
-                axis for axis in range(tensor.ndim) if axis != items and tensor.shape[axis] > 1
-            ]
-            runs = [tuple(others[first : first + mask.ndim - 1]) for first in range(len(others))]
-            runs = [run for run in runs if [tensor.shape[a] for a in run] == [*mask.shape[1:]]]
-            if signal.target and signal.target[0] == path:
-                runs = [(signal.target[1],)]
-            elif signal.trust is Trust.INFERRED and signal.target and tensor.is_floating_point():
-                continue
-            runs = runs[::-1] if mask.ndim > 2 else runs  # pixels come last, and tokens first
-            filled = [run for run in runs if _has_filler(self._cells(batch, path, run), mask)]
-            if runs:
-                run = (filled or runs)[0]
-                # An image's width says nothing of a text, unless nothing else fits.
-                likely = bool(filled) or run[0] == others[0] or mask.ndim > 2 or tensor.ndim < 4
-                fitting[likely][path] = (run, bool(filled) or path == signal.path)
-        sure = fitting[True].keys() - {signal.path}
-        return fitting[True] if sure else fitting[True] | fitting[False]
-
-    def _goes_with(self, signal: Signal, path: Path, batch: Batch) -> bool:
-        """Where a batch has several sequences, names say which mask is about which."""
-        own, name = ".".join(signal.path), ".".join(path)
-        if path == signal.path or (signal.target and signal.target[0] == path):
-            return True
-        if signal.name != POSITION_MASK and _is_second(own) != _is_second(name):
-            return False
-        shapes = {s: getattr(input_at(batch.inputs, s.path), "shape", ()) for s in self.signals}
-        rivals = [
-            ".".join(each.path)
-            for each, shape in shapes.items()
-            if each.trust is Trust.STATED and shape == shapes[signal]
-        ]
-
-        def likeness(other: str) -> float:
-            return difflib.SequenceMatcher(None, _stem(other), _stem(name)).ratio()
-
-        return all(likeness(own) >= likeness(rival) for rival in rivals)
 
 
 class Amounts:
@@ -215,21 +205,7 @@ class Amounts:
         return list(dict.fromkeys(chosen))
 
 
-def can_cut(signal: Signal, real: torch.Tensor) -> bool:
-    """Whether an item with these real positions is shorter without a signal's padding."""
-    box = bounds(real)
-    return signal.has_data and box is not None and tuple(n for _, n in box) != real.shape
-
-
-def bounds(real: torch.Tensor) -> list[tuple[int, int]] | None:
-    """The start and length of the smallest box round an item's real positions."""
-    if not len(cells := real.nonzero()):
-        return None
-    starts, ends = cells.amin(0).tolist(), cells.amax(0).tolist()
-    return [(start, end + 1 - start) for start, end in zip(starts, ends, strict=True)]
-
-
-def _is_corner(real: torch.Tensor) -> bool:
+def is_corner(real: torch.Tensor) -> bool:
     """Whether the real positions are one box, which touches an end of every axis."""
     if (box := bounds(real)) is None:
         return True
@@ -239,12 +215,19 @@ def _is_corner(real: torch.Tensor) -> bool:
     return touches and int(real.sum()) == torch.Size([n for _, n in box]).numel()
 
 
-def _has_filler(cells: torch.Tensor, mask: torch.Tensor) -> bool:
-    """Whether the padding holds one value throughout, in more cells than chance would give."""
-    spare = cells[~mask]
-    if not len(spare) or not (spare == spare[0]).all():
-        return False
-    return spare.numel() > 1 or not (cells[mask] == spare[0]).any()
+def _is_at_one_end(signal: Signal, mask: torch.Tensor, inputs: PaddedInputs) -> bool:
+    """Whether all items have their filler at the same end, and hardly any within."""
+    assert signal.target
+    real, cells = mask.flatten(1), inputs.cells(*signal.target)
+    inside = (cells[mask] == cells[~mask][0]).all(1).float().mean()
+    most = _MOST_INSIDE if cells.is_floating_point() or signal.trust is Trust.PAD_ID else 0
+    return bool((real[:, 0].all() or real[:, -1].all()) and inside <= most)
+
+
+def _is_table(inputs: PaddedInputs, targets: Mapping[Path, Target]) -> bool:
+    """Whether a mask has an entry for each single number, as one of missing values does."""
+    cells = [inputs.cells(path, target.axes) for path, target in targets.items()]
+    return all(each.shape[-1] == 1 and each.is_floating_point() for each in cells)
 
 
 def _filler_starts_at(cells: torch.Tensor, mask: torch.Tensor) -> bool:
@@ -255,14 +238,3 @@ def _filler_starts_at(cells: torch.Tensor, mask: torch.Tensor) -> bool:
         border.narrow(axis, 0, steps.shape[axis]).logical_or_(steps < 0)
         border.narrow(axis, 1, steps.shape[axis]).logical_or_(steps > 0)
     return bool((cells[border] != cells[~mask][0]).any(1).float().mean() > 0.5)
-
-
-def _is_second(name: str) -> bool:
-    return name.rpartition(".")[2].startswith(("decoder_", "tgt", "target"))
-
-
-def _stem(name: str) -> str:
-    """A name without the words that say what kind of input it is."""
-    for word in ("attention_mask", "key_padding_mask", "input_ids", "token_type_ids", "mask"):
-        name = name.replace(word, "")
-    return name

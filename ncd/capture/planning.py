@@ -15,7 +15,7 @@ from ncd.capture.folds import Misfit
 from ncd.capture.hooks import Hooks
 from ncd.capture.item_axes import splits_to_try
 from ncd.capture.layouts import Items
-from ncd.capture.padding import Amounts, Padding
+from ncd.capture.padding import Amounts, Effect, Padding
 from ncd.capture.passes import Lesson, Pass
 from ncd.capture.signals import INNER, Signal, find_signals
 from ncd.capture.sizes import News, Sizes
@@ -117,9 +117,7 @@ class Planner:
 
     def _full_trial(self, batch: Batch, news: News, split: Split, may_be_time_major: bool) -> Pass:
         if split != self._split or self._has_new_form:
-            signals = find_signals(
-                batch, split.axes, self._hooks.runner.keywords, self._dry.pad_ids
-            )
+            signals = find_signals(batch, split.axes, self._hooks.runner.keywords, self._dry)
             self._split, self._padding = split, Padding(signals, split.axes)
         now, is_first = self._pass(batch, news), not self._full_trials
         lesson = now.lesson = Lesson(split.axes, now.items.size > 1 or not self._is_settled)
@@ -128,7 +126,9 @@ class Planner:
             self._try_first(now, lesson)
         if self.checks:
             inner = self._dry.inner.latest if is_first and self._hooks.inner.is_watched else None
-            masks = now.masks or ({} if inner is None else {INNER: inner.cpu()})
+            masks = now.masks or (
+                {} if inner is None or len(inner) != now.items.size else {INNER: inner.cpu()}
+            )
             chosen = [*self._to_try, *Amounts().items_to_try(masks), now.items.size - 1]
             self._amounts.items_to_try(masks)
             lesson.trials, self._to_try = self._tried(now, chosen) + lesson.trials, []
@@ -156,14 +156,14 @@ class Planner:
         return moved + [trials.alone(item, now.masks, stop=stop) for item in alone]
 
     def _pass(self, batch: Batch, news: News) -> Pass:
-        def is_ignored(signal: Signal, mask: torch.Tensor) -> bool:
-            if self.checks and not self._dry.fails_later:
-                return self._trials(batch).ignores(signal, mask, self.rounding)
-            return signal.named
-
+        can_try = self.checks and not self._dry.fails_later
+        effect = partial(self._effect, batch) if can_try else None
         items = Items(len(batch.labels), self._split.owners(batch.inputs, len(batch.labels)))
         shapes = None if self._padding.has_ragged_inputs else news.shapes
-        return Pass(batch, items, shapes, self._padding.masks(batch, is_ignored))
+        return Pass(batch, items, shapes, self._padding.masks(batch, effect))
+
+    def _effect(self, batch: Batch, signal: Signal, mask: torch.Tensor) -> Effect:
+        return self._trials(batch).effect(signal, mask, self.rounding)
 
     def _trials(self, batch: Batch) -> Trials:
         return Trials(self._hooks, batch, self._split, self._padding)

@@ -79,7 +79,7 @@ class LayerReader:
             except NcdError as error:
                 errors.append(error)
             # In a low precision, a wrong fold could be within rounding too.
-            if outcomes and outcomes[-1][0] <= rounding / 100:
+            if outcomes and (outcomes[-1][0] <= rounding / 100 or not outcomes[-1][2].fold):
                 break
         if not outcomes:
             # An error that names a cause says more than one about a shape.
@@ -94,19 +94,9 @@ class LayerReader:
 
     def _layouts(self, value: Leaf, now: Pass, lesson: Lesson) -> Iterator[Layout | NcdError]:
         """The layouts to try, likeliest first; or for a fold that has none, the reason."""
-        known, owners = None if lesson.anew else self.layout, now.items.owners
-        if (
-            not isinstance(value, torch.Tensor)
-            or value.is_nested
-            or (known and not known.fold)
-            or (
-                not known
-                and owners is not None
-                and now.items.size > 1
-                and value.shape[:1] == owners.shape
-            )
-        ):
-            yield Layout(0, None)
+        known = None if lesson.anew else self.layout
+        if not isinstance(value, torch.Tensor) or value.is_nested or (known and not known.fold):
+            yield known or Layout(0, None)
         elif known and known.rank != value.ndim:  # a last batch of one item, which is squeezed
             yield known
         elif known and known.fold:
@@ -117,6 +107,9 @@ class LayerReader:
                 self.tap.name,
                 tuple(value.shape),
             )
+            for path, owners in now.items.owners.items():
+                if now.items.size > 1 and shape[:1] == owners.shape:
+                    yield Layout(0, None, nodes=path)
             for fold in self._folds(traced):
                 if lesson.may_be_time_major and fold.is_plain and shape[1:-1][:1] == shape[:1]:
                     yield unsettled(name, shape, now.items.size, [])

@@ -10,23 +10,23 @@ from typing import Any
 import torch
 
 from ncd.capture.batches import POSITION_MASK, Batch
-from ncd.capture.inputs import input_at
+from ncd.capture.dry_run import DryRun
+from ncd.capture.inputs import input_at, is_dense
 from ncd.capture.outputs import Path, is_ragged, padded
 
-# A waveform that ends in this many exact zeros is taken to be padded.
-_SILENT_SAMPLES = 100
 _REAL_WHERE_TRUE = re.compile(r"(?!global_)(.*_)?(attention|pixel|position)_mask")
 _REAL_WHERE_FALSE = re.compile(r".*key_padding_mask")
-_NOT_PADDING = re.compile(r"_ids$|type|segment|special|global|loss|label", re.IGNORECASE)
-_HINT = re.compile(r"mask|len|pad|valid|size", re.IGNORECASE)
+_NOT_PADDING = re.compile(r"type|segment|special|global|loss|label|position", re.IGNORECASE)
+_HINT = re.compile(r"mask|len|pad|valid", re.IGNORECASE)
 
 
 class Trust(Enum):
-    """Why an input is taken to signal padding."""
+    """Why an input may signal padding."""
 
-    STATED = auto()  # its name or its type says so, or it has been confirmed
+    STATED = auto()  # its name or its type says so
     POSSIBLE = auto()  # it has the form of a mask or of lengths
-    INFERRED = auto()  # the data themselves end in filler
+    PAD_ID = auto()  # its ids end in the model's padding index
+    FILLER = auto()  # its values end in a run of one value
 
 
 @dataclass(eq=False)
@@ -35,18 +35,22 @@ class Signal:
 
     Attributes:
         read: Gives `items × *positions`, true where real, or None for a batch without padding.
-        target: The one input and axis that it is about. A mask is about all that it fits.
+        target: The one input that it is about, with its axes. A mask is about all that it fits.
         ragged: Whether the input holds items of their own lengths, which the model may pad.
+        on_pairs: Whether the input has an entry for each pair of positions.
         about: The inputs that it has been found to fit, once it has shown padding.
+        in_doubt: Whether what it shows may as well be data, so that it must not be dropped.
     """
 
     path: Path
     name: str
     trust: Trust
     read: Callable[[Batch], torch.Tensor | None]
-    target: tuple[Path, int] | None = None
+    target: tuple[Path, tuple[int, ...]] | None = None
     ragged: bool = False
+    on_pairs: bool = False
     about: frozenset[Path] = frozenset()
+    in_doubt: bool = False
 
     @property
     def named(self) -> bool:
@@ -58,17 +62,21 @@ class Signal:
         """Whether it is about any input that is no mere mask."""
         return bool(self.ragged or self.target or self.about - {self.path})
 
+    def __str__(self) -> str:
+        return repr(self.name) if self.name else "the input"
+
 
 # Stands for the model's own mask, among the signals of the inputs.
-INNER = Signal((), "the model's own mask", Trust.INFERRED, lambda _: None)
+INNER = Signal((), "the model's own mask", Trust.POSSIBLE, lambda _: None)
 
 
 def find_signals(
-    batch: Batch, axes: Mapping[Path, int], keywords: Sequence[str], pad_ids: Mapping[Path, int]
+    batch: Batch, axes: Mapping[Path, int], keywords: Sequence[str], dry: DryRun
 ) -> Iterator[Signal]:
     """Every reading that the first batch allows. `axes` says where the inputs have their items."""
     values = {path: input_at(batch.inputs, path) for path in axes}
-    data = {p: v for p, v in values.items() if is_dense(v) and v.ndim > 1}
+    data = {path: each for path, each in values.items() if is_dense(each) and each.ndim > 1}
+    data = {path: each for path, each in data.items() if each.numel() and not each.is_complex()}
     for path, value in values.items():
         name, axis = "".join(path[-1:]), axes[path]
         if isinstance(batch.inputs, tuple | list) and len(path) == 1 and int(name) < len(keywords):
@@ -80,47 +88,45 @@ def find_signals(
             yield signal(Trust.STATED, partial(_mask, path, axis, True))
         elif path in data and _REAL_WHERE_FALSE.fullmatch(name):
             yield signal(Trust.STATED, partial(_mask, path, axis, False))
-        elif path in pad_ids and path in data:
-            yield signal(Trust.INFERRED, partial(_ids, path, axis, pad_ids[path]), (path, 1 - axis))
-        elif _NOT_PADDING.search(name):
-            continue
-        elif path in data and len(data) > 1 and _is_binary(value):
-            for real in (True, False):
+        elif path in data and path in dry.pad_ids:
+            others = tuple(a for a in range(value.ndim) if a != axis)
+            trust = Trust.FILLER if dry.pad_ends_text else Trust.PAD_ID
+            yield signal(trust, partial(_ids, path, axis, dry.pad_ids[path]), (path, others))
+        elif not _NOT_PADDING.search(name):
+            others_data = {other: each for other, each in data.items() if other != path}
+            for other, along in _axes_for_lengths(value, others_data, axes):
+                read = partial(_lengths, path, other, along, bool(_HINT.search(name)))
+                yield signal(Trust.POSSIBLE, read, (other, along))
+            is_binary = path in data and _is_binary(value)
+            for real in (True, False) if is_binary and others_data else ():
                 yield signal(Trust.POSSIBLE, partial(_mask, path, axis, real))
-        elif path in data and value.is_floating_point():
-            long = [index for index, size in enumerate(value.shape) if size > 1 and index != axis]
-            for along in long if len(long) < 3 else ():
-                if value.shape[along] > (_SILENT_SAMPLES if len(long) == 1 else 3):
-                    read = partial(_before_filler, path, axis, along)
-                    yield signal(Trust.INFERRED, read, (path, along))
-        elif path not in data and _vector(value) is not None:
-            for other, tensor in data.items():
-                for along in set(range(tensor.ndim)) - {axes[other]}:
-                    read = partial(_lengths, path, other, along)
-                    yield signal(Trust.POSSIBLE, read, (other, along))
+                if value.ndim > 2 and value.shape[-1] == value.shape[-2]:
+                    yield signal(Trust.POSSIBLE, partial(_keys, path, real), on_pairs=True)
+            if path in data and not _HINT.search(name) and not (is_binary and value.ndim == 2):
+                others = tuple(a for a in range(value.ndim) if a != axis)
+                for along in {others[0], others[-1]}:  # the axes that could be time
+                    read = partial(_not_filler, path, axis, along)
+                    yield signal(Trust.FILLER, read, (path, (along,)))
     if batch.mask_name == POSITION_MASK:
-        yield Signal(
-            (POSITION_MASK,), POSITION_MASK, Trust.INFERRED, lambda each: _if_padded(each.mask)
-        )
+        yield Signal((POSITION_MASK,), POSITION_MASK, Trust.POSSIBLE, lambda b: _if_padded(b.mask))
 
 
-def is_dense(value: Any) -> bool:
-    """Whether a value is an ordinary tensor."""
-    return torch.is_tensor(value) and value.layout == torch.strided and not value.is_nested
+def is_relative(lengths: Any) -> bool:
+    """Whether lengths are shares of the padded length."""
+    return torch.is_tensor(lengths) and lengths.is_floating_point() and bool(lengths.max() <= 1)
+
+
+def _between_ends(marked: torch.Tensor) -> torch.Tensor:
+    """For `items × positions`, all from each item's first marked position to its last."""
+    return marked.cummax(1)[0] & marked.flip(1).cummax(1)[0].flip(1)
 
 
 def _is_binary(tensor: torch.Tensor) -> bool:
-    return not tensor.is_complex() and bool(
-        ((tensor == 0) | (tensor == 1) | (tensor <= -1e4)).all()
-    )
+    return bool(((tensor == 0) | (tensor == 1) | (tensor.float() <= -1e4)).all())
 
 
 def _if_padded(mask: torch.Tensor | None) -> torch.Tensor | None:
-    return None if mask is None or mask.all() else mask.cpu()
-
-
-def _first(lengths: torch.Tensor, size: int) -> torch.Tensor | None:
-    return _if_padded(torch.arange(size, device="cpu") < lengths.cpu()[:, None])
+    return None if mask is None or mask.all() or not mask.any() else mask.cpu()
 
 
 def _mask(path: Path, axis: int, real: bool, batch: Batch) -> torch.Tensor | None:
@@ -131,6 +137,13 @@ def _mask(path: Path, axis: int, real: bool, batch: Batch) -> torch.Tensor | Non
     return _if_padded(mask.reshape(len(mask), *([n for n in mask.shape[1:] if n > 1] or [1])))
 
 
+def _keys(path: Path, real: bool, batch: Batch) -> torch.Tensor | None:
+    """Of a mask on pairs of positions, those that any position attends to."""
+    if (mask := input_at(batch.inputs, path)) is None:
+        return None
+    return _if_padded((mask != 0 if real else mask == 0).flatten(1, -2).any(1))
+
+
 def _sizes(entries: Any) -> list[int] | None:
     sized = all(isinstance(each, str | list) or getattr(each, "ndim", 0) for each in entries)
     return [len(each) for each in entries] if sized else None
@@ -139,65 +152,83 @@ def _sizes(entries: Any) -> list[int] | None:
 def _ragged(path: Path, batch: Batch) -> torch.Tensor | None:
     if is_ragged(value := input_at(batch.inputs, path)):
         return _if_padded(padded(value)[1])
-    sizes = _sizes(value or ())
-    return _first(torch.tensor(sizes, device="cpu"), max(sizes)) if sizes else None
+    if not (sizes := _sizes(value or ())):
+        return None
+    return _if_padded(_first(torch.tensor(sizes, device="cpu"), max(sizes)))
 
 
-def _vector(value: Any) -> torch.Tensor | None:
+def _first(lengths: torch.Tensor, size: int) -> torch.Tensor:
+    return torch.arange(size, device="cpu") < lengths[:, None]
+
+
+def _as_lengths(value: Any) -> torch.Tensor | None:
+    """Each item's size on one axis, or on up to three, as `items × axes`."""
     if isinstance(value, list | tuple) and all(type(each) in (int, float) for each in value):
-        return torch.tensor(value, device="cpu")
-    is_vector = is_dense(value) and value.ndim == 1
-    return value if is_vector and value.dtype != torch.bool and not value.is_complex() else None
-
-
-def _lengths(path: Path, other: Path, along: int, batch: Batch) -> torch.Tensor | None:
-    lengths, tensor = _vector(input_at(batch.inputs, path)), input_at(batch.inputs, other)
-    if lengths is None or tensor is None:
+        value = torch.tensor(value, device="cpu")
+    if not is_dense(value) or value.dtype == torch.bool or value.is_complex():
         return None
-    size = tensor.shape[along]
-    if is_relative(lengths):
-        lengths = (lengths * size).round()
-    if lengths.min() < 1 or lengths.max() > size or (lengths % 1).any():
+    if value.ndim == 1 or (
+        value.ndim == 2 and 0 < value.shape[1] <= (1 if value.is_floating_point() else 3)
+    ):
+        return value.cpu().reshape(len(value), -1)
+    return None
+
+
+def _axes_for_lengths(
+    value: Any, data: Mapping[Path, torch.Tensor], axes: Mapping[Path, int]
+) -> Iterator[tuple[Path, tuple[int, ...]]]:
+    if (lengths := _as_lengths(value)) is not None:
+        count = lengths.shape[1]
+        for path, tensor in data.items():
+            others = [axis for axis in range(tensor.ndim) if axis != axes[path]]
+            for first in range(len(others) - count + 1):
+                yield path, tuple(others[first : first + count])
+
+
+def _lengths(
+    path: Path, other: Path, along: tuple[int, ...], may_exceed: bool, batch: Batch
+) -> torch.Tensor | None:
+    lengths, tensor = _as_lengths(input_at(batch.inputs, path)), input_at(batch.inputs, other)
+    if lengths is None or tensor is None or lengths.shape[1] != len(along):
         return None
-    return _first(lengths, size)
-
-
-def is_relative(lengths: Any) -> bool:
-    """Whether lengths are shares of the padded length."""
-    return torch.is_tensor(lengths) and lengths.is_floating_point() and bool(lengths.max() <= 1)
+    mask = torch.ones(len(lengths), dtype=torch.bool, device="cpu")
+    for own, axis in zip(lengths.T, along, strict=True):
+        size = tensor.shape[axis]
+        own = (own * size).round() if is_relative(own) else own
+        # Lengths are often counted before the items are truncated.
+        if (own % 1).any() or (not may_exceed and (own.min() < 1 or own.max() > size)):
+            return None
+        mask = mask[..., None] & _first(own, size).view(len(own), *[1] * (mask.ndim - 1), size)
+    return _if_padded(mask)
 
 
 def _ids(path: Path, axis: int, pad: int, batch: Batch) -> torch.Tensor | None:
-    if getattr(ids := input_at(batch.inputs, path), "ndim", 0) != 2:
+    if (ids := input_at(batch.inputs, path)) is None:
         return None
-    ids = ids.movedim(axis, 0)
-    after_start, before_end = (ids != pad).cummax(1)[0], (ids != pad).flip(1).cummax(1)[0].flip(1)
+    known = ids.movedim(axis, 0) != pad
+    if known.ndim > 2:
+        return _if_padded(known)
     # A decoder's inputs may all start with the padding token.
-    starts_alike = bool(after_start[:, 1:].all()) and not after_start[:, 0].any()
-    real = before_end if starts_alike else before_end & after_start
-    return _if_padded(real | ~real.any(1, keepdim=True))
+    if known.shape[1] > 1 and not known[:, 0].any() and known[:, 1].all():
+        known[:, 0] = True
+    return _if_padded(_between_ends(known) | ~known.any(1, keepdim=True))
 
 
-def _before_filler(path: Path, axis: int, along: int, batch: Batch) -> torch.Tensor | None:
-    if (tensor := input_at(batch.inputs, path)) is None:
+def _not_filler(path: Path, items: int, along: int, batch: Batch) -> torch.Tensor | None:
+    """All but the frames at either end that hold one value throughout."""
+    tensor = input_at(batch.inputs, path)
+    if tensor is None or (size := tensor.shape[along]) < 3:
         return None
-    if tensor.numel() == tensor.shape[axis] * tensor.shape[along]:
-        if tensor.select(along, -1).all():
-            return None
-        filler = tensor.movedim(axis, 0).flatten(1) == 0
-        tail = filler.flip(1).cummin(1)[0].flip(1)
-        tail &= (tail.sum(1, keepdim=True) >= _SILENT_SAMPLES) & ~tail[:, :1]
-        # Sparse features and flattened digits end in zeros too, but have them throughout.
-        return _if_padded(~tail) if filler[~tail].float().mean() < 0.2 else None
-    frames = tensor.movedim((axis, along), (0, 1)).flatten(2)
-    # A few features may agree by chance, but on no other value than zero is that likely.
-    last = frames[:, -1:].nan_to_num()
-    value = last[..., :1] * (frames.shape[2] >= 8)
-    if not (last == value).all(2).any():
-        return None
-    filler = (frames.nan_to_num() == value).all(2)
-    real = (~filler).flip(1).cummax(1)[0].flip(1)
-    lengths = real.sum(1)
-    if (filler & real).any() or not lengths.all() or (lengths == lengths[0]).all():
-        return None
-    return real.cpu()
+    frames = tensor.movedim((items, along), (0, 1))
+    ends = frames[:, :: size - 1]
+    if frames[0, 0].numel() == 1 or not tensor.is_floating_point():
+        values = [] if ends.all() else [0]
+    else:
+        # A frame's first and last values nearly always tell that it is no filler.
+        first, last = (ends[(..., *[at] * (ends.ndim - 2))].nan_to_num() for at in (0, -1))
+        values = first[first == last].unique()[:4].tolist()
+    for value in values:
+        if (ends.nan_to_num() == value).reshape(len(ends), 2, -1).all(2).any():
+            filler = (frames.nan_to_num() == value).reshape(len(frames), size, -1).all(2)
+            return _if_padded(_between_ends(~filler) | filler.all(1, keepdim=True))
+    return None

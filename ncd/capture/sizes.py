@@ -55,6 +55,6 @@ class Sizes:
                 most, divisor = self._axes.get((path, axis), (size, size))
                 larger |= size > most
                 doubled = size.bit_length() > most.bit_length()
-                unusual |= bool(doubled or size % divisor) and axis != item_axes.get(path)
+                unusual |= bool(doubled or size % max(divisor, 1)) and axis != item_axes.get(path)
                 self._axes[path, axis] = (max(size, most), math.gcd(size, divisor))
         return News(shapes, True, larger, unusual, other_inputs)

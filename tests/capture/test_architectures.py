@@ -40,6 +40,16 @@ def test_left_padding_needs_position_ids():
     assert_rows(acts, torch.cat([each.mean(1) for each in alone]))
 
 
+def test_an_encoder_is_recorded_without_the_inputs_that_its_decoder_needs():
+    config = transformers.T5Config(vocab_size=9, d_model=8, d_kv=4, d_ff=8, num_layers=1)
+    model, ids = transformers.T5Model(config), torch.randint(2, 9, (4, 6))
+    batches = [{"input_ids": ids, "labels": LABELS}]
+    expected = by_hand(model.encoder, "block.0", ids).mean(1)
+    assert_rows(ncd.record(model, batches, "encoder.block.0"), expected)
+    with pytest.raises(ncd.NcdError, match="needs `decoder_input_ids`"):
+        ncd.record(model, batches, "decoder.block.0")
+
+
 def test_a_decoder_that_would_read_the_labels_needs_its_inputs():
     sizes = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
     config = transformers.BartConfig(vocab_size=20, d_model=16, **sizes)

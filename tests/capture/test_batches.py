@@ -158,6 +158,20 @@ def test_a_batch_of_graphs_with_a_label_each(sizes):
     assert_rows(acts, torch.stack([each.sum(0).tanh() for each in nodes]), "graphs")
 
 
+def test_nodes_that_depend_on_the_other_graphs_of_their_batch_are_refused():
+    model = Net(lambda net, x, edge_index, batch: net.fc(x - x.mean(0)), fc=nn.Linear(3, 5))
+    edges = torch.tensor([[0, 1, 3, 5], [1, 2, 4, 3]])
+    inputs = (torch.randn(6, 3), edges, torch.arange(6) // 3)
+    with pytest.raises(ncd.NcdError, match="rest of its batch"):
+        ncd.record(model, [(inputs, torch.arange(6) % 2)], "fc")
+
+
+def test_an_input_without_entries():
+    model, x = Net(lambda net, x, boxes: net.fc(x), fc=nn.Linear(3, 5)), torch.randn(4, 3)
+    batches = [((x, torch.zeros(count, 5)), LABELS) for count in (0, 3)]
+    assert_rows(ncd.record(model, batches, "fc"), model.fc(x).repeat(2, 1))
+
+
 def test_texts_laid_end_to_end_with_offsets():
     model = Net(lambda net, ids, offsets: net.bag(ids, offsets), bag=nn.EmbeddingBag(9, 3))
     inputs = (torch.randint(9, (14,)), torch.tensor([0, 3, 4, 10]))

@@ -1,5 +1,8 @@
 """Padding is left out of the rows wherever it is signalled, or else refused."""
 
+import math
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -39,6 +42,11 @@ SIGNALS = {
     "padding_mask": (~MASK, lambda mask, _: ~mask),
     "bias": (torch.zeros(4, 6).masked_fill(~MASK, -torch.inf), lambda mask, _: mask == 0),
     "src_mask": (MASK[:, None], lambda mask, _: mask[:, 0]),
+    "attn_mask": (
+        MASK[:, None, None] & torch.ones(6, 6).tril().bool(),
+        lambda m, _: m[:, 0].any(1),
+    ),
+    "text_len": (LENGTHS[:, None], lambda n, size: torch.arange(size) < n),
     "lengths": (LENGTHS, lambda n, size: torch.arange(size) < n[:, None]),
     "counts": (LENGTHS.tolist(), lambda n, size: torch.arange(size) < torch.tensor(n)[:, None]),
     "wav_lens": (LENGTHS / 6, lambda n, size: torch.arange(size) < (n * size).round()[:, None]),
@@ -53,8 +61,9 @@ def test_masks_and_lengths_under_any_name(name, by_name, filled):
     model, x = pooling(real), torch.randn(4, 6, 3)
     x = x.masked_fill(~MASK[..., None], 7) if filled else x
     inputs = {"x": x, name: signal} if by_name else (x, signal)
-    acts = ncd.record(model, [(inputs, LABELS)], "fc")
-    assert_rows(acts, means_alone(model, "fc", unpadded(x)))
+    whole = {"x": x[:1], name: signal[:1]} if by_name else (x[:1], signal[:1])
+    acts = ncd.record(model, [(inputs, LABELS), (whole, LABELS[:1])], "fc")
+    assert_rows(acts, means_alone(model, "fc", [*unpadded(x), x[0]]))
 
 
 @pytest.mark.parametrize(
@@ -92,17 +101,77 @@ def test_a_mask_overrules_the_padding_index():
     assert_rows(acts, torch.stack([model.e(item).mean(0) for item in unpadded(ids)]))
 
 
-def test_frames_of_zeros_but_not_the_black_border_of_an_image():
-    model, x = nn.Sequential(nn.Linear(3, 5)), torch.randn(4, 6, 3) * MASK[..., None]
-    assert_rows(ncd.record(model, [(x, LABELS)], "0"), means_alone(model, "0", unpadded(x)))
-    whole = {"position_mask": torch.ones(4, 6)}
-    assert_rows(ncd.record(model, [(x, LABELS, whole)], "0"), model(x).mean(1))
-    x[:, 0] = 0
-    assert_rows(ncd.record(model, [(x, LABELS)], "0"), model(x).mean(1))
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize(("filler", "shape"), [(0, (3,)), (-1, (3,)), (0, (1,)), (0, (3, 2, 2))])
+def test_filler_that_nothing_signals_is_neither_pooled_nor_dropped(filler, shape, side):
+    model = Net(lambda net, x: net.fc(x.flatten(2)), fc=nn.Linear(math.prod(shape), 5))
+    items = [torch.randn(n, *shape) for n in LENGTHS]
+    x, real = pad_sequence(items, True, filler, side), MASK if side == "right" else MASK.flip(1)
+    for batches in ([(x, LABELS)], list(zip(x.split(1), LABELS.split(1), strict=True))):
+        with pytest.raises(ncd.NcdError, match=r"the input end in runs.*all true"):
+            ncd.record(model, batches, "fc")
+    for mask, rows in ((real, means_alone(model, "fc", items)), (real | True, model(x).mean(1))):
+        assert_rows(ncd.record(model, [(x, LABELS, {"position_mask": mask})], "fc"), rows)
+
+
+def test_filler_that_the_model_itself_leaves_out():
+    def run(net, ids):
+        return (net.e(ids) * (ids != 0)[..., None]).sum(1)
+
+    model, ids = Net(run, e=nn.Embedding(9, 3)), torch.randint(1, 9, (4, 6)) * MASK
+    assert_rows(ncd.record(model, [(ids, LABELS)], "e"), means_alone(model, "e", unpadded(ids)))
+
+
+def test_an_end_token_that_is_also_the_padding_token():
+    model, ids = nn.Sequential(nn.Embedding(9, 3, 2)), torch.randint(3, 9, (4, 6))
+    model.config, ids[:, -1] = SimpleNamespace(pad_token_id=2, eos_token_id=2), 2
+    assert_rows(ncd.record(model, [(ids, LABELS)], "0", view="last"), model(ids)[:, -1])
+
+
+def test_zeros_that_are_data():
+    conv, x = nn.Sequential(nn.Conv1d(6, 2, 3)), torch.randn(4, 6, 9)
+    x[1, -1] = 0  # a dead sensor
+    assert_rows(ncd.record(conv, [(x, LABELS)], "0"), conv(x).mean(2))
+
+    grey, x = nn.Sequential(nn.Conv2d(1, 2, 3)), torch.rand(4, 1, 6, 6) * MASK[:, None, :, None]
+    assert_rows(ncd.record(grey, [(x, LABELS)], "0"), grey(x).mean((2, 3)))
+
+    table = Net(lambda net, x, mask: net.fc(torch.cat([x, mask], 1)), fc=nn.Linear(12, 2))
+    inputs = (torch.randn(4, 6) * MASK, MASK.float())
+    assert_rows(ncd.record(table, [(inputs, LABELS)], "fc"), table(*inputs))
 
     flat = nn.Sequential(nn.Unflatten(1, (1, 28, 28)), nn.Conv2d(1, 2, 3, padding=1))
     digits = functional.pad(torch.rand(4, 20, 12), (8, 8, 2, 6)).flatten(1)
     assert_rows(ncd.record(flat, [(digits, LABELS)], "1"), flat(digits).mean((2, 3)))
+
+
+def test_words_of_letters():
+    def run(net, ids):
+        return net.words((net.letters(ids) * (ids > 0)[..., None]).sum(2))
+
+    model = Net(run, letters=nn.Embedding(9, 3, padding_idx=0), words=nn.Linear(3, 5))
+    ids = torch.randint(1, 9, (4, 6, 3)) * MASK[..., None]
+    ids[:, 1, 2] = 0
+    acts = ncd.record(model, [(ids, LABELS)], ["letters", "words"])
+    assert_rows(acts, torch.stack([model.letters(item[item > 0]).mean(0) for item in ids]))
+    assert_rows(acts, means_alone(model, "words", unpadded(ids)), "words")
+
+
+def test_two_sequences_of_one_width_with_their_own_lengths():
+    model = Net(lambda net, a, len_a, b, len_b: net.e(a) + net.e(b), e=nn.Embedding(9, 3))
+    ids, masks = torch.randint(1, 9, (2, 4, 6)), (MASK, MASK.flip(0))
+    inputs = (ids[0] * masks[0], LENGTHS, ids[1] * masks[1], LENGTHS.flip(0))
+    acts = ncd.record(model, [(inputs, LABELS)], "e")
+    for layer, own, mask in zip(acts, ids, masks, strict=True):
+        assert_rows(acts, torch.stack([model.e(row).mean(0) for row in unpadded(own, mask)]), layer)
+
+
+def test_images_with_their_sizes():
+    model = Net(lambda net, x, image_sizes: net.c(x), c=nn.Conv2d(3, 5, 1))
+    images = [torch.rand(3, *size) for size in ((4, 6), (2, 3), (5, 2), (3, 3))]
+    x = torch.stack([functional.pad(i, (0, 6 - i.shape[2], 0, 5 - i.shape[1])) for i in images])
+    acts = ncd.record(model, [((x, torch.tensor([i.shape[1:] for i in images])), LABELS)], "c")
+    assert_rows(acts, torch.stack([model.c(image).mean((1, 2)) for image in images]))
 
 
 def test_images_with_a_mask_of_pixels():
@@ -217,7 +286,7 @@ def test_a_mask_that_the_model_makes_for_its_own_attention():
     batches = [(ids[0], LABELS), (ids[1] * MASK, LABELS)]
     expected = means_alone(model, "block", [*ids[0], *unpadded(ids[1])])
     assert_rows(ncd.record(model, batches, "block"), expected)
-    with pytest.raises(ncd.NcdError, match=r"masks padding in a later layer.*position_mask"):
+    with pytest.raises(ncd.NcdError, match="position_mask"):
         ncd.record(model, batches, "embed")
     acts = ncd.record(model, [(*batches[1], {"position_mask": MASK})], "embed")
     assert_rows(acts, means_alone(model, "embed", unpadded(ids[1])))

@@ -59,7 +59,9 @@ def test_a_mask_among_positional_inputs_or_inside_the_model():
         torch.cat([model.block(e).mean(1) for e in embedded]),
         1e-5,
     )
-    for batch in ((x, LABELS), ((x, MASK), LABELS), (x, LABELS, {"position_mask": MASK})):
+    with pytest.raises(ncd.NcdError, match="position_mask"):
+        ncd.record(model, [(x, LABELS)], "embed")
+    for batch in (((x, MASK), LABELS), (x, LABELS, {"position_mask": MASK})):
         assert_rows(
             ncd.record(model, [batch], "embed"), "embed", torch.cat([e.mean(1) for e in embedded])
         )
