@@ -95,7 +95,7 @@ def checks(setup: Setup) -> Iterator[Row]:
         return output.cpu()
 
     record = partial(ncd.record, model, batches)
-    rivals = {
+    rivals: dict[str, Callable[[], Any]] = {
         "bare forward pass": bare,
         "ncd, layer 12": partial(record, "layers.11"),
         "ncd, layer 12, unchecked": partial(record, "layers.11", check_rows=False),

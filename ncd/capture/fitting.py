@@ -40,7 +40,8 @@ class MaskFits:
         if batch.mask_name == POSITION_MASK and batch.mask is not None:
             if batch.mask.all():
                 return None
-            if (stated := ONE_TO_ONE(batch.mask, grid)) is None:
+            stated = ONE_TO_ONE(batch.mask, grid)
+            if stated is None and (stated := on_groups(batch.mask, grid)) is None:
                 raise does_not_fit(self.tap.name, _STATED, batch.mask, grid)
             return stated
         found, unfit = None, None

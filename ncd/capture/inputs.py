@@ -18,9 +18,9 @@ def fields(value: Any) -> dict[str, Any]:
     if (held := children(value)) or isinstance(value, Leaf | nn.Module | type | np.ndarray):
         return held
     # A table's `to_dict` would copy it, and gives no attributes.
-    held = {} if hasattr(value, "iloc") else attributes(value)
+    held = {} if hasattr(value, "iloc") else children(attributes(value))
     has_tensors = hasattr(value, "stores") or any(isinstance(v, Leaf) for v in held.values())
-    return children(held) if has_tensors else {}
+    return held if has_tensors else {}
 
 
 def is_dense(value: Any) -> bool:

@@ -21,14 +21,15 @@ def one_to_one(mask: torch.Tensor, grid: tuple[int, ...]) -> torch.Tensor | None
 
 def _after_others(mask: torch.Tensor, grid: tuple[int, ...]) -> torch.Tensor | None:
     """Tokens stand before the input's, or a convolution makes every item longer or shorter."""
-    if len(grid) > 1 or mask.shape[1:-1] == grid:
+    if max(grid) < math.prod(grid) or mask.shape[1:-1] == grid:
         return None
-    return functional.pad(mask.flatten(1), (grid[0] - mask[0].numel(), 0), value=True)
+    extra = math.prod(grid) - mask[0].numel()
+    return functional.pad(mask.flatten(1), (extra, 0), value=True).view(-1, *grid)
 
 
 def _before_others(mask: torch.Tensor, grid: tuple[int, ...]) -> torch.Tensor | None:
     turned = _after_others(mask.flatten(1).flip(1), grid)
-    return None if turned is None else turned.flip(1)
+    return None if turned is None else turned.flatten(1).flip(1).view(-1, *grid)
 
 
 def _on_first_axes(mask: torch.Tensor, grid: tuple[int, ...]) -> torch.Tensor | None:

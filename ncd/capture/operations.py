@@ -279,7 +279,7 @@ _RULES = [
     for pattern, rule in {
         r"linear(_.*)?|addmm": _linear,
         r"conv(_transpose)?\dd": _convolution,
-        r"lstm|gru|rnn_(tanh|relu)|.*_cell|bilinear|multi_head_attention_forward": _recurrent,
+        r".*(lstm|gru|_cell)|rnn_(tanh|relu)|bilinear|multi_head_attention_forward": _recurrent,
         r"embedding": _embedding,
         r"embedding_bag|.*pad_packed_sequence": _features,
         r"(batch|group|instance|layer|rms)_norm": _norm,

@@ -1,6 +1,6 @@
 """Which signals of padding to believe, by their form and by what the model makes of them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum, auto
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from ncd.capture.batches import POSITION_MASK, Batch
 from ncd.capture.inputs import input_at, is_dense
 from ncd.capture.outputs import Path
-from ncd.capture.signals import Signal, Trust
+from ncd.capture.signals import Signal, Trust, is_relative
 from ncd.capture.targets import Masks, PaddedInputs, Target, bounds
 
 # In a flat vector, fewer zeros than this say nothing. More are a waveform's padding.
@@ -42,7 +42,7 @@ class Padding:
         self._believed: set[Signal] = set()
         self._effects: dict[Signal, Effect] = {}
         # For each open signal, how many positions its items have lacked.
-        self._lacking: dict[Signal, set[int]] = defaultdict(set)
+        self._lacking: dict[Signal, Counter[int]] = defaultdict(Counter)
 
     @property
     def stated(self) -> set[Path]:
@@ -70,7 +70,7 @@ class Padding:
             if signal not in self.signals or (is_whole and signal.trust is not Trust.STATED):
                 continue
             if (mask := signal.read(batch)) is None:
-                self._lacking[signal].add(0)
+                self._lacking[signal][0] += 1
                 continue
             if signal not in self._believed:
                 self._settle(signal, mask, self.inputs(batch), effect)
@@ -92,8 +92,8 @@ class Padding:
 
         signal.about = frozenset(inputs.targets(signal, mask))
         own = {signal.target[0]} if signal.target else signal.about - {signal.path}
-        was_passed_over = bool(self._lacking[signal] - {0})
-        self._lacking[signal] |= set((~mask).flatten(1).sum(1).tolist())
+        was_passed_over = bool(self._lacking[signal].keys() - {0})
+        self._lacking[signal].update((~mask).flatten(1).sum(1).tolist())
         holds: bool | None
         if signal.trust is Trust.STATED or not own - self._explained(inputs):
             holds = signal.trust is Trust.STATED
@@ -135,15 +135,17 @@ class Padding:
             return False
         if effect() is Effect.NONE:
             return True
-        if effect() is Effect.FAILS:  # a causal mask may have a row per item by chance
-            return (filled or (signal.named and some_whole and not signal.target)) and not (
-                _is_table(inputs, targets) or mask.equal(torch.ones_like(mask).tril())
-            )
-        if len(self._lacking[signal]) == 1 and len(mask) > 1:
+        if len(lacking := self._lacking[signal]) == 1 < lacking.total():
             return None  # the same part of every item may be hidden on purpose
-        # Any vector of small numbers could pass for lengths, where each position keeps to itself.
-        is_shorter = effect() is Effect.SHORTER and (signal.named or not signal.target)
-        return filled or is_shorter or (signal.named and some_whole)
+        if filled:
+            return effect() is not Effect.FAILS or not _is_table(inputs, targets)
+        if signal.target:
+            return _are_lengths(signal, inputs, effect())
+        if mask.equal(torch.ones_like(mask).tril()):
+            return False  # a causal mask that has a row per item by chance
+        if effect() is Effect.FAILS and _is_table(inputs, targets):
+            return False
+        return effect() is Effect.SHORTER or (signal.named and some_whole)
 
     def _judge_filler(
         self, signal: Signal, mask: torch.Tensor, inputs: PaddedInputs, effect: Callable[[], Effect]
@@ -222,6 +224,18 @@ def _is_at_one_end(signal: Signal, mask: torch.Tensor, inputs: PaddedInputs) -> 
     inside = (cells[mask] == cells[~mask][0]).all(1).float().mean()
     most = _MOST_INSIDE if cells.is_floating_point() or signal.trust is Trust.PAD_ID else 0
     return bool((real[:, 0].all() or real[:, -1].all()) and inside <= most)
+
+
+def _are_lengths(signal: Signal, inputs: PaddedInputs, effect: Effect) -> bool:
+    """Whether numbers are the lengths of an axis, although no filler and no output shows it."""
+    assert signal.target
+    path, axes = signal.target
+    tensor, lengths = (input_at(inputs.batch.inputs, each) for each in (path, signal.path))
+    lengths = torch.as_tensor(lengths)
+    longest_fills = is_relative(lengths) or bool(lengths.max() == tensor.shape[axes[0]])
+    # A convolution takes any size on both axes of an image, so there its output tells nothing.
+    is_shorter = effect is Effect.SHORTER and tensor.ndim < 4
+    return signal.named and effect is not Effect.FAILS and (longest_fills or is_shorter)
 
 
 def _is_table(inputs: PaddedInputs, targets: Mapping[Path, Target]) -> bool:

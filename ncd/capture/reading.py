@@ -107,9 +107,9 @@ class LayerReader:
                 self.tap.name,
                 tuple(value.shape),
             )
-            for path, owners in now.items.owners.items():
-                if now.items.size > 1 and shape[:1] == owners.shape:
-                    yield Layout(0, None, nodes=path)
+            nodes = [path for path, each in now.items.owners.items() if each.shape == shape[:1]]
+            if now.items.size > 1 and (lesson.trials or len(nodes) == 1):
+                yield from (Layout(0, None, nodes=path) for path in nodes)
             for fold in self._folds(traced):
                 if lesson.may_be_time_major and fold.is_plain and shape[1:-1][:1] == shape[:1]:
                     yield unsettled(name, shape, now.items.size, [])

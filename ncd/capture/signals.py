@@ -104,9 +104,9 @@ def find_signals(
                     yield signal(Trust.POSSIBLE, partial(_keys, path, real), on_pairs=True)
             if path in data and not _HINT.search(name) and not (is_binary and value.ndim == 2):
                 others = tuple(a for a in range(value.ndim) if a != axis)
-                for along in {others[0], others[-1]}:  # the axes that could be time
-                    read = partial(_not_filler, path, axis, along)
-                    yield signal(Trust.FILLER, read, (path, (along,)))
+                for time in {others[0], others[-1]}:  # the axes that could be time
+                    read = partial(_not_filler, path, axis, time)
+                    yield signal(Trust.FILLER, read, (path, (time,)))
     if batch.mask_name == POSITION_MASK:
         yield Signal((POSITION_MASK,), POSITION_MASK, Trust.POSSIBLE, lambda b: _if_padded(b.mask))
 
@@ -196,7 +196,8 @@ def _lengths(
         size = tensor.shape[axis]
         own = (own * size).round() if is_relative(own) else own
         # Lengths are often counted before the items are truncated.
-        if (own % 1).any() or (not may_exceed and (own.min() < 1 or own.max() > size)):
+        is_cut = may_exceed and (tensor.ndim < 4 or size == max(tensor.shape[1:]))
+        if (own % 1).any() or (not is_cut and (own.min() < 1 or own.max() > size)):
             return None
         mask = mask[..., None] & _first(own, size).view(len(own), *[1] * (mask.ndim - 1), size)
     return _if_padded(mask)

@@ -166,6 +166,14 @@ def test_two_sequences_of_one_width_with_their_own_lengths():
         assert_rows(acts, torch.stack([model.e(row).mean(0) for row in unpadded(own, mask)]), layer)
 
 
+def test_lengths_are_not_taken_for_those_of_another_axis():
+    model = Net(lambda net, x, lengths: net.c(x), c=nn.Conv2d(1, 5, 1))
+    x = torch.rand(4, 1, 4, 6) * MASK[:, None, None]
+    expected = [item[..., :n].mean((1, 2)) for item, n in zip(model.c(x), LENGTHS, strict=True)]
+    acts = ncd.record(model, [({"x": x, "lengths": LENGTHS}, LABELS)], "c")
+    assert_rows(acts, torch.stack(expected))
+
+
 def test_images_with_their_sizes():
     model = Net(lambda net, x, image_sizes: net.c(x), c=nn.Conv2d(3, 5, 1))
     images = [torch.rand(3, *size) for size in ((4, 6), (2, 3), (5, 2), (3, 3))]
