@@ -23,6 +23,7 @@ nav:
   - Getting started: index.md
   - Guides:
       - Dissect your own model: models.md
+      - The right rows, or a refusal: rows.md
       - Concept tables: concepts.md
       - Can I trust these detectors?: trust.md
       - Comparing groups: comparing.md
