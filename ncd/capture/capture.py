@@ -12,21 +12,21 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from ncd.capture.alone import sketches, unsteady
 from ncd.capture.batches import Batch
-from ncd.capture.closeness import rounding
+from ncd.capture.checks.closeness import rounding
+from ncd.capture.checks.passes import Pass
+from ncd.capture.checks.planning import Planner
+from ncd.capture.checks.trials import sketches, unsteady
 from ncd.capture.dry_run import DryRun
-from ncd.capture.folds import Misfit
 from ncd.capture.hooks import Hooks
 from ncd.capture.layers import find_sites
-from ncd.capture.layouts import Arranged
-from ncd.capture.masks import ask_for_mask
 from ncd.capture.model import Runner
 from ncd.capture.outputs import Leaf
-from ncd.capture.passes import Pass
-from ncd.capture.planning import Planner
-from ncd.capture.reading import LayerReader
-from ncd.capture.samples import Samples
+from ncd.capture.padding.fits import ask_for_mask
+from ncd.capture.reading.folds import Misfit
+from ncd.capture.reading.layouts import Arranged
+from ncd.capture.reading.reader import LayerReader
+from ncd.capture.reading.samples import Samples
 from ncd.capture.state import SavedState
 from ncd.capture.taps import Tap, make_taps
 from ncd.core.errors import NcdError

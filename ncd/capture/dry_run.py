@@ -12,11 +12,11 @@ from torch import nn
 
 from ncd.capture.batches import is_transposed
 from ncd.capture.calling import callings
-from ncd.capture.closeness import is_out_of_memory, sketch
-from ncd.capture.inner_masks import InnerMasks
+from ncd.capture.checks.closeness import is_out_of_memory, sketch
 from ncd.capture.inputs import fields, is_dense, tensors_in
 from ncd.capture.model import Runner
 from ncd.capture.outputs import Path, arguments, is_ragged, leaves, padded
+from ncd.capture.padding.inner import InnerMasks
 from ncd.capture.state import SavedState, is_script
 from ncd.core.errors import NcdError, listing
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import nn
 
-from ncd.capture.inner_masks import InnerMasks
 from ncd.capture.model import Runner
 from ncd.capture.outputs import Leaf, arguments, element, replaced
+from ncd.capture.padding.inner import InnerMasks
 from ncd.capture.taps import Tap
-from ncd.capture.tracing import Tracer
+from ncd.capture.trace.tracer import Tracer
 from ncd.core.errors import NcdError
 
 Handler = Callable[[Tap, Leaf], Leaf | None]

@@ -15,11 +15,11 @@ from ncd.capture.calling import Forward
 from ncd.capture.capture import capturing
 from ncd.capture.fingerprints import fingerprint
 from ncd.capture.host import to_host
-from ncd.capture.items import Items
-from ncd.capture.loaders import is_shared
+from ncd.capture.loading.items import Items
+from ncd.capture.loading.loaders import is_shared
+from ncd.capture.loading.parts import write_part
+from ncd.capture.loading.ranks import joined_ranks
 from ncd.capture.model import Runner
-from ncd.capture.parts import write_part
-from ncd.capture.ranks import joined_ranks
 from ncd.core.checks import as_list
 from ncd.core.errors import NcdError
 from ncd.core.names import class_names

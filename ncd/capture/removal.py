@@ -12,10 +12,10 @@ from ncd.analysis.dissection import Dissection
 from ncd.capture.batches import Batch, read_batch
 from ncd.capture.capture import Capture, capturing
 from ncd.capture.fingerprints import fingerprint
-from ncd.capture.layouts import Arranged
 from ncd.capture.model import Runner
 from ncd.capture.outputs import Leaf, element, leaves
-from ncd.capture.reading import LayerReader
+from ncd.capture.reading.layouts import Arranged
+from ncd.capture.reading.reader import LayerReader
 from ncd.capture.taps import Tap
 from ncd.capture.views import Mean
 from ncd.core.errors import NcdError

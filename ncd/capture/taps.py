@@ -10,7 +10,7 @@ from torch import nn
 
 from ncd.capture.batches import Batch, check_not_one_hot
 from ncd.capture.layers import Site
-from ncd.capture.layouts import LAYOUTS
+from ncd.capture.reading.layouts import LAYOUTS
 from ncd.capture.views import View
 from ncd.core import plugins
 from ncd.core.errors import NcdError, listing

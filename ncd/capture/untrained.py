@@ -13,9 +13,9 @@ from torch import nn
 
 from ncd.analysis.controls import control_table, detector_counts
 from ncd.analysis.dissection import Dissection, require_dissection
+from ncd.capture.loading.seeding import seeded
 from ncd.capture.model import Runner
 from ncd.capture.record import record
-from ncd.capture.seeding import seeded
 from ncd.core.checks import MAX_DRAWS, whole_number
 from ncd.core.errors import NcdError
 

@@ -163,8 +163,8 @@ def errors():
     for culprit, module, name in (
         (0, manifest, "write"),
         (1, writer, "finish_store"),
-        (0, ncd.capture.parts, "_finish"),
-        (1, ncd.capture.parts, "open_folder"),
+        (0, ncd.capture.loading.parts, "_finish"),
+        (1, ncd.capture.loading.parts, "open_folder"),
     ):
         with pytest.MonkeyPatch.context() as patch:
             if culprit == RANK:

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import torch
 
-from ncd.capture.alone import UNCHECKED, Trial
-from ncd.capture.closeness import difference
-from ncd.capture.layouts import Arranged, Items, Layout
-from ncd.capture.masks import in_doubt
+from ncd.capture.checks.closeness import difference
+from ncd.capture.checks.trials import UNCHECKED, Trial
 from ncd.capture.outputs import Leaf
+from ncd.capture.padding.fits import in_doubt
+from ncd.capture.padding.targets import bounds
+from ncd.capture.reading.layouts import Arranged, Items, Layout
 from ncd.capture.taps import Tap
-from ncd.capture.targets import bounds
 from ncd.core.errors import NcdError
 
 _MOST_COMPARED = 8

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ncd.capture.alone import Sketches, Trial
 from ncd.capture.batches import Batch
-from ncd.capture.layouts import Items
+from ncd.capture.checks.trials import Sketches, Trial
 from ncd.capture.outputs import Path
-from ncd.capture.signals import Signal
-from ncd.capture.tracing import Tracer
+from ncd.capture.padding.signals import Signal
+from ncd.capture.reading.layouts import Items
+from ncd.capture.trace.tracer import Tracer
 
 
 @dataclass

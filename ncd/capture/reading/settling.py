@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from ncd.capture.folds import Fold, folds
-from ncd.capture.layouts import LAYOUTS, Cells, Layout, no_item_axis, unsettled
-from ncd.capture.marks import ADDED, OWN_PADDING, Marks, compact, varying
-from ncd.capture.passes import Lesson, Pass
+from ncd.capture.checks.passes import Lesson, Pass
+from ncd.capture.reading.folds import Fold, folds
+from ncd.capture.reading.layouts import LAYOUTS, Cells, Layout, no_item_axis, unsettled
 from ncd.capture.taps import Tap
+from ncd.capture.trace.marks import ADDED, OWN_PADDING, Marks, compact, varying
 
 _MOST_PLACES = 2**22
 

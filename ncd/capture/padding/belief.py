@@ -1,17 +1,17 @@
 """Which signals of padding to believe, by their form and by what the model makes of them."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum, auto
-from typing import Any
 
 import torch
 
 from ncd.capture.batches import POSITION_MASK, Batch
 from ncd.capture.inputs import input_at, is_dense
 from ncd.capture.outputs import Path
-from ncd.capture.signals import Signal, Trust, is_relative
-from ncd.capture.targets import Masks, PaddedInputs, Target, bounds
+from ncd.capture.padding.signals import Signal, Trust, is_relative
+from ncd.capture.padding.targets import Masks, PaddedInputs, Target, bounds
 
 # In a flat vector, fewer zeros than this say nothing. More are a waveform's padding.
 _SILENT_SAMPLES = 100
@@ -135,7 +135,8 @@ class Padding:
             return False
         if effect() is Effect.NONE:
             return True
-        if len(lacking := self._lacking[signal]) == 1 < lacking.total():
+        is_plain = re.search("len|pad|valid", signal.name, re.IGNORECASE)
+        if len(lacking := self._lacking[signal]) == 1 < lacking.total() and not is_plain:
             return None  # the same part of every item may be hidden on purpose
         if filled:
             return effect() is not Effect.FAILS or not _is_table(inputs, targets)
@@ -155,9 +156,8 @@ class Padding:
         if not _is_at_one_end(signal, mask, inputs):
             return False
         is_vector = tensor.is_floating_point() and tensor.numel() == mask.numel()
-        if is_vector and max(lacking) < (
-            _SILENT_SAMPLES if tensor.ndim == 2 or mask.shape[1] > 1000 else 3
-        ):
+        fewest = _SILENT_SAMPLES if tensor.ndim == 2 or mask.shape[1] > 1000 else 3
+        if is_vector and max(lacking) < fewest:
             return None
         if effect() in (Effect.NONE, Effect.FAILS):
             return effect() is Effect.NONE
@@ -180,31 +180,6 @@ class Padding:
             else:
                 found |= each.about
         return found
-
-
-class Amounts:
-    """Says when a signal shows much more padding than was tried, or shows it on another side."""
-
-    def __init__(self) -> None:
-        self._tried: dict[tuple[Any, ...], int] = {}
-
-    def items_to_try(self, masks: Mapping[Any, torch.Tensor]) -> list[int]:
-        """The items that would show something new. They then count as tried."""
-        chosen = []
-        for key, mask in masks.items():
-            real = mask.flatten(1)
-            missing = (~real).sum(1) * real.any(1)
-            sides = {"right": missing * real[:, 0], "left": missing * ~real[:, 0]}
-            for other, rival in masks.items():
-                if id(other) < id(key) and rival.shape == mask.shape:
-                    sides[other] = ((rival.flatten(1) != real).any(1) & real.any(1)).int()
-            for side, amounts in sides.items():
-                # One missing position does not yet tell a stride from a shorter output.
-                tried = self._tried.get((key, side), 0)
-                if (most := int(amounts.max())) > (4 * tried if tried > 1 else tried):
-                    self._tried[key, side] = most
-                    chosen.append(int(amounts.argmax()))
-        return list(dict.fromkeys(chosen))
 
 
 def is_corner(real: torch.Tensor) -> bool:

@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ncd.capture.inputs import tensors_in
-from ncd.capture.marks import Marks
-from ncd.capture.operations import Operand, Operation, marks_of
 from ncd.capture.outputs import Path
+from ncd.capture.trace.marks import Marks
+from ncd.capture.trace.operations import Operand, Operation, marks_of
 
 logger = logging.getLogger("ncd")
 

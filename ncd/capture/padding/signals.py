@@ -7,12 +7,14 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from ncd.capture.batches import POSITION_MASK, Batch
 from ncd.capture.dry_run import DryRun
 from ncd.capture.inputs import input_at, is_dense
 from ncd.capture.outputs import Path, is_ragged, padded
+from ncd.store.columns import as_array
 
 _REAL_WHERE_TRUE = re.compile(r"(?!global_)(.*_)?(attention|pixel|position)_mask")
 _REAL_WHERE_FALSE = re.compile(r".*key_padding_mask")
@@ -218,17 +220,20 @@ def _ids(path: Path, axis: int, pad: int, batch: Batch) -> torch.Tensor | None:
 def _not_filler(path: Path, items: int, along: int, batch: Batch) -> torch.Tensor | None:
     """All but the frames at either end that hold one value throughout."""
     tensor = input_at(batch.inputs, path)
-    if tensor is None or (size := tensor.shape[along]) < 3:
+    if tensor is None or not tensor.numel() or (size := tensor.shape[along]) < 3:
         return None
-    frames = tensor.movedim((items, along), (0, 1))
-    ends = frames[:, :: size - 1]
-    if frames[0, 0].numel() == 1 or not tensor.is_floating_point():
-        values = [] if ends.all() else [0]
+    # The first and last values of the end frames nearly always tell that those are no filler.
+    steps = [1 if axis == items else max(n - 1, 1) for axis, n in enumerate(tensor.shape)]
+    corners = as_array(tensor[tuple(slice(None, None, step) for step in steps)])
+    if tensor.numel() == tensor.shape[items] * size or not tensor.is_floating_point():
+        values = [] if corners.all() else [0]
     else:
-        # A frame's first and last values nearly always tell that it is no filler.
-        first, last = (ends[(..., *[at] * (ends.ndim - 2))].nan_to_num() for at in (0, -1))
-        values = first[first == last].unique()[:4].tolist()
+        corners = np.moveaxis(corners, (items, along), (0, 1)).reshape(2 * corners.shape[items], -1)
+        alike = (corners[:, 0] == corners[:, -1]) | np.isnan(corners[:, 0])
+        values = np.unique(np.nan_to_num(corners[alike, 0]))[:4].tolist() if alike.any() else []
     for value in values:
+        frames = tensor.movedim((items, along), (0, 1))
+        ends = frames[:, :: size - 1]
         if (ends.nan_to_num() == value).reshape(len(ends), 2, -1).all(2).any():
             filler = (frames.nan_to_num() == value).reshape(len(frames), size, -1).all(2)
             return _if_padded(_between_ends(~filler) | filler.all(1, keepdim=True))

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from ncd.capture.alone import Trials
 from ncd.capture.batches import Batch
-from ncd.capture.closeness import difference
-from ncd.capture.folds import folds
+from ncd.capture.checks.closeness import difference
+from ncd.capture.checks.splitting import Split, item_axes, splits
+from ncd.capture.checks.trials import Trials
 from ncd.capture.hooks import Hooks
 from ncd.capture.inputs import input_at
-from ncd.capture.padding import Padding
-from ncd.capture.splitting import Split, item_axes, splits
+from ncd.capture.padding.belief import Padding
+from ncd.capture.reading.folds import folds
 
 # Far more than any rounding, and far less than what sets two items apart.
 _ALIKE = 0.05

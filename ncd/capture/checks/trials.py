@@ -11,19 +11,19 @@ import torch
 
 from ncd.capture.batches import POSITION_MASK, Batch
 from ncd.capture.calling import keywords_of
-from ncd.capture.closeness import difference, is_out_of_memory, sketch
-from ncd.capture.direction import with_ends_changed
-from ncd.capture.graphs import graph_of_each_node, holds_graph
+from ncd.capture.checks.closeness import difference, is_out_of_memory, sketch
+from ncd.capture.checks.direction import with_ends_changed
+from ncd.capture.checks.graphs import graph_of_each_node, holds_graph
+from ncd.capture.checks.splitting import Split
 from ncd.capture.hooks import Hooks
 from ncd.capture.inputs import map_tensors, tensors_in
-from ncd.capture.layouts import Items
 from ncd.capture.outputs import Leaf, leaves
-from ncd.capture.padding import Effect, Padding, is_corner
-from ncd.capture.signals import Signal
-from ncd.capture.splitting import Split
+from ncd.capture.padding.belief import Effect, Padding, is_corner
+from ncd.capture.padding.signals import Signal
+from ncd.capture.padding.targets import Masks, can_cut
+from ncd.capture.reading.layouts import Items
 from ncd.capture.state import SavedState
 from ncd.capture.taps import Tap
-from ncd.capture.targets import Masks, can_cut
 from ncd.core.errors import NcdError
 from ncd.store.columns import labelled
 
@@ -80,9 +80,8 @@ class Trials:
         is_sequence = batch.labels.ndim == 2 and batch.labels.dtype.kind == "i"
         # A loss is never computed: other labels than the model's own could crash a GPU.
         before_loss = stop and all(tap.site.module not in readers for tap in self._hooks.taps)
-        if runner.forward or not (
-            readers and is_sequence and before_loss and batch.labels_may_be_input
-        ):
+        may_read = readers and batch.labels_may_be_input and not runner.forward
+        if not (may_read and is_sequence and before_loss):
             return []
         trial, inputs = self._form("labelled", [0])
         labels = {"labels": torch.tensor(batch.labels[:1], device="cpu")}
@@ -151,25 +150,21 @@ class Trials:
 
     def _forms_alone(self, item: int, masks: Masks) -> Iterator[tuple[Trial, Any]]:
         """The ways to run an item, best first. Some models take only one size of batch."""
-        padded, is_stated = (
-            self._padding.inputs(self._batch),
-            self._batch.mask_name == POSITION_MASK,
-        )
+        padded = self._padding.inputs(self._batch)
         cut = {signal: mask for signal, mask in masks.items() if can_cut(signal, mask[item])}
         for copies in dict.fromkeys((1, self._size)):
             trial, inputs = self._form("alone", [item] * copies)
             for widely in (False, True) if cut else ():
                 unpadded = padded.unpadded(cut, item, inputs, widely=widely)
                 yield Trial("unpadded", trial.chosen, trial.items, cut), unpadded
-            if cut and not is_stated:
+            if cut and self._batch.mask_name != POSITION_MASK:
                 trial.kind, inputs = "refilled", padded.refilled(cut, item, inputs)
             yield trial, inputs
 
     def _form(self, kind: Kind, chosen: Sequence[int]) -> tuple[Trial, Any]:
         inputs = self._split.take(self._batch.inputs, self._size, list(chosen))
-        return Trial(
-            kind, chosen, Items(len(chosen), self._split.owners(inputs, len(chosen)))
-        ), inputs
+        items = Items(len(chosen), self._split.owners(inputs, len(chosen)))
+        return Trial(kind, chosen, items), inputs
 
     def _first_that_runs(
         self, forms: Iterable[tuple[Trial, Any]], stop: bool, *, undo: bool = True
@@ -230,11 +225,11 @@ def stopped_twice(hooks: Hooks, inputs: Any, rounding: float) -> tuple[Sketches,
     """Sketches of a pass that stops early, and whether the next one is none the worse for it."""
     state = SavedState(hooks.runner.model, values=False)
     first, second = (sketches(hooks, inputs, stop=True) for _ in range(2))
-    if harms := bool(unsteady(first, second, rounding)):
+    if harms := unsteady(first, second, rounding):
         state.restore(everything=True)
     return first, not harms
 
 
-def unsteady(first: Sketches, second: Sketches, rounding: float) -> Tap | None:
-    """The first layer whose sketches differ between two passes."""
-    return next((tap for tap in first if difference(first[tap], second[tap]) > rounding), None)
+def unsteady(first: Sketches, second: Sketches, rounding: float) -> bool:
+    """Whether any layer's sketches differ between two passes."""
+    return any(difference(first[tap], second[tap]) > rounding for tap in first)

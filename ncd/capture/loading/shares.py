@@ -7,9 +7,9 @@ import numpy as np
 from torch.utils.data import Subset
 
 from ncd.capture.fingerprints import fingerprint
-from ncd.capture.loaders import Loader, distributed_sampler
-from ncd.capture.ranks import Ranks
-from ncd.capture.seeding import seeded
+from ncd.capture.loading.loaders import Loader, distributed_sampler
+from ncd.capture.loading.ranks import Ranks
+from ncd.capture.loading.seeding import seeded
 from ncd.core.errors import NcdError, StoreError
 
 SAME_ITEMS = (

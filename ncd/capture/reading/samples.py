@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from ncd import labels as label_helpers
-from ncd.capture.alone import UNCHECKED
 from ncd.capture.batches import Batch
-from ncd.capture.closeness import as_real
-from ncd.capture.layouts import Arranged
-from ncd.capture.reading import LayerReader
+from ncd.capture.checks.closeness import as_real
+from ncd.capture.checks.trials import UNCHECKED
+from ncd.capture.reading.layouts import Arranged
+from ncd.capture.reading.reader import LayerReader
 from ncd.capture.taps import Tap
 from ncd.core.errors import NcdError
 from ncd.store.columns import labelled

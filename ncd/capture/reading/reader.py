@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import torch
 
-from ncd.capture.closeness import difference, sketch
-from ncd.capture.direction import runs_backwards
-from ncd.capture.fitting import MaskFits
-from ncd.capture.folds import Fold, Misfit
-from ncd.capture.layouts import Arranged, Cells, Layout, no_item_axis, unsettled
-from ncd.capture.matching import not_steady, pairs
+from ncd.capture.checks.closeness import difference, sketch
+from ncd.capture.checks.direction import runs_backwards
+from ncd.capture.checks.matching import not_steady, pairs
+from ncd.capture.checks.passes import Lesson, Pass
 from ncd.capture.outputs import Leaf
-from ncd.capture.passes import Lesson, Pass
-from ncd.capture.settling import Traced
+from ncd.capture.reading.fitting import MaskFits
+from ncd.capture.reading.folds import Fold, Misfit
+from ncd.capture.reading.layouts import Arranged, Cells, Layout, no_item_axis, unsettled
+from ncd.capture.reading.settling import Traced
 from ncd.capture.taps import Tap
 from ncd.core.errors import NcdError
 

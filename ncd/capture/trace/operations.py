@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from ncd.capture.marks import (
+from ncd.capture.trace.marks import (
     ADDED,
     APPENDED,
     Marks,

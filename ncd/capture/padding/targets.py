@@ -10,7 +10,7 @@ import torch
 from ncd.capture.batches import POSITION_MASK, Batch
 from ncd.capture.inputs import changed, input_at, is_dense
 from ncd.capture.outputs import Path
-from ncd.capture.signals import Signal, Trust, is_relative
+from ncd.capture.padding.signals import Signal, Trust, is_relative
 
 Masks = dict[Signal, torch.Tensor]
 

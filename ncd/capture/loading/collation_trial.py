@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ncd.capture.entries import Place, by_sample, entries
 from ncd.capture.fingerprints import fingerprint
-from ncd.capture.seeding import seeded
+from ncd.capture.loading.entries import Place, by_sample, entries
+from ncd.capture.loading.seeding import seeded
 
 # A small batch is repeated to this size, so that a shuffle will not keep the order by chance.
 _FEWEST_SAMPLES = 16

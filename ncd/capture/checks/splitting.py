@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
 from ncd.capture.batches import Batch
-from ncd.capture.graphs import find_parts, is_edges, of_items, owners_of, rows_of, subgraph
+from ncd.capture.checks.graphs import find_parts, is_edges, of_items, owners_of, rows_of, subgraph
 from ncd.capture.inputs import changed, fields, input_at, is_graph_batch, tensors_in
 from ncd.capture.outputs import Path, is_ragged
 

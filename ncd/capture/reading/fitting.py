@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 import torch
 
 from ncd.capture.batches import POSITION_MASK, Batch
-from ncd.capture.folds import Misfit
-from ncd.capture.layouts import Layout
-from ncd.capture.masks import ONE_TO_ONE, Fit, does_not_fit, on_groups, possible_fits
-from ncd.capture.matching import Pair, refusal
-from ncd.capture.passes import Pass
-from ncd.capture.signals import INNER, Signal, Trust
+from ncd.capture.checks.matching import Pair, refusal
+from ncd.capture.checks.passes import Pass
+from ncd.capture.padding.fits import ONE_TO_ONE, Fit, does_not_fit, on_groups, possible_fits
+from ncd.capture.padding.signals import INNER, Signal, Trust
+from ncd.capture.reading.folds import Misfit
+from ncd.capture.reading.layouts import Layout
 from ncd.capture.taps import Tap
 from ncd.store.columns import labelled
 

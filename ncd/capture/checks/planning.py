@@ -6,20 +6,21 @@ from functools import partial
 
 import torch
 
-from ncd.capture.alone import UNCHECKED, Trial, Trials, stopped_twice
 from ncd.capture.batches import Batch
-from ncd.capture.closeness import base_rounding
+from ncd.capture.checks.closeness import base_rounding
+from ncd.capture.checks.item_axes import splits_to_try
+from ncd.capture.checks.passes import Lesson, Pass
+from ncd.capture.checks.sizes import News, Sizes
+from ncd.capture.checks.splitting import Split
+from ncd.capture.checks.trials import UNCHECKED, Trial, Trials, stopped_twice
 from ncd.capture.dry_run import DryRun
 from ncd.capture.fingerprints import fingerprint
-from ncd.capture.folds import Misfit
 from ncd.capture.hooks import Hooks
-from ncd.capture.item_axes import splits_to_try
-from ncd.capture.layouts import Items
-from ncd.capture.padding import Amounts, Effect, Padding
-from ncd.capture.passes import Lesson, Pass
-from ncd.capture.signals import INNER, Signal, find_signals
-from ncd.capture.sizes import News, Sizes
-from ncd.capture.splitting import Split
+from ncd.capture.padding.amounts import Amounts
+from ncd.capture.padding.belief import Effect, Padding
+from ncd.capture.padding.signals import INNER, Signal, find_signals
+from ncd.capture.reading.folds import Misfit
+from ncd.capture.reading.layouts import Items
 from ncd.core.errors import NcdError
 
 # Batches whose items are all alike show nothing. After this many, the rest are taken to be so too.

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from ncd.capture.collation_trial import keeps_order
-from ncd.capture.entries import Place, by_sample, entries
 from ncd.capture.fingerprints import fingerprint
+from ncd.capture.loading.collation_trial import keeps_order
+from ncd.capture.loading.entries import Place, by_sample, entries
 
 _COMPARED_VALUES = 64
 

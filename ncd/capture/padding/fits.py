@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from ncd.capture.batches import POSITION_MASK
-from ncd.capture.signals import Signal
+from ncd.capture.padding.signals import Signal
 from ncd.core.errors import NcdError
 
 

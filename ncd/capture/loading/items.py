@@ -9,10 +9,10 @@ import numpy as np
 from torch.utils.data import default_collate, default_convert
 
 from ncd.capture.batches import Batch
-from ncd.capture.collation import OrderedCollate
-from ncd.capture.loaders import Loader, distributed_sampler, taken_apart
-from ncd.capture.ranks import Ranks
-from ncd.capture.shares import as_indices, numbering, own_batches
+from ncd.capture.loading.collation import OrderedCollate
+from ncd.capture.loading.loaders import Loader, distributed_sampler, taken_apart
+from ncd.capture.loading.ranks import Ranks
+from ncd.capture.loading.shares import as_indices, numbering, own_batches
 from ncd.core.errors import NcdError
 from ncd.store.columns import check_group_names
 from ncd.store.stream import batch_count

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ncd.capture.folds import Fold, Misfit, by_owner
 from ncd.capture.outputs import Leaf, Path, is_ragged, padded
+from ncd.capture.reading.folds import Fold, Misfit, by_owner
 from ncd.core.errors import NcdError
 
 # For each layout that a user may name: the axes of the items and of the units, and its meaning.

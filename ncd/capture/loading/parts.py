@@ -4,8 +4,8 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from ncd.capture.ranks import Ranks
-from ncd.capture.shares import SAME_ITEMS
+from ncd.capture.loading.ranks import Ranks
+from ncd.capture.loading.shares import SAME_ITEMS
 from ncd.core.errors import NcdError, StoreError
 from ncd.store import manifest
 from ncd.store.activations import Activations

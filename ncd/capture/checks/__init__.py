@@ -1,0 +1,1 @@
+"""Trial passes, which show whether an item's rows are its own."""

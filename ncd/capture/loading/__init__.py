@@ -1,0 +1,1 @@
+"""Loaders, the numbers of their items, and their shares across ranks."""

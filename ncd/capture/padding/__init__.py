@@ -1,0 +1,1 @@
+"""Finds a batch's padding, and cuts it from the inputs."""

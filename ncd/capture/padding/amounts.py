@@ -1,0 +1,31 @@
+"""How much padding has been tried, so that only more of it needs a trial."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+
+class Amounts:
+    """Says when a signal shows much more padding than was tried, or shows it on another side."""
+
+    def __init__(self) -> None:
+        self._tried: dict[tuple[Any, ...], int] = {}
+
+    def items_to_try(self, masks: Mapping[Any, torch.Tensor]) -> list[int]:
+        """The items that would show something new. They then count as tried."""
+        chosen = []
+        for key, mask in masks.items():
+            real = mask.flatten(1)
+            missing = (~real).sum(1) * real.any(1)
+            sides = {"right": missing * real[:, 0], "left": missing * ~real[:, 0]}
+            for other, rival in masks.items():
+                if id(other) < id(key) and rival.shape == mask.shape:
+                    sides[other] = ((rival.flatten(1) != real).any(1) & real.any(1)).int()
+            for side, amounts in sides.items():
+                # One missing position does not yet tell a stride from a shorter output.
+                tried = self._tried.get((key, side), 0)
+                if (most := int(amounts.max())) > (4 * tried if tried > 1 else tried):
+                    self._tried[key, side] = most
+                    chosen.append(int(amounts.argmax()))
+        return list(dict.fromkeys(chosen))

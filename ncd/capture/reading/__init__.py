@@ -1,0 +1,1 @@
+"""From a layer's tensor to its items' rows."""

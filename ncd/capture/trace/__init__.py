@@ -1,0 +1,1 @@
+"""Follows units and input positions through a forward pass."""
