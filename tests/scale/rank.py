@@ -19,7 +19,7 @@ from torch.utils.data import (
 )
 
 import ncd
-from ncd.capture import ranks
+from ncd.capture.loading import ranks
 from ncd.store import manifest, writer
 
 writer._BAND_BYTES = writer._LAYER_BYTES = 0

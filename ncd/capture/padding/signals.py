@@ -223,14 +223,17 @@ def _not_filler(path: Path, items: int, along: int, batch: Batch) -> torch.Tenso
     if tensor is None or not tensor.numel() or (size := tensor.shape[along]) < 3:
         return None
     # The first and last values of the end frames nearly always tell that those are no filler.
-    steps = [1 if axis == items else max(n - 1, 1) for axis, n in enumerate(tensor.shape)]
-    corners = as_array(tensor[tuple(slice(None, None, step) for step in steps)])
+    array = tensor.numpy(force=True) if tensor.is_cpu and tensor.element_size() > 2 else tensor
+    kept = {items: slice(None), along: slice(None, None, size - 1)}
+    first, last = (
+        as_array(array[tuple([kept.get(axis, end) for axis in range(tensor.ndim)])])
+        for end in (0, -1)
+    )
     if tensor.numel() == tensor.shape[items] * size or not tensor.is_floating_point():
-        values = [] if corners.all() else [0]
+        values = [] if first.all() else [0]
     else:
-        corners = np.moveaxis(corners, (items, along), (0, 1)).reshape(2 * corners.shape[items], -1)
-        alike = (corners[:, 0] == corners[:, -1]) | np.isnan(corners[:, 0])
-        values = np.unique(np.nan_to_num(corners[alike, 0]))[:4].tolist() if alike.any() else []
+        alike = (first == last) | np.isnan(first)
+        values = np.unique(np.nan_to_num(first[alike]))[:4].tolist() if alike.any() else []
     for value in values:
         frames = tensor.movedim((items, along), (0, 1))
         ends = frames[:, :: size - 1]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -74,8 +75,10 @@ class Layout:
             values, mask = padded(self._ragged(name, value, items))
             return Arranged(values[part], mask[part])
         assert isinstance(value, torch.Tensor)
-        if self.fold == Fold(0) and value.ndim == self.rank == 2 and len(value) == items.size:
-            return Arranged(value[part])
+        axes = self._plain_axes
+        if axes and value.ndim == self.rank and value.shape[axes[0]] == items.size:
+            values = value if axes == (0, self.rank - 1) else value.movedim(axes, (0, -1))
+            return Arranged(values if only is None else values[part])
         values = self.units_last(name, value, items.size)[part]
         values = values.reshape(*values.shape[: values.ndim - max(len(self.unit_axes), 1)], -1)
         return Arranged(values if self.cells is None else _kept(name, values, self.cells))
@@ -92,6 +95,15 @@ class Layout:
         spare = [positions.index(a) for a in _spare_axes(self.fold, unfolded) if a in positions]
         view = unfolded.permute(*positions, *self.unit_axes).squeeze(spare)
         return view if self.unit_axes else view[..., None]
+
+    @cached_property
+    def _plain_axes(self) -> tuple[int, int] | None:
+        """The tensor's own axes of items and units, in the usual case that has just those."""
+        if not self.fold or not self.fold.is_plain or self.cells or len(self.unit_axes) != 1:
+            return None
+        axes = [axis for axis in range(self.rank) if axis != self.fold.axis]
+        units = [axis for axis in axes if (self.fold.unfolded_axis(axis),) == self.unit_axes]
+        return (self.fold.axis, units[0]) if units else None
 
     def _ragged(self, name: str, value: Leaf, items: Items) -> Any:
         if is_ragged(value):
