@@ -48,6 +48,7 @@ class DryRun:
         calls: Those of each module's `"input"` and `"output"`.
         pad_ids: For each input that an embedding reads, its padding index.
         pad_ends_text: Whether that index is also the token that ends a text.
+        dtypes: The types that the wanted modules handled, or that autocast computed in.
         inner: The masks that the model handed to its modules.
         fails_later: Whether the model failed, after every wanted module had run.
     """
@@ -55,6 +56,7 @@ class DryRun:
     calls: dict[tuple[nn.Module, str], list[Call]] = field(default_factory=dict)
     pad_ids: dict[Path, int] = field(default_factory=dict)
     inner: InnerMasks = field(default_factory=InnerMasks)
+    dtypes: set[torch.dtype] = field(default_factory=set)
     pad_ends_text: bool = False
     fails_later: bool = False
 
@@ -100,6 +102,9 @@ def _watch(
                 if signs and is_dense(tensor) and not tensor.is_complex()
                 else None
             )
+            found.dtypes.add(tensor.dtype)
+            if torch.is_autocast_enabled(kind := "cuda" if tensor.is_cuda else "cpu"):
+                found.dtypes.add(torch.get_autocast_dtype(kind))
             tensors[path] = Seen(tuple(tensor.shape), sketch(leaf), signed)
         found.calls.setdefault((module, side), []).append(Call(next(steps), tensors))
 

@@ -372,6 +372,24 @@ def test_mixed_precision_is_rounding():
     assert_rows(acts, means_alone(model, "block", unpadded(ids)), tolerance=0.05)
 
 
+@pytest.mark.parametrize("cause", ["kernels", "padding", "batch"])
+def test_in_low_precision_other_kernels_are_told_from_a_leak_of_the_same_size(cause):
+    def run(net, x, attention_mask):
+        extra = {
+            "kernels": 0.1 * (x.numel() == 4 * 6 * 30) * x.flip(2),
+            "padding": 0.3 * x.mean(1, keepdim=True),
+            "batch": 0.15 * x.mean(0),
+        }
+        return net.act(x + extra[cause])
+
+    batches = [({"x": torch.randn(4, 6, 30).bfloat16(), "attention_mask": MASK}, LABELS)]
+    if cause == "kernels":
+        assert len(ncd.record(Net(run, act=nn.Tanh()), batches, "act")) == 4
+    else:
+        with pytest.raises(ncd.NcdError, match="check_rows=False"):
+            ncd.record(Net(run, act=nn.Tanh()), batches, "act")
+
+
 def test_the_checks_cost_a_few_passes_however_many_batches_there_are():
     model, batches = pooling(lambda mask, _: mask), []
     for size in torch.randint(8, 200, (300,)).tolist():

@@ -11,6 +11,8 @@ from ncd.capture.outputs import Leaf, is_ragged, padded
 # The relative difference that another order of summation can make, over a deep model.
 _ROUNDING = {torch.bfloat16: 5e-2, torch.float16: 1e-2}
 _SINGLE, _TENSOR_FLOAT, _QUANTISED = 1e-4, 5e-3, 5e-2
+# Kernels for other shapes may round otherwise throughout, which a deep model makes this much worse.
+OTHER_KERNELS = 5
 _SKETCH_VALUES = 8192
 
 
@@ -24,6 +26,11 @@ def base_rounding(model: nn.Module) -> float:
         return _QUANTISED
     # By default, CUDA convolves and runs recurrent layers with a mantissa of 10 bits.
     return _TENSOR_FLOAT if any(each.is_cuda for each in tensors) else _SINGLE
+
+
+def is_coarse(size: float) -> bool:
+    """Whether rounding is more than that of single precision."""
+    return size > _SINGLE
 
 
 def rounding(base: float, dtypes: Collection[torch.dtype]) -> float:

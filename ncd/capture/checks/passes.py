@@ -21,6 +21,7 @@ class Lesson:
         input_axes: Where the inputs have their items.
         anew: Whether each layer's axes are to be settled, or are known.
         trials: Some of the batch's items, run otherwise.
+        twins: One item twice at the same shapes, with all but its own values changed.
         ends: One item as it is, with another start, and with another end.
         repeats: Two passes in a row on the same inputs.
         may_be_time_major: Whether nothing shows if the first axis holds the items or the second.
@@ -29,6 +30,7 @@ class Lesson:
     input_axes: Mapping[Path, int]
     anew: bool = False
     trials: list[Trial] = field(default_factory=list)
+    twins: list[Trial] = field(default_factory=list)
     ends: list[Trial] = field(default_factory=list)
     repeats: list[Sketches] = field(default_factory=list)
     may_be_time_major: bool = False

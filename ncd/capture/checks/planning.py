@@ -7,12 +7,12 @@ from functools import partial
 import torch
 
 from ncd.capture.batches import Batch
-from ncd.capture.checks.closeness import base_rounding
+from ncd.capture.checks.closeness import base_rounding, is_coarse, rounding
 from ncd.capture.checks.item_axes import splits_to_try
 from ncd.capture.checks.passes import Lesson, Pass
 from ncd.capture.checks.sizes import News, Sizes
 from ncd.capture.checks.splitting import Split
-from ncd.capture.checks.trials import UNCHECKED, Trial, Trials, stopped_twice
+from ncd.capture.checks.trials import UNCHECKED, Trials, stopped_twice
 from ncd.capture.dry_run import DryRun
 from ncd.capture.fingerprints import fingerprint
 from ncd.capture.hooks import Hooks
@@ -38,7 +38,10 @@ class Planner:
     """
 
     def __init__(self, hooks: Hooks, dry: DryRun, check_rows: bool) -> None:
-        self.checks, self.rounding = check_rows, base_rounding(hooks.runner.model)
+        self.checks, self.rounding = (
+            check_rows,
+            rounding(base_rounding(hooks.runner.model), dry.dtypes),
+        )
         self._hooks, self._dry = hooks, dry
         self._may_stop = dry.fails_later or not hooks.runner.keeps_state
         self._sizes, self._amounts = Sizes(), Amounts()
@@ -67,7 +70,9 @@ class Planner:
         now = self._pass(batch, news)
         chosen = self._amounts.items_to_try(now.masks) if self.checks and now.masks else []
         if chosen or news.unusual or not is_known(now.shapes):
-            now.lesson = Lesson(self._split.axes, trials=self._tried(now, chosen))
+            now.lesson = Lesson(self._split.axes)
+        if now.lesson and chosen:
+            self._try(now, now.lesson, chosen)
         # A larger input may run a module more often, which only the whole pass can show.
         now.stops = self._dry.fails_later or (self._may_stop and not news.larger)
         may_misfit = news.first_time or now.shapes is None or self._hooks.inner.is_watched
@@ -132,7 +137,8 @@ class Planner:
             )
             chosen = [*self._to_try, *Amounts().items_to_try(masks), now.items.size - 1]
             self._amounts.items_to_try(masks)
-            lesson.trials, self._to_try = self._tried(now, chosen) + lesson.trials, []
+            self._to_try = []
+            self._try(now, lesson, chosen)
         now.stops = self._dry.fails_later or (self._may_stop and is_first)
         return now
 
@@ -147,14 +153,14 @@ class Planner:
         elif self._may_stop and can_finish:
             self._may_stop = stopped_twice(self._hooks, now.batch.inputs, self.rounding)[1]
 
-    def _tried(self, now: Pass, chosen: list[int]) -> list[Trial]:
+    def _try(self, now: Pass, lesson: Lesson, chosen: list[int]) -> None:
         """Try some items alone, and the first of them with another, in the other order."""
-        if not chosen:
-            return []
         trials, stop, last = self._trials(now.batch), self._may_stop, now.items.size - 1
-        moved = trials.moved({0, chosen[0] or last}, stop=stop) if last else []
-        alone = [] if self._split.linked else list(dict.fromkeys(chosen))
-        return moved + [trials.alone(item, now.masks, stop=stop) for item in alone]
+        lesson.trials += trials.moved({0, chosen[0] or last}, stop=stop) if last else []
+        if not self._split.linked:
+            lesson.trials += [trials.alone(i, now.masks, stop=stop) for i in dict.fromkeys(chosen)]
+            if is_coarse(self.rounding):
+                lesson.twins = trials.twins(chosen[0], now.masks, stop=stop)
 
     def _pass(self, batch: Batch, news: News) -> Pass:
         can_try = self.checks and not self._dry.fails_later

@@ -19,7 +19,7 @@ from ncd.capture.hooks import Hooks
 from ncd.capture.inputs import map_tensors, tensors_in
 from ncd.capture.outputs import Leaf, leaves
 from ncd.capture.padding.belief import Effect, Padding, is_corner
-from ncd.capture.padding.signals import Signal
+from ncd.capture.padding.signals import Signal, Trust
 from ncd.capture.padding.targets import Masks, can_cut
 from ncd.capture.reading.layouts import Items
 from ncd.capture.state import SavedState
@@ -72,6 +72,25 @@ class Trials:
             if self._runs(*(form := self._form("moved", order)), stop):
                 return [form[0]]
         return []
+
+    def twins(self, item: int, masks: Masks, *, stop: bool) -> list[Trial]:
+        """Run an item beside another, and then beside itself with other values in its padding.
+
+        Both passes have the same shapes, and so the same kernels.
+        """
+        padded = {signal: mask for signal, mask in masks.items() if not mask[item].all()}
+        if any(signal.trust in (Trust.PAD_ID, Trust.FILLER) for signal in padded):
+            return []  # other values would be no padding
+        others = [] if self._size == 1 else [item - 1 if item else 1]
+        first, second = (
+            self._form("alone", [*others, item]),
+            self._form("alone", [item] * (len(others) + 1)),
+        )
+        forms = [
+            first,
+            (second[0], self._padding.inputs(self._batch).refilled(padded, item, second[1])),
+        ]
+        return [trial for trial, _ in forms] if all(self._runs(*f, stop) for f in forms) else []
 
     def labelled(self, *, stop: bool) -> list[Trial]:
         """Run an item with its labels, if the model could make a decoder's inputs from them."""

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import torch
 
-from ncd.capture.checks.closeness import difference, sketch
+from ncd.capture.checks.closeness import OTHER_KERNELS, difference, sketch
 from ncd.capture.checks.direction import runs_backwards
-from ncd.capture.checks.matching import not_steady, pairs
+from ncd.capture.checks.matching import Pair, not_steady, pairs
 from ncd.capture.checks.passes import Lesson, Pass
 from ncd.capture.outputs import Leaf
 from ncd.capture.reading.fitting import MaskFits
@@ -74,8 +74,7 @@ class LayerReader:
             try:
                 if isinstance(layout, NcdError):
                     raise layout
-                compared = pairs(tap, value, now.items, layout, lesson.trials)
-                outcomes.append((*self._fits.tried(compared, now, layout, rounding), layout))
+                outcomes.append((*self._tried(value, now, lesson, layout, rounding), layout))
             except NcdError as error:
                 errors.append(error)
             # In a low precision, a wrong fold could be within rounding too.
@@ -91,6 +90,30 @@ class LayerReader:
         if lesson.ends and not self.layout.sources:
             ends = [self.layout.arranged(tap.name, e.values[tap], e.items) for e in lesson.ends]
             self._runs_backwards = runs_backwards(*(each.values[0] for each in ends))
+
+    def _tried(
+        self, value: Leaf, now: Pass, lesson: Lesson, layout: Layout, rounding: float
+    ) -> tuple[float, MaskFits]:
+        """Allow for other kernels only where twins show that no other values reach an item."""
+        compared = pairs(self.tap, value, now.items, layout, lesson.trials)
+        try:
+            return self._fits.tried(compared, now, layout, rounding)
+        except NcdError:
+            if not lesson.twins:
+                raise
+            change, fits = self._fits.tried(compared, now, layout, OTHER_KERNELS * rounding)
+            first, second = (
+                layout.arranged(
+                    self.tap.name, each.values[self.tap], each.items, each.items.size - 1
+                )
+                for each in lesson.twins
+            )
+            twins = Pair(lesson.twins[1], lesson.twins[1].chosen[0], first, second)
+            has_mask = first.mask is None and first.grid == second.grid == compared[0].batch.grid
+            mask = fits.mask(first.grid, now, layout) if has_mask else None
+            if (twins.difference(mask) if has_mask else twins.overlap()) > rounding:
+                raise
+            return change, fits
 
     def _layouts(self, value: Leaf, now: Pass, lesson: Lesson) -> Iterator[Layout | NcdError]:
         """The layouts to try, likeliest first; or for a fold that has none, the reason."""
