@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import ncd
+from tests.capture.nets import Net
 
 CLASSES = list("abcd")
 CONCEPTS = ncd.Concepts.from_sets({"causal": ["a", "b"], "bystander": ["a", "c"]}, CLASSES)
@@ -75,6 +76,27 @@ def test_damage_equals_an_ablation_by_hand_with_merged_classes_and_channels(mode
         assert [row.damage_on, row.damage_off] == pytest.approx(
             [per_class[side].mean(), per_class[~side].mean()]
         )
+    assert result["damage_on"].max() > 0.05
+
+
+def test_units_of_heads_that_are_folded_into_the_batch_are_removed_as_by_hand():
+    def run(net, x):
+        heads = net.act(net.fc(x).unflatten(2, (3, 8)).transpose(1, 2).flatten(0, 1))
+        return net.out(heads.unflatten(0, (len(x), 3)).mean(2).flatten(1))
+
+    model = Net(run, fc=nn.Linear(4, 24), act=nn.ReLU(), out=nn.Linear(24, 4))
+    labels = torch.arange(200) % 4
+    x = 3 * torch.eye(4)[labels, None] + torch.randn(200, 5, 4)
+    hidden = model.fc(x).relu().mean(1).detach()
+    model.out.weight.data = torch.linalg.lstsq(hidden, torch.eye(4)[labels]).solution.T
+    found = ncd.dissect(ncd.record(model, [(x, labels)], "act", classes=CLASSES), CONCEPTS)
+    result = ncd.ablate(model, [(x, labels)], found, modes="zero", draws=1)
+    for row in result.itertuples():
+        chosen = found.detectors.query("concept == @row.concept and sign == @row.sign")
+        without = hidden.index_fill(1, torch.tensor(chosen["unit"].tolist()), 0)
+        right = [(model.out(each).argmax(1) == labels).double() for each in (hidden, without)]
+        side = torch.tensor(CONCEPTS.to_frame()[row.concept].to_numpy() == (row.sign > 0))[labels]
+        assert row.damage_on == pytest.approx(float((right[0] - right[1])[side].mean()))
     assert result["damage_on"].max() > 0.05
 
 

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 import ncd
+from ncd.capture.dry_run import dry_run
+from ncd.capture.model import Runner
 from tests.capture.nets import LABELS, Net, assert_rows
 
 pytestmark = pytest.mark.filterwarnings("error::ncd.NcdWarning")
@@ -164,6 +166,20 @@ def test_nodes_that_depend_on_the_other_graphs_of_their_batch_are_refused():
     inputs = (torch.randn(6, 3), edges, torch.arange(6) // 3)
     with pytest.raises(ncd.NcdError, match="rest of its batch"):
         ncd.record(model, [(inputs, torch.arange(6) % 2)], "fc")
+
+
+def test_only_the_vectors_that_the_model_needs_on_the_cpu_stay_there():
+    """The meta device stands in for a GPU."""
+
+    def run(net, x, speaker, lengths):
+        assert (x.is_meta, speaker.is_meta, lengths.is_meta) == (True, True, False)
+
+    runner = Runner(Net(run), None)
+    runner.device = torch.device("meta")
+    dry_run(
+        runner, {"x": torch.ones(4, 3), "speaker": LABELS, "lengths": LABELS + 1}, [runner.model]
+    )
+    assert list(runner.calling.left_on_cpu) == [("lengths",)]
 
 
 def test_an_input_without_entries():

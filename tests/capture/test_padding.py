@@ -136,6 +136,11 @@ def test_zeros_that_are_data():
     grey, x = nn.Sequential(nn.Conv2d(1, 2, 3)), torch.rand(4, 1, 6, 6) * MASK[:, None, :, None]
     assert_rows(ncd.record(grey, [(x, LABELS)], "0"), grey(x).mean((2, 3)))
 
+    x = torch.rand(20, 1, 6, 6)
+    x[13, ..., 4:] = 0  # one photograph with a border
+    acts = ncd.record(grey, [(each, LABELS) for each in x.split(4)], "0")
+    assert_rows(acts, grey(x).mean((2, 3)))
+
     table = Net(lambda net, x, mask: net.fc(torch.cat([x, mask], 1)), fc=nn.Linear(12, 2))
     inputs = (torch.randn(4, 6) * MASK, MASK.float())
     assert_rows(ncd.record(table, [(inputs, LABELS)], "fc"), table(*inputs))

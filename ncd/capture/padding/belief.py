@@ -17,6 +17,8 @@ from ncd.capture.padding.targets import Masks, PaddedInputs, Target, bounds
 _SILENT_SAMPLES = 100
 # Data that hold their filler in a larger share of their inner frames are merely sparse.
 _MOST_INSIDE = 0.1
+# Any large set of images has a few with a black border, so a larger share of whole ones is no sign.
+_MOST_WHOLE = 0.75
 
 
 class Effect(Enum):
@@ -70,7 +72,7 @@ class Padding:
             if signal not in self.signals or (is_whole and signal.trust is not Trust.STATED):
                 continue
             if (mask := signal.read(batch)) is None:
-                self._lacking[signal][0] += 1
+                self._lacking[signal][0] += len(batch.labels)
                 continue
             if signal not in self._believed:
                 self._settle(signal, mask, self.inputs(batch), effect)
@@ -158,6 +160,8 @@ class Padding:
         is_vector = tensor.is_floating_point() and tensor.numel() == mask.numel()
         fewest = _SILENT_SAMPLES if tensor.ndim == 2 or mask.shape[1] > 1000 else 3
         if is_vector and max(lacking) < fewest:
+            return None
+        if tensor.ndim > 3 and lacking[0] > _MOST_WHOLE * lacking.total():
             return None
         if effect() in (Effect.NONE, Effect.FAILS):
             return effect() is Effect.NONE
