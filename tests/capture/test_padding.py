@@ -93,6 +93,15 @@ def test_the_padding_index_of_an_embedding(side):
     assert_rows(ncd.record(model, [(ids, LABELS)], "1"), means_alone(model, "1", items))
 
 
+def test_a_padding_index_that_stands_for_unknown_in_a_table():
+    model = nn.Sequential(nn.Embedding(3, 4, padding_idx=0), nn.Flatten(), nn.Linear(12, 2))
+    table = torch.tensor([[1, 2, 0], [2, 1, 1], [0, 1, 0], [1, 0, 2]])
+    assert_rows(ncd.record(model, [(table, LABELS)], "0"), model[0](table).mean(1))
+    with pytest.raises(ncd.NcdError, match="may be padding"):
+        ncd.record(model, [(table[:2], LABELS[:2])], "0")
+    assert_rows(ncd.record(model, [(table[:2], LABELS[:2])], "2"), model(table[:2]))
+
+
 def test_a_mask_overrules_the_padding_index():
     """Where the end token is also the padding token, it is still a real position."""
     model = Net(lambda net, input_ids, attention_mask: net.e(input_ids), e=nn.Embedding(9, 4, 0))

@@ -133,7 +133,7 @@ class Trials:
         item = int(((~real).sum(1) * real.any(1)).argmax())
         alone, inputs = self._form("alone", [item])[1], self._padding.inputs(self._batch)
         whole, own = self.output(alone), {signal: mask}
-        if not is_corner(mask[item]):  # holes cannot be cut, but they can hold other values
+        if not signal.target and not is_corner(mask[item]):  # holes can only hold other values
             forms = [inputs.refilled(own, item, alone)]
         else:
             forms = [inputs.unpadded(own, item, alone, widely=each) for each in (False, True)]

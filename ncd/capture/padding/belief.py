@@ -19,6 +19,7 @@ _SILENT_SAMPLES = 100
 _MOST_INSIDE = 0.1
 # Any large set of images has a few with a black border, so a larger share of whole ones is no sign.
 _MOST_WHOLE = 0.75
+_PADS_BEYOND_CHANCE = 8
 
 
 class Effect(Enum):
@@ -101,8 +102,8 @@ class Padding:
             holds = signal.trust is Trust.STATED
         elif signal.trust is Trust.POSSIBLE:
             holds = self._judge_mask(signal, mask, inputs, effect)
-        elif signal.trust is Trust.PAD_ID:  # a table's categories may use it for "unknown"
-            holds = _is_at_one_end(signal, mask, inputs) or effect() is not Effect.FAILS
+        elif signal.trust is Trust.PAD_ID:
+            holds = _judge_pad_id(signal, mask, inputs, effect)
         else:
             holds = trial is not None and self._judge_filler(signal, mask, inputs, effect)
         if holds:
@@ -194,6 +195,17 @@ def is_corner(real: torch.Tensor) -> bool:
         0 in (start, size - start - n) for (start, n), size in zip(box, real.shape, strict=True)
     )
     return touches and int(real.sum()) == torch.Size([n for _, n in box]).numel()
+
+
+def _judge_pad_id(
+    signal: Signal, mask: torch.Tensor, inputs: PaddedInputs, effect: Callable[[], Effect]
+) -> bool:
+    """Whether a padding index pads. In a table, whose width is fixed, it may mean "unknown"."""
+    at_one_end = _is_at_one_end(signal, mask, inputs)
+    if (at_one_end and (~mask).sum() >= _PADS_BEYOND_CHANCE) or effect() is not Effect.FAILS:
+        return True
+    signal.in_doubt = at_one_end
+    return at_one_end
 
 
 def _is_at_one_end(signal: Signal, mask: torch.Tensor, inputs: PaddedInputs) -> bool:
