@@ -119,7 +119,7 @@ class Trials:
 
     def repeated(self, *, whole: bool, rounding: float) -> tuple[list[Sketches], bool]:
         """Sketches of two passes in a row, and whether a pass may stop after the last layer."""
-        everything = [self._form("alone", range(self._size))]
+        everything = (self._form("alone", range(size)) for size in [self._size])  # made on demand
         forms = [] if self._split.linked else self._forms_alone(0, {})
         with self._state_kept():
             trial, inputs = self._first_that_runs(chain(forms, everything), not whole, undo=False)

@@ -124,7 +124,8 @@ def _between_ends(marked: torch.Tensor) -> torch.Tensor:
 
 
 def _is_binary(tensor: torch.Tensor) -> bool:
-    return bool(((tensor == 0) | (tensor == 1) | (tensor.float() <= -1e4)).all())
+    parts = (tensor[:1], tensor)  # the first row nearly always settles it
+    return all(((part == 0) | (part == 1) | (part.float() <= -1e4)).all() for part in parts)
 
 
 def _if_padded(mask: torch.Tensor | None) -> torch.Tensor | None:
