@@ -117,8 +117,9 @@ def test_filler_that_nothing_signals_is_neither_pooled_nor_dropped(filler, shape
     items = [torch.randn(n, *shape) for n in LENGTHS]
     x, real = pad_sequence(items, True, filler, side), MASK if side == "right" else MASK.flip(1)
     for batches in ([(x, LABELS)], list(zip(x.split(1), LABELS.split(1), strict=True))):
-        with pytest.raises(ncd.NcdError, match=r"the input end in runs.*all true"):
+        with pytest.raises(ncd.NcdError, match=r"end in runs.*all true.*check_rows=False"):
             ncd.record(model, batches, "fc")
+        assert_rows(ncd.record(model, batches, "fc", check_rows=False), model(x).mean(1))
     for mask, rows in ((real, means_alone(model, "fc", items)), (real | True, model(x).mean(1))):
         assert_rows(ncd.record(model, [(x, LABELS, {"position_mask": mask})], "fc"), rows)
 

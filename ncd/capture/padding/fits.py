@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from ncd.capture.batches import POSITION_MASK
+from ncd.capture.checks.trials import UNCHECKED
 from ncd.capture.padding.signals import Signal
 from ncd.core.errors import NcdError
 
@@ -102,7 +103,7 @@ def ask_for_mask(layer: str, cause: str) -> NcdError:
 def does_not_fit(layer: str, signal: Signal, mask: torch.Tensor, grid: tuple[int, ...]) -> NcdError:
     """The error for padding whose mask cannot be laid over a layer."""
     if signal.in_doubt:
-        return ask_for_mask(layer, in_doubt(signal))
+        return NcdError(f"{ask_for_mask(layer, in_doubt(signal))} {UNCHECKED}")
     return ask_for_mask(
         layer,
         f"The batch is padded, as {signal} shows for the positions {tuple(mask.shape[1:])}, and it "
