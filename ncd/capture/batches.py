@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
-from ncd.capture.inputs import fields, map_tensors
+from ncd.capture.inputs import as_tensors, fields
 from ncd.capture.outputs import is_ragged, like, padded
 from ncd.core.errors import NcdError, listing
 from ncd.labels import DROP
@@ -40,7 +40,7 @@ class Batch:
         """The same batch, with tensors in the place of NumPy's arrays."""
         if isinstance(self.inputs, torch.Tensor):
             return self
-        return replace(self, inputs=map_tensors(self.inputs, lambda _, tensor: tensor))
+        return replace(self, inputs=as_tensors(self.inputs))
 
 
 def read_batch(batch: Any, groups: Sequence[str], keywords: Sequence[str] = ()) -> Batch:

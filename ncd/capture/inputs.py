@@ -80,6 +80,11 @@ def map_tensors(value: Any, change: Callable[[Path, torch.Tensor], Any], path: P
     return with_children(value, held) if held else value
 
 
+def as_tensors(inputs: Any) -> Any:
+    """The same inputs, with tensors in the place of NumPy's arrays."""
+    return map_tensors(inputs, lambda _, tensor: tensor)
+
+
 def moved_by_itself(value: Any, device: torch.device) -> Any:
     """Bring to a device the objects that have their own `to`, as they may hide tensors."""
     if isinstance(value, Leaf | nn.Module):

@@ -17,7 +17,7 @@ from torch import nn
 from ncd.capture.batches import inputs_of
 from ncd.capture.calling import Forward
 from ncd.capture.dry_run import DryRun, Seen, dry_run
-from ncd.capture.inputs import map_tensors
+from ncd.capture.inputs import as_tensors
 from ncd.capture.model import Runner
 from ncd.capture.outputs import Path
 from ncd.capture.state import is_script
@@ -40,9 +40,7 @@ def list_layers(model: nn.Module, batch: Any, *, forward: Forward | None = None)
     _refuse_script(runner.model, "The model")
     names = _first_names(runner.modules)
     with runner.observing():
-        calls = dry_run(
-            runner, map_tensors(inputs_of(batch), lambda _, tensor: tensor), names, listing_all=True
-        ).calls
+        calls = dry_run(runner, as_tensors(inputs_of(batch)), names, listing_all=True).calls
     rows = {}
     for module, name in names.items():
         made = calls.get((module, "output"), [])

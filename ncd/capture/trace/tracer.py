@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ncd.capture.inputs import tensors_in
+from ncd.capture.inputs import is_dense, tensors_in
 from ncd.capture.outputs import Path
 from ncd.capture.trace.marks import Marks
 from ncd.capture.trace.operations import Operand, Operation, marks_of
@@ -106,8 +106,7 @@ def _fitted(marks: Marks, tensor: torch.Tensor) -> Marks:
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    lazy = torch.nn.parameter.is_lazy(tensor)
-    return not lazy and tensor.layout == torch.strided and not tensor.is_nested
+    return not torch.nn.parameter.is_lazy(tensor) and is_dense(tensor)
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:
