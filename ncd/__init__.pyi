@@ -22,6 +22,7 @@ from .capture.ablation import ablate as ablate
 from .capture.layers import list_layers as list_layers
 from .capture.record import record as record
 from .capture.untrained import untrained_control as untrained_control
+from .concepts import Annotations as Annotations
 from .concepts import Concepts as Concepts
 from .core.budget import memory_budget as memory_budget
 from .core.errors import LimitError as LimitError

@@ -11,6 +11,7 @@ import xarray as xr
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
+from ncd.concepts import Annotations
 from ncd.core.budget import budget
 from ncd.core.checks import as_list
 from ncd.core.errors import NcdError, listing, unknown
@@ -42,6 +43,8 @@ class Activations:
     # The stored row of each sample; None if the samples are all rows, in order.
     _rows: np.ndarray | None
     provenance: Provenance
+    # The names of what was recorded beside the activations, and its `stored row × name` values.
+    _read_annotations: Callable[[], tuple[tuple[str, ...], Any]] | None = None
 
     @property
     def layers(self) -> list[str]:
@@ -55,6 +58,15 @@ class Activations:
         `position` counts along the item's flattened positions, and is -1 for a whole item.
         """
         return pd.DataFrame({name: self.column(name) for name in self._columns()})
+
+    @cached_property
+    def annotations(self) -> Annotations | None:
+        """What `record(annotations=)` kept beside the activations, such as masks; else None."""
+        if self._read_annotations is None:
+            return None
+        names, values = self._read_annotations()
+        values = values if self._rows is None else values.tocsr()[self._rows]
+        return Annotations.recorded(names, values, self.source_rows(), self.provenance.recording)
 
     def column(self, name: str) -> np.ndarray:
         """One column of `samples`, without reading the others."""
