@@ -1,22 +1,27 @@
-"""Reads a batch into inputs, labels, groups and a mask."""
+"""Reads a batch into inputs, labels, groups, annotations and a mask."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+import difflib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
-from ncd.capture.inputs import as_tensors, fields
+from ncd.capture.inputs import as_tensors, fields, is_dense, is_graph_batch, walk
 from ncd.capture.outputs import is_ragged, like, padded
 from ncd.core.errors import NcdError, listing
 from ncd.labels import DROP
 from ncd.store import columns
+from ncd.store.masks import Mask, MaskReader
 
 POSITION_MASK = "position_mask"
 _MASKS = (POSITION_MASK, "attention_mask", "src_key_padding_mask")
 _LABEL_KEYS = ("labels", "label")
+_NO_LABELS = np.zeros(0, np.int64)
 
 
 @dataclass
@@ -27,6 +32,7 @@ class Batch:
         mask: `items × positions`, true where a position is not padding.
         mask_name: The key that the mask came from.
         labels_may_be_input: Whether they came under the key that Hugging Face's models read.
+        labelled: Whether it came with labels. If not, `labels` has a 0 for each item.
     """
 
     inputs: Any
@@ -35,6 +41,22 @@ class Batch:
     mask: torch.Tensor | None = None
     mask_name: str = ""
     labels_may_be_input: bool = False
+    labelled: bool = True
+    annotations: dict[str, Mask] = field(default_factory=dict)
+
+    @cached_property
+    def grid(self) -> tuple[int, ...]:
+        """The positions that have labels of their own; or else groups, or else annotations."""
+        grids = [each.shape[1:] for each in (self.labels, *self.groups.values())]
+        grids += [each.grid for each in self.annotations.values()]
+        # An axis of 1 may be a sequence of one token.
+        single = grids[0] if self.labelled else max(grids)
+        return next((grid for grid in grids if math.prod(grid) > 1), single)
+
+    @property
+    def has_pixel_annotations(self) -> bool:
+        """Whether some annotations have several axes of positions, as an image's masks do."""
+        return any(len(each.grid) > 1 for each in self.annotations.values())
 
     def with_tensors(self) -> "Batch":
         """The same batch, with tensors in the place of NumPy's arrays."""
@@ -43,36 +65,33 @@ class Batch:
         return replace(self, inputs=as_tensors(self.inputs))
 
 
-def read_batch(batch: Any, groups: Sequence[str], keywords: Sequence[str] = ()) -> Batch:
+def read_batch(
+    batch: Any,
+    groups: Sequence[str],
+    keywords: Sequence[str] = (),
+    annotations: MaskReader | None = None,
+    *,
+    needs_labels: bool = True,
+) -> Batch:
     """Split a tuple or a mapping, as `ncd.record` describes them.
 
     `keywords` are the model's parameters, by which a mask is known among positional inputs.
     """
-    if not isinstance(batch, Mapping | tuple | list) and "y" in fields(batch):  # a graph
-        held = fields(batch)
-        batch = (batch, held["y"], {name: held[name] for name in groups if name in held})
+    keys = list(annotations.names) if annotations else []
     if isinstance(batch, Mapping):
-        key = next((key for key in _LABEL_KEYS if key in batch), None)
-        if key is None:
-            raise NcdError(f"A batch needs the key 'labels' or 'label'. It has: {listing(batch)}.")
-        labels, given, names = batch[key], batch, groups
-        inputs = _without(batch, *_LABEL_KEYS, *groups)
-    elif isinstance(batch, tuple | list) and len(batch) > 1:
-        inputs, labels, given = batch[0], batch[1], _extras(batch[2:], groups)
-        names = groups or [name for name in given if name != POSITION_MASK]
+        labels = _labels_in(batch, [*groups, *keys, *keywords], needs_labels)
+        inputs, given, names = _without(batch, *_LABEL_KEYS, *groups, *keys), batch, groups
+    else:
+        inputs, labels, given = _parts(batch, groups, keys, needs_labels)
+        names = groups or [name for name in given if name != POSITION_MASK and name not in keys]
         if type(inputs) in (tuple, list) and len(inputs) <= len(keywords):
             named = dict(zip(keywords, inputs, strict=False))
             inputs = named if named.keys() & set(_MASKS) else inputs
-    else:
-        size = f" of {len(batch)}" if isinstance(batch, tuple | list) else ""
-        raise NcdError(
-            "A batch is (inputs, labels), (inputs, labels, {group: values}), a mapping with "
-            f"'labels' or a graph with `y`, not a {type(batch).__name__}{size}."
-        )
-    found = Batch(inputs, _labels(labels), {})
-    found.labels_may_be_input = isinstance(batch, Mapping) and "labels" in batch
+    found = Batch(inputs, _NO_LABELS if labels is None else _labels(labels), {})
+    found.labelled = labels is not None
+    found.labels_may_be_input = found.labelled and given is batch and "labels" in batch
     for name in names:
-        found.groups[name] = columns.group_column(name, given, found.labels)
+        found.groups[name] = columns.group_column(name, given)
     if isinstance(inputs, Mapping):
         found.mask, found.mask_name = padding_mask(inputs)
         found.inputs = _without(inputs, POSITION_MASK)
@@ -80,7 +99,97 @@ def read_batch(batch: Any, groups: Sequence[str], keywords: Sequence[str] = ()) 
         found.mask = padded(inputs)[1]
     if POSITION_MASK in given:
         found.mask, found.mask_name = padding_mask(given)
+    if annotations and keys:
+        found.annotations = annotations.read(given, partial(_has_grid, found.inputs))
+    if not found.labelled:
+        found.labels = np.zeros(_count_items(found), np.int64)
+    columns.shared_shape(found.labels, found.groups)
+    for key, mask in found.annotations.items():
+        if len(mask.values) != len(found.labels):
+            raise NcdError(
+                f"The annotations {key!r} are for {len(mask.values)} items, and the batch has "
+                f"{len(found.labels)}. Give them the items on their first axis."
+            )
     return found
+
+
+def _labels_in(batch: Mapping[str, Any], known: Sequence[str], needed: bool) -> Any:
+    """A mapping's labels, or None. A key that is not `known` may be meant for them."""
+    key = next((key for key in _LABEL_KEYS if key in batch), None)
+    if needed and (key is None or batch[key] is None):
+        raise NcdError(f"A batch needs the key 'labels' or 'label'. It has: {listing(batch)}.")
+    if key is None and (meant := [k for k in batch if k not in known and _is_like_labels(k)]):
+        raise NcdError(
+            f"A batch has the key {meant[0]!r}, and labels go under 'labels' or 'label'. Rename "
+            "it. To record without labels, name it in `groups`, or add 'labels': None."
+        )
+    return None if key is None else batch[key]
+
+
+@lru_cache(256)
+def _is_like_labels(key: Any) -> bool:
+    others = ("y", "target", "label_ids")
+    return bool(difflib.get_close_matches(str(key).lower(), (*_LABEL_KEYS, *others), 1, 0.8))
+
+
+def _parts(
+    batch: Any, groups: Sequence[str], keys: Sequence[str], needs_labels: bool
+) -> tuple[Any, Any, Mapping[str, Any]]:
+    """The inputs, the labels or None, and the rest by name, of a batch that is no mapping."""
+    found: tuple[Any, Any, Mapping[str, Any]] | None = None
+    if isinstance(batch, torch.Tensor | np.ndarray | PackedSequence):
+        found = (batch, None, {})
+    elif not isinstance(batch, tuple | list):
+        if held := fields(batch):  # such as a graph
+            found = (batch, held.get("y"), {k: held[k] for k in (*groups, *keys) if k in held})
+    elif len(batch) == 2 and isinstance(batch[1], Mapping):
+        labels = _labels_in(batch[1], list(batch[1]), needed=False)
+        found = (batch[0], labels, _without(batch[1], *_LABEL_KEYS))
+    elif batch:
+        found = (batch[0], batch[1] if len(batch) > 1 else None, _extras(batch[2:], groups))
+    if found is None or (needs_labels and found[1] is None):
+        size = f" of {len(batch)}" if isinstance(batch, tuple | list) else ""
+        raise NcdError(
+            "A batch is (inputs, labels), (inputs, labels, {group: values}), a mapping with "
+            f"'labels' or a graph with `y`, not a {type(batch).__name__}{size}"
+            + (" without labels. With `classes`, and to ablate, they are needed." if found else ".")
+        )
+    return found
+
+
+def _count_items(batch: Batch) -> int:
+    others = [*batch.groups.values(), *(each.values for each in batch.annotations.values())]
+    return columns.count_items(
+        batch.groups.values(),
+        [] if batch.mask is None else [len(batch.mask)],
+        _lengths(batch.inputs),
+        [len(each) for each in others if each.ndim],
+    )
+
+
+def _lengths(value: Any) -> Iterator[int]:
+    """How many items each of some inputs would have, if they are on its first axis."""
+    if is_graph_batch(value):
+        yield value.num_graphs
+    elif is_ragged(value):
+        yield len(padded(value)[1])
+    elif isinstance(value, torch.Tensor | np.ndarray):
+        yield from value.shape[:1]
+    elif isinstance(value, list | tuple) and all(isinstance(each, str) for each in value):
+        yield len(value)
+    else:
+        for each in fields(value).values():
+            yield from _lengths(each)
+
+
+def _has_grid(inputs: Any, grid: tuple[int, ...]) -> bool:
+    """Whether an input has these positions: as its tokens, or before or after its channels."""
+    for _, each in walk(inputs):
+        if is_dense(each) or isinstance(each, np.ndarray):
+            is_real = each.is_floating_point() if is_dense(each) else each.dtype.kind == "f"
+            if grid in (each.shape[2:], each.shape[1:-1], None if is_real else each.shape[1:]):
+                return True
+    return False
 
 
 def _extras(extras: Sequence[Any], groups: Sequence[str]) -> Mapping[str, Any]:

@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 
 from ncd.capture.batches import Batch
@@ -31,7 +30,6 @@ from ncd.capture.state import SavedState
 from ncd.capture.taps import Tap, make_taps
 from ncd.core.errors import NcdError
 from ncd.store.columns import check_no_class_is_dropped
-from ncd.store.journal import Columns
 
 Result = TypeVar("Result")
 Take = Callable[[LayerReader, Arranged], Result]
@@ -66,7 +64,7 @@ class Capture:
             state.restore()
         return not unsteady(once, again, self._planner.rounding)
 
-    def rows(self, batch: Batch, items: np.ndarray) -> tuple[dict[str, torch.Tensor], Columns]:
+    def rows(self, batch: Batch) -> tuple[dict[str, torch.Tensor], Samples]:
         """Each layer's float32 `samples × units` on its device, valid until the next batch."""
         check_no_class_is_dropped(batch.labels, self._signed_classes)
         samples = Samples(batch)
@@ -77,7 +75,7 @@ class Capture:
             is_last = self.hooks.stops and not self.hooks.waiting
             return rows if is_last or not _share_memory(rows, found.values) else rows.clone()
 
-        return self.read(batch, take), samples.columns(items)
+        return self.read(batch, take), samples
 
     def read(self, batch: Batch, take: Take[Result]) -> dict[str, Result]:
         """Run a batch, and hand `take` each layer's values while they are fresh."""

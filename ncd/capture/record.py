@@ -27,6 +27,7 @@ from ncd.core.provenance import Provenance
 from ncd.store.activations import Activations
 from ncd.store.disk_sink import write_store
 from ncd.store.folders import Location, folder_at
+from ncd.store.masks import AnnotationNames, MaskReader
 from ncd.store.memory_sink import keep
 from ncd.store.stream import NO_BATCHES, Rows, Step, Stream
 
@@ -38,6 +39,7 @@ def record(
     *,
     classes: Sequence[Any] | Mapping[Any, Any] | None = None,
     groups: str | Sequence[str] = (),
+    annotations: AnnotationNames | None = None,
     store: Location | None = None,
     view: Any = None,
     forward: Forward | None = None,
@@ -56,19 +58,27 @@ def record(
         model: Any module: plain, compiled, or wrapped in DataParallel or DDP.
         batches: Each is `(inputs, labels)`, perhaps followed by `{group: values}` or by the
             values of `groups`; a mapping with `labels` or `label`, the keys in `groups`, and the
-            model's inputs; or a graph with `y`.
+            model's inputs; or a graph with `y`. The labels may be None or left out, and all
+            samples are then of one class, `"all"`.
         layers: A name, a glob, or a list of them. `name#1` is a module's second call,
             `name:input` its input, and `name:output.1.0` an element of a nested output.
         classes: The class names that integer labels index, as a list or as `id2label`. Without
             them, label 3 is the class named `"3"`. Negative labels mark what to leave out.
-        groups: What to keep about each sample beside its label, such as `"speaker"`.
+        groups: What to keep about each sample beside its label, such as `"speaker"`. A group has
+            a value per item or per position. NaN and `""` are unknown.
+        annotations: For a key of the batches, the names of its concepts, as in `{"masks": names}`.
+            It holds `(items, *positions, concepts)` of booleans or real numbers, or integers
+            `(items, *positions)` that index the names. NaN and negative integers are unknown. They
+            become `acts.annotations`. With `view="pixels"`, a cell gets the share of it that each
+            concept covers.
         store: A folder or an fsspec URL. Without one, the recording stays in memory if it fits in
             half of the memory budget, and otherwise goes to a temporary folder that is removed
             with the result.
         view: How positions become samples: `"mean"`, `"max"`, `"first"`, `"last"`,
             `"positions"`, `"pixels"` or a plugin. A layout can be named alone or added, as in
             `"max:channels_last"`. A dict gives a view per layer name or glob. The default is
-            `"mean"` with one label per item, and `"positions"` with one per position.
+            `"pixels"` with annotations per pixel, `"positions"` with labels, groups or annotations
+            per position, and otherwise `"mean"`.
         forward: `forward(model, inputs)` replaces the plain call. It gets the unwrapped model.
         resume: Finish an interrupted run of the same model on the same batches.
         overwrite: Replace an existing store, once the new one is whole.
@@ -88,16 +98,23 @@ def record(
             raise NcdError("To resume, or to record on several ranks, name a `store`.")
         folder = None if store is None else folder_at(store, storage_options)
         stack.enter_context(runner.observing())
-        wanted = as_list(groups)
-        items = Items(batches, lambda raw: read_batch(raw, wanted, runner.keywords), ranks)
+        masks = MaskReader(annotations, wanted := as_list(groups))
+        needed = names is not None
+        items = Items(
+            batches,
+            lambda raw: read_batch(raw, wanted, runner.keywords, masks, needs_labels=needed),
+            ranks,
+        )
 
         def step(batch: Batch, numbers: np.ndarray) -> Step:
-            data = (batch.inputs, batch.labels, batch.groups, batch.mask)
+            data = [batch.inputs, batch.labels, batch.groups, batch.mask]
+            data += [mask.values for mask in batch.annotations.values()]
             return Step(fingerprint(data) if folder else 0, partial(rows, batch, numbers))
 
         def rows(batch: Batch, numbers: np.ndarray) -> Rows:
-            tensors, columns = capture.rows(batch, numbers)
-            return Rows({name: to_host(tensors[name]) for name in capture.views}, columns)
+            tensors, samples = capture.rows(batch)
+            layers = {name: to_host(tensors[name]) for name in capture.views}
+            return Rows(layers, samples.columns(numbers), samples.grid)
 
         stream, rest = None, iter(items)
         if first := next(rest, None):
@@ -112,6 +129,8 @@ def record(
                 weights=runner.weights(),
                 views=capture.views,
                 classes=names,
+                labelled=first[0].labelled,
+                annotations=masks.names,
                 batches=items.batches,
                 check_rows=bool(check_rows),
             )

@@ -31,6 +31,11 @@ class Tap:
         """The layer's name."""
         return self.site.name
 
+    @property
+    def resamples(self) -> bool:
+        """Whether its view brings masks to the layer's grid."""
+        return bool(getattr(self.view, "resamples_labels", False))
+
 
 def make_taps(
     sites: list[Site], view: Any, batch: Batch, classes: Sequence[str] | None
@@ -40,8 +45,9 @@ def make_taps(
     names = [site.name for site in sites]
     if unused := [key for key in views if not any(_matches(name, key) for name in names)]:
         raise NcdError(f"`view` names {listing(unused)}, and the layers are {listing(names)}.")
-    one_token = batch.mask is not None and batch.mask.shape[1:] == batch.labels.shape[1:]
-    per_position = batch.labels.ndim > 1 and (batch.labels.shape[1:] != (1,) or one_token)
+    one_token = batch.mask is not None and batch.mask.shape[1:] == batch.grid
+    per_position = batch.grid and (batch.grid != (1,) or one_token)
+    default = "pixels" if batch.has_pixel_annotations else "positions" if per_position else "mean"
     taps = []
     for site in sites:
         keys = [key for key in (site.name, *views) if key in views and _matches(site.name, key)]
@@ -54,7 +60,7 @@ def make_taps(
             )
         if not chosen:
             check_not_one_hot(batch.labels, classes)
-        chosen = chosen or ("positions" if per_position else "mean")
+        chosen = chosen or default
         resolved = plugins.resolve("views", chosen)
         try:
             inspect.signature(resolved).bind(None, None)

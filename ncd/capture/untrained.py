@@ -52,6 +52,7 @@ def untrained_control(
     options: dict[str, Any] = {
         "classes": made.classes,
         "groups": made.groups,
+        "annotations": made.annotations,
         "view": made.views or None,
         "check_rows": made.check_rows is not False,
     }

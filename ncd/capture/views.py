@@ -72,6 +72,6 @@ class Positions:
 
 @dataclass(frozen=True)
 class Pixels(Positions):
-    """One sample per position, labelled by the class mask's pixel at that position's centre."""
+    """One sample per position, with the label at its centre and its share of each annotation."""
 
     resamples_labels: ClassVar[bool] = True

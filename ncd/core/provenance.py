@@ -33,6 +33,11 @@ class Provenance(Mapping[str, Any]):
         views: Each layer's view.
         classes: The names that the integer labels indexed.
         groups: The groups that the batches had.
+        labelled: Whether they had labels. Without, all samples are of one class, `"all"`.
+        annotations: For each key of the batches that was kept as annotations, its names.
+        grid: The axes of an item's positions, such as `(14, 20)`, through which `position` counts
+            row by row. It is `()` if samples are whole items, and None if it is not known or
+            differs between batches.
         batches: How many batches there were.
         check_rows: Whether `ncd.record` checked the rows against the model's behaviour. It is
             None for arrays, and for stores that do not say.
@@ -48,6 +53,9 @@ class Provenance(Mapping[str, Any]):
     views: Mapping[str, ViewSpec] = field(default_factory=dict)
     classes: tuple[str, ...] | None = None
     groups: tuple[str, ...] = ()
+    labelled: bool = True
+    annotations: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    grid: tuple[int, ...] | None = None
     batches: int | None = None
     check_rows: bool | None = None
     recording: str | None = None
@@ -61,6 +69,7 @@ class Provenance(Mapping[str, Any]):
         known["views"] = {
             layer: _view(text, specs.get(layer)) for layer, text in known.get("views", {}).items()
         }
+        known["annotations"] = {k: tuple(v) for k, v in known.get("annotations", {}).items()}
         known |= {key: tuple(value) for key, value in known.items() if isinstance(value, list)}
         return cls(**known)
 
@@ -77,6 +86,7 @@ class Provenance(Mapping[str, Any]):
         values = {each.name: getattr(self, each.name) for each in fields(self)}
         values = {k: list(v) if isinstance(v, tuple) else v for k, v in values.items()}
         values["views"] = {layer: str(view) for layer, view in self.views.items()}
+        values["annotations"] = {key: list(names) for key, names in self.annotations.items()}
         values["view_specs"] = {
             layer: asdict(view.plugin)
             for layer, view in self.views.items()

@@ -153,12 +153,12 @@ class Activations:
     def __repr__(self) -> str:
         widths = [f"{printable(name)} ({each.units:,})" for name, each in self._sources.items()]
         more = f" and {len(widths) - 12} more" if len(widths) > 12 else ""
-        return (
-            f"Activations of {len(self):,} samples\n"
-            f"  layers (units): {', '.join(widths[:12])}{more}\n"
-            f"  classes: {listing(self.classes, 12)}\n"
-            f"  groups: {listing(self.groups)}"
-        )
+        lines = [f"layers (units): {', '.join(widths[:12])}{more}"]
+        lines += [f"classes: {listing(self.classes, 12)}"] * self.provenance.labelled
+        lines += [f"groups: {listing(self.groups)}"]
+        if names := [name for own in self.provenance.annotations.values() for name in own]:
+            lines += [f"annotations: {listing(names, 12)}"]
+        return "\n  ".join([f"Activations of {len(self):,} samples", *lines])
 
     def source(self, layer: str) -> Source:
         """The reader of a layer's stored rows."""
@@ -177,7 +177,8 @@ class Activations:
         sample = row if self._rows is None else int(np.argmax(self._rows == row))
         item, position = (self._read_column(name)[row] for name in ("item", "position"))
         place = f"item {item}" + (f", position {position}" if position >= 0 else "")
-        return f"sample {sample} ({place}, class {self.classes[self.codes[sample]]!r})"
+        label = f", class {self.classes[self.codes[sample]]!r}" * self.provenance.labelled
+        return f"sample {sample} ({place}{label})"
 
     def require_finite(self, layer: str, values: np.ndarray, rows: np.ndarray) -> None:
         """Refuse `rows × units` values of a layer, read from those stored rows, unless finite."""

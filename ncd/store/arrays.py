@@ -13,12 +13,12 @@ from ncd.core.names import class_names
 from ncd.core.provenance import Provenance
 from ncd.store import columns
 from ncd.store.activations import Activations
-from ncd.store.sources import MAX_NEURONS, MAX_SAMPLES, ArraySource, Source
+from ncd.store.sources import MAX_NEURONS, MAX_SAMPLES, ArraySource
 
 
 def from_arrays(
     layers: Mapping[str, Any],
-    labels: Any,
+    labels: Any = None,
     *,
     classes: Sequence[Any] | None = None,
     groups: Mapping[str, Any] | None = None,
@@ -31,8 +31,9 @@ def from_arrays(
         layers: For each layer's name, its `samples × units` array.
         labels: One per sample: a class name, or an integer that indexes `classes`. Without
             `classes`, 3 is the class named `"3"`. A sample with a negative label is left out.
+            Without labels, all samples are of one class, `"all"`.
         classes: The class names.
-        groups: For each group's name, one value per sample.
+        groups: For each group's name, one value per sample. NaN and `""` are unknown.
         items: For each sample, the number or name of the clip, sentence or image that it comes
             from. Pass it whenever several samples share one, as the tests then move them
             together. By default, each sample is an item of its own.
@@ -40,12 +41,20 @@ def from_arrays(
     """
     if not isinstance(layers, Mapping) or not layers:
         raise NcdError("Pass the activations as {layer name: samples × units array}.")
-    raw = columns.label_column(labels)
+    if labels is None and classes is not None:
+        raise NcdError(columns.NO_LABELS)
+    sources = {str(name): _source(str(name), array) for name, array in layers.items()}
+    rows_of = {name: source.array.shape[0] for name, source in sources.items()}
+    first = next(iter(rows_of))
+    raw = np.zeros(rows_of[first], np.int8) if labels is None else columns.label_column(labels)
     if raw.ndim == 2 and raw.shape[1] == 1:
         raw = raw[:, 0]
     if raw.ndim != 1:
         raise NcdError(f"Give one label per sample. These have the shape {raw.shape}.")
-    sources = {str(name): _source(str(name), array, len(raw)) for name, array in layers.items()}
+    for name, count in rows_of.items():
+        if count != len(raw):
+            others = f"rows in {first!r}" if labels is None else "labels"
+            raise NcdError(f"Layer {name!r} has {count} rows, but there are {len(raw)} {others}.")
     if len(raw) > MAX_SAMPLES or sum(source.units for source in sources.values()) > MAX_NEURONS:
         raise LimitError(f"The limits are {MAX_SAMPLES:,} samples and {MAX_NEURONS:,} neurons.")
 
@@ -53,7 +62,7 @@ def from_arrays(
         raise NcdError("Pass the groups as {name: one value per sample}.")
     groups = {} if groups is None else dict(groups)
     columns.check_group_names(groups)
-    table = {name: columns.plain_column(each, f"Group {name!r}") for name, each in groups.items()}
+    table = {name: columns.group_column(name, groups) for name in groups}
     for name, values in (("item", items), ("position", positions)):
         if values is not None:
             table[name] = columns.plain_column(values, f"`{name}s`")
@@ -71,9 +80,9 @@ def from_arrays(
     kept = raw if rows is None else raw[rows]
     if not kept.size:
         raise NcdError("There is no labelled sample.")
-    names, codes = columns.classes_and_codes(kept, named)
+    names, codes = columns.classes_and_codes(kept, (columns.ALL,) if labels is None else named)
     read_column = partial(_column, table, len(raw))
-    provenance = Provenance(recording=uuid.uuid4().hex)
+    provenance = Provenance(labelled=labels is not None, recording=uuid.uuid4().hex)
     return Activations(sources, codes, names, tuple(groups), read_column, rows, provenance)
 
 
@@ -83,7 +92,7 @@ def _column(table: dict[str, np.ndarray], samples: int, name: str) -> np.ndarray
     return np.arange(samples) if name == "item" else np.full(samples, -1, np.int32)
 
 
-def _source(name: str, values: Any, samples: int) -> Source:
+def _source(name: str, values: Any) -> ArraySource:
     if hasattr(values, "chunks"):  # zarr, h5py, Dask and xarray read on demand
         array = values
     elif isinstance(values, list | tuple):
@@ -97,6 +106,4 @@ def _source(name: str, values: Any, samples: int) -> Source:
             f"Layer {name!r} must be samples × units, and its shape is {array.shape}. "
             "Pool or reshape its other axes first."
         )
-    if array.shape[0] != samples:
-        raise NcdError(f"Layer {name!r} has {array.shape[0]} rows, but there are {samples} labels.")
     return ArraySource(array, 0, array.shape[1])

@@ -1,5 +1,6 @@
 """Labels and groups: from what users pass to plain columns and class codes."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -11,6 +12,11 @@ from ncd.core.errors import NcdError, listing, unknown
 from ncd.core.names import check_class_count, class_name, natural_order
 
 OWN_COLUMNS = ("label", "item", "position")
+# The one class of samples that have no labels.
+ALL = "all"
+# Among a batch's columns, the sparse rows of its annotations.
+ANNOTATIONS = "ncd:annotations"
+NO_LABELS = "There are `classes`, but no labels. Give labels, or leave `classes` out."
 
 
 def count_codes(codes: np.ndarray, size: int) -> np.ndarray:
@@ -36,15 +42,18 @@ def as_array(values: Any) -> np.ndarray:
     return np.asarray(values)
 
 
-def plain_column(values: Any, what: str) -> np.ndarray:
-    """Return int64, float64, bool or text. A missing value is an error."""
+def plain_column(values: Any, what: str, *, unknowns: bool = False) -> np.ndarray:
+    """Return int64, float64, bool or text. Only with `unknowns` may numbers be NaN."""
     array = as_array(values)
     if array.dtype.kind == "u" and array.max(initial=0) >= 2**63:
         return array.astype(str)
     if array.dtype.kind in "iu":
         return array.astype(np.int64, copy=False)
     if (missing := np.asarray(pd.isna(array))).any():
-        raise NcdError(f"{what} is missing (None or NaN) at index {int(np.argmax(missing))}.")
+        others = array.flat if array.dtype.kind != "f" else ()
+        if not unknowns or not all(np.asarray(cell).dtype.kind in "biuf" for cell in others):
+            mend = ' If it is unknown, write "" among text, and NaN among numbers.' * unknowns
+            raise NcdError(f"{what} is missing (None or NaN) at index {missing.argmax()}.{mend}")
     if array.dtype.kind == "O":
         cells = [
             cell.item() if np.ndim(cell) == 0 and hasattr(cell, "item") else cell
@@ -54,7 +63,7 @@ def plain_column(values: Any, what: str) -> np.ndarray:
             raise NcdError(f"{what} must be numbers or names, in rows of equal length.")
         if not all(isinstance(cell, Real) and not abs(float(cell)) >= 2**63 for cell in cells):
             cells = [class_name(cell) for cell in cells]
-        return plain_column(np.array(cells).reshape(array.shape), what)
+        return plain_column(np.array(cells).reshape(array.shape), what, unknowns=unknowns)
     if array.dtype.kind in "fb":
         return array.astype(float) if array.dtype.kind == "f" else array
     if array.dtype.kind == "c":
@@ -79,17 +88,47 @@ def label_column(values: Any) -> np.ndarray:
     return array if array.dtype.kind == "U" else array.astype(np.int64, copy=False)
 
 
-def group_column(name: str, given: Mapping[str, Any], labels: np.ndarray) -> np.ndarray:
-    """A batch's group: one value per item, per label, or for the whole batch."""
+def group_column(name: str, given: Mapping[str, Any]) -> np.ndarray:
+    """One of a batch's groups."""
     if name not in given:
         raise unknown("group in the batch named", name, given)
-    values = plain_column(given[name], f"Group {name!r}")
-    if values.shape not in (labels.shape, labels.shape[:1], (len(labels), 1), ()):
+    return plain_column(given[name], f"Group {name!r}", unknowns=name not in OWN_COLUMNS)
+
+
+def shared_shape(labels: np.ndarray, groups: Mapping[str, np.ndarray]) -> tuple[int, ...]:
+    """The shape of those of a batch's labels and groups that are per position; else the labels'."""
+    shape, items = labels.shape, len(labels)
+    for name, values in groups.items():
+        if values.shape in (shape, (items,), (items, 1), ()):
+            continue
+        if len(values) != items or math.prod(shape) > items or not values.size:
+            raise NcdError(
+                f"Group {name!r} has the shape {values.shape}, and the batch's samples {shape}. "
+                "Give one value per item, or one per position, with the items on the first axis."
+            )
+        shape = values.shape
+    return shape
+
+
+def count_items(groups: Iterable[np.ndarray], *lengths: Iterable[int]) -> int:
+    """The items of a batch without labels: by its groups, or the first `lengths` that agree."""
+    for own in ([len(each) for each in groups if each.ndim == 1][:1], *lengths):
+        found = set(own)
+        if len(found := found - {1} or found) == 1:  # all items may share an input
+            return found.pop()
+    raise NcdError(
+        "The batch has no labels, and its inputs do not show how many items it has. Add a group "
+        "with one value per item, such as its name."
+    )
+
+
+def check_labelled_alike(first: bool, later: bool) -> None:
+    """Refuse a mix of batches with labels and without."""
+    if first != later:
         raise NcdError(
-            f"Group {name!r} has the shape {values.shape}, and the labels {labels.shape}. "
-            "Give one value per item, or one per label."
+            f"The first batch has {'labels' if first else 'no labels'}, and a later one has "
+            f"{'some' if later else 'none'}. Give labels in every batch, or in none."
         )
-    return values
 
 
 def labelled(labels: np.ndarray) -> np.ndarray:
@@ -142,7 +181,8 @@ def classes_and_codes(
 
 def check_group_names(names: Iterable[Any]) -> None:
     """Refuse a group that would hide one of the table's own columns."""
-    if bad := [name for name in names if name in OWN_COLUMNS or not isinstance(name, str)]:
+    taken = (*OWN_COLUMNS, ANNOTATIONS)
+    if bad := [name for name in names if name in taken or not isinstance(name, str)]:
         raise NcdError(
             f"A group cannot be named {listing(bad)}. Use text other than {listing(OWN_COLUMNS)}."
         )

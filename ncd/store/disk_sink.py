@@ -54,7 +54,8 @@ def write_rows(writer: Writer, batches: Iterable[tuple[int, Rows]]) -> None:
     """Write the batches that follow those which the writer has in full, and finish the store."""
     ends = [0, *(end for _, end in writer.batches if end <= writer.rows)]
     written = writer.rows - ends[-1]
-    for index, (fingerprint, (layers, columns)) in enumerate(batches, len(ends) - 1):
+    for index, (fingerprint, (layers, columns, grid)) in enumerate(batches, len(ends) - 1):
+        writer.note_grid(grid)
         if written:
             layers = {name: values[written:] for name, values in layers.items()}
             columns, written = {name: values[written:] for name, values in columns.items()}, 0

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ncd.store import columns, manifest
+from ncd.store.annotations import PARTS, taken_apart
 from ncd.store.checksums import encode_table
 from ncd.store.folders import Folder
 from ncd.store.journal import Columns, joined
@@ -33,11 +34,14 @@ def finish_store(
     given = plan["provenance"]["classes"]
     labels: set[Any] = set()
     dtypes: dict[str, np.dtype] = {}
+    entries = 0
     for piece in pieces():
+        if columns.ANNOTATIONS in piece:
+            entries += piece[columns.ANNOTATIONS].nnz
         if given is None:
             labels.update(pd.unique(piece["label"]).tolist())
             columns.check_class_count(len(labels))
-        dtypes = {key: np.result_type(dtypes.get(key, v), v) for key, v in piece.items()}
+        dtypes = {k: np.result_type(dtypes.get(k, piece[k]), piece[k]) for k in plan["columns"]}
     classes = list(given or columns.found_classes(labels))
     dtypes["label"] = np.dtype(np.int16)
 
@@ -59,19 +63,28 @@ def finish_store(
             attributes={"layer": layer["name"]},
         )
     shards_per_chunk = max(1, _COLUMN_ROWS // height)
-    arrays = {
-        name: root.create_array(
+
+    def vector(array: str, dtype: Any, size: int, chunk: int, dimension: str, **stated: Any) -> Any:
+        return root.create_array(
             array,
-            shape=(rows,),
-            dtype=str if dtypes[name].kind == "U" else dtypes[name],
-            chunks=(min(rows, shards_per_chunk * height),),
+            shape=(size,),
+            dtype=str if dtype.kind == "U" else dtype,
+            chunks=(max(1, min(size, chunk)),),
             compressors=(ZstdCodec(level=1), Crc32cCodec()),
-            dimension_names=("sample",),
-            attributes={"classes": classes} if name == "label" else {},
+            dimension_names=(dimension,),
+            attributes=stated,
             config={"write_empty_chunks": True},
         )
-        for name, array in plan["columns"].items()
-    }
+
+    arrays = {}
+    for name, array in plan["columns"].items():
+        stated = {"classes": classes} if name == "label" else {}
+        chunk_rows = shards_per_chunk * height
+        arrays[name] = vector(array, dtypes[name], rows, chunk_rows, "sample", **stated)
+    parts = []
+    for part, dtype in PARTS.items() if "annotations" in plan else ():
+        size, dimension = (rows, "sample") if part == "counts" else (entries, "annotation_entry")
+        parts.append(vector(plan["annotations"][part], dtype, size, _COLUMN_ROWS, dimension))
 
     checksums = {}
 
@@ -83,18 +96,27 @@ def finish_store(
         for key in keys:
             write(key, files[key].to_bytes())
 
+    def write_chunks() -> None:
+        write_out(written := [key for key in files if not key.endswith(ROOT)])
+        for key in written:
+            del files[key]
+
     for layer, table in zip(plan["layers"], chunk_checksums, strict=True):
         write(layer["checksums"], encode_table(plan["id"], layer["array"], table))
     write_out([key for key in files if key != ROOT])
     start = 0
-    for chunk in _in_chunks(pieces(), shards_per_chunk):
+    plain = ({name: piece[name] for name in arrays} for piece in pieces())
+    for chunk in _in_chunks(plain, shards_per_chunk):
         chunk["label"] = columns.class_codes(chunk["label"], classes, indexed=given is not None)
         for name, values in chunk.items():
             arrays[name][start : start + len(values)] = values.astype(dtypes[name], copy=False)
         start += len(chunk["label"])
-        write_out(written := [key for key in files if not key.endswith(ROOT)])
-        for key in written:
-            del files[key]
+        write_chunks()
+    for index, array in enumerate(parts):
+        own = (taken_apart(piece[columns.ANNOTATIONS])[index] for piece in pieces())
+        for number, values in enumerate(_cut_anew(own, _COLUMN_ROWS)):
+            array.blocks[number] = values
+            write_chunks()
 
     done = plan | {"finished": True, "classes": classes, "files": checksums}
     root.update_attributes(manifest.attributes(done))
@@ -104,6 +126,20 @@ def finish_store(
         warnings.filterwarnings("ignore", "Consolidated metadata")
         zarr.consolidate_metadata(root.store, zarr_format=3)
     folder.write(ROOT, files[ROOT].to_bytes())
+
+
+def _cut_anew(arrays: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
+    """The same values in runs of one size, and then the rest."""
+    waiting: list[np.ndarray] = []
+    count = 0
+    for array in arrays:
+        waiting.append(array)
+        if (count := count + len(array)) >= size:
+            *whole, rest = np.split(np.concatenate(waiting), range(size, count + 1, size))
+            yield from whole
+            waiting, count = [rest], len(rest)
+    if count:
+        yield np.concatenate(waiting)
 
 
 def _in_chunks(pieces: Iterable[Columns], count: int) -> Iterator[Columns]:

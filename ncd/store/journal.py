@@ -7,14 +7,19 @@ NumPy's format, followed by its checksum.
 
 import io
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from ncd.core.files import is_draft
+from ncd.store.annotations import PARTS, put_together, taken_apart
+from ncd.store.columns import ANNOTATIONS
 from ncd.store.folders import Folder, reported
 from ncd.store.manifest import PROGRESS, Manifest, checksum, foreign_files
 
-Columns = dict[str, np.ndarray]
+# Arrays with a value per sample, and under `ANNOTATIONS` a sparse matrix with a row for each.
+Columns = dict[str, Any]
 
 
 @dataclass
@@ -36,6 +41,7 @@ class Journal:
     def __init__(self, store: Folder, plan: Manifest) -> None:
         self.folder = store.child(PROGRESS)
         self._recording, self._columns = plan["id"], list(plan["columns"])
+        self._annotations = plan["provenance"].get("annotations")
 
     def write(self, entry: Entry) -> None:
         """Save an entry, as the tail if it holds values."""
@@ -44,6 +50,7 @@ class Journal:
             np.array(entry.batches, np.uint64).reshape(-1, 2),
             entry.checksums,
             *(entry.columns[name] for name in self._columns),
+            *(taken_apart(entry.columns[ANNOTATIONS]) if self._annotations else ()),
             *entry.values,
         ]
         file = io.BytesIO()
@@ -64,11 +71,14 @@ class Journal:
         while file.tell() < len(data) - 16:
             arrays.append(np.load(file, allow_pickle=False))
         place, batches, checksums, *rest = arrays
-        if place != f"{self._recording}/{shard}" or tail != (len(rest) > len(self._columns)):
+        count = len(self._columns)
+        end = count + (len(PARTS) if self._annotations else 0)
+        if place != f"{self._recording}/{shard}" or tail != (len(rest) > end):
             return None
         columns = dict(zip(self._columns, rest, strict=False))
-        ended = list(map(tuple, batches.tolist()))
-        return Entry(shard, columns, ended, checksums, rest[len(columns) :])
+        if self._annotations:
+            columns[ANNOTATIONS] = put_together(rest[count:end], self._annotations)
+        return Entry(shard, columns, list(map(tuple, batches.tolist())), checksums, rest[end:])
 
     def forget_from(self, shard: int) -> None:
         """Delete the entries from `shard` on, whose rows are to be written again."""
@@ -91,4 +101,9 @@ def remove_progress(store: Folder) -> None:
 
 def joined(pieces: list[Columns]) -> Columns:
     """Join the columns of several batches or shards."""
-    return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+    return {name: stacked([piece[name] for piece in pieces]) for name in pieces[0]}
+
+
+def stacked(parts: list[Any]) -> Any:
+    """Join the parts of one column."""
+    return sparse.vstack(parts, "csr") if sparse.issparse(parts[0]) else np.concatenate(parts)

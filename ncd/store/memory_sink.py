@@ -7,10 +7,11 @@ import tempfile
 import weakref
 from collections import deque
 from collections.abc import Iterable
+from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from ncd.core import budget
@@ -18,8 +19,10 @@ from ncd.core.errors import NcdError
 from ncd.core.provenance import Provenance
 from ncd.store import columns
 from ncd.store.activations import Activations
+from ncd.store.annotations import by_name, taken_apart
 from ncd.store.disk_sink import check_disk, write_rows
 from ncd.store.folders import LocalFolder
+from ncd.store.journal import Columns, stacked
 from ncd.store.manifest import Manifest, widths
 from ncd.store.reader import open_folder
 from ncd.store.shards import FLOAT
@@ -42,18 +45,23 @@ def keep(stream: Stream) -> Activations:
         batches = stream.computed(stream.steps)
         for _, rows in batches:
             arrays = [*rows.layers.values(), *rows.columns.values()]
+            if columns.ANNOTATIONS in rows.columns:  # the last of them
+                arrays += taken_apart(arrays.pop())
             room -= sum([array.nbytes for array in arrays]) + _ARRAY_BYTES * len(arrays)
             if room < 0:
                 held.append(rows)
                 freed_in_turn = ((0, held.popleft()) for _ in range(len(held)))
                 return _spilled(chain(freed_in_turn, batches), stream.plan)
-            held.append(Rows({k: values.copy() for k, values in rows.layers.items()}, rows.columns))
+            layers = {name: values.copy() for name, values in rows.layers.items()}
+            held.append(Rows(layers, rows.columns, rows.grid))
     return _joined(held, stream.plan)
 
 
 def _joined(held: deque[Rows], plan: Manifest) -> Activations:
     """What `open_folder` would give for a store of these rows."""
     made = json.loads(json.dumps(plan["provenance"]))
+    if any(rows.grid != held[0].grid for rows in held):
+        made["grid"] = None
     provenance = Provenance.from_stored(made | {"recording": plan["id"]})
     sources = {
         name: ArraySource(_taken([rows.layers for rows in held], name), 0, units, owned=True)
@@ -67,14 +75,17 @@ def _joined(held: deque[Rows], plan: Manifest) -> Activations:
         if values.dtype.kind == "U":
             where, distinct = pd.factorize(values)
             table[name] = distinct.astype(object)[where]
+    read = None
+    if names := provenance.annotations:
+        read = partial(by_name, _taken([rows.columns for rows in held], columns.ANNOTATIONS), names)
     return Activations(
-        sources, codes, classes, provenance.groups, table.__getitem__, None, provenance
+        sources, codes, classes, provenance.groups, table.__getitem__, None, provenance, read
     )
 
 
-def _taken(pieces: list[dict[str, np.ndarray]], name: str) -> np.ndarray:
+def _taken(pieces: list[Columns], name: str) -> Any:
     """Join one array and free its pieces, so that no more than one is ever held twice."""
-    return np.concatenate([piece.pop(name) for piece in pieces])
+    return stacked([piece.pop(name) for piece in pieces])
 
 
 def _spilled(batches: Iterable[tuple[int, Rows]], plan: Manifest) -> Activations:

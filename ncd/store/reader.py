@@ -11,6 +11,7 @@ from ncd.core.progress import progress_bar
 from ncd.core.provenance import Provenance
 from ncd.store import columns, manifest
 from ncd.store.activations import Activations
+from ncd.store.annotations import PARTS, by_name, put_together
 from ncd.store.damage import damaged, failed_read
 from ncd.store.folders import Folder, Location, folder_at
 from ncd.store.layers import StoredArray, StoredLayer
@@ -63,8 +64,12 @@ def open_folder(folder: Folder, owner: object = None) -> Activations:
         rows = np.argsort(read_column("item"), kind="stable").astype(np.int32)
         codes = codes[rows]
     groups = tuple(name for name in first["columns"] if name not in columns.OWN_COLUMNS)
-    provenance = Provenance.from_stored({**first["provenance"], "recording": first["id"]})
-    return Activations(sources, codes, tuple(classes), groups, read_column, rows, provenance)
+    made = {**first["provenance"], "recording": first["id"]}
+    if any(each.manifest["provenance"].get("grid") != made.get("grid") for each in ranks):
+        made["grid"] = None
+    provenance = Provenance.from_stored(made)
+    read = read_column.annotations if "annotations" in first else None
+    return Activations(sources, codes, tuple(classes), groups, read_column, rows, provenance, read)
 
 
 @dataclass(frozen=True)
@@ -98,10 +103,13 @@ class _Recording:
         return data
 
     def column(self, name: str) -> np.ndarray:
+        return self.vector(self.manifest["columns"][name])
+
+    def vector(self, array: str) -> np.ndarray:
         import zarr
         from zarr.buffer.cpu import Buffer
 
-        prefix = self.manifest["columns"][name] + "/"
+        prefix = array + "/"
         files: dict[str, Any] = {
             key.removeprefix(prefix): Buffer.from_bytes(self.file(key))
             for key in self.manifest["files"]
@@ -118,6 +126,13 @@ class _Columns:
 
     def __call__(self, name: str) -> np.ndarray:
         return np.concatenate([each.column(name) for each in self.ranks])
+
+    def annotations(self) -> tuple[tuple[str, ...], Any]:
+        first = self.ranks[0].manifest
+        arrays = first["annotations"]
+        names = {key: first["provenance"]["annotations"][key] for key in arrays["keys"]}
+        parts = [np.concatenate([each.vector(arrays[p]) for each in self.ranks]) for p in PARTS]
+        return by_name(put_together(parts, names), names)
 
 
 def _recordings(folder: Folder) -> list[_Recording]:

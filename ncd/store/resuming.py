@@ -40,7 +40,12 @@ def setup(plan: Manifest) -> dict[str, Any]:
     """What all parts of one recording must share, be they ranks or runs."""
     keys = ("views", "classes", "groups", "check_rows")
     made = plan["provenance"]
-    return {"weights": made["weights"], "layers": widths(plan)} | {k: made.get(k) for k in keys}
+    return {
+        "weights": made["weights"],
+        "layers": widths(plan),
+        "labels": made.get("labelled", True),
+        "annotations": list(made.get("annotations", {}).items()),
+    } | {key: made.get(key) for key in keys}
 
 
 def check_same_run(folder: Folder, earlier: Manifest, plan: Manifest) -> None:

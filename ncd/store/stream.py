@@ -15,7 +15,7 @@ from ncd.core.budget import size_text
 from ncd.core.errors import NcdError, listing
 from ncd.core.progress import progress_bar
 from ncd.core.provenance import Provenance
-from ncd.store.columns import OWN_COLUMNS, class_codes
+from ncd.store.columns import ANNOTATIONS, OWN_COLUMNS, class_codes
 from ncd.store.journal import Columns
 from ncd.store.resuming import signature
 from ncd.store.writer import disk_bytes, plan_store
@@ -29,11 +29,13 @@ class Rows(NamedTuple):
     """One batch's float32 `samples × units` of each layer, and the columns of those samples.
 
     Arrays need only stay valid until the next batch is read. A layer that is still on its way
-    from a device is any other object with a `shape`, for which `np.asarray` waits.
+    from a device is any other object with a `shape`, for which `np.asarray` waits. `grid` has the
+    axes of an item's positions.
     """
 
     layers: dict[str, Any]
     columns: Columns
+    grid: tuple[int, ...] = ()
 
 
 class Step(NamedTuple):
@@ -70,11 +72,18 @@ class Stream:
         self.steady, self._classes = steady, provenance.classes
         self._widths = {name: values.shape[1] for name, values in first.layers.items()}
         self._columns, self._label_kind = set(first.columns), first.columns["label"].dtype.kind
+        self._text: set[str] = set()
+        self._with_nan: set[str] = set()
+        self._groups = groups = _groups(first.columns)
         self._check(first)
         now = datetime.now(UTC).isoformat(timespec="seconds")
-        groups = _groups(first.columns)
-        made = replace(provenance, created=now, ncd=__version__, groups=tuple(groups))
-        self.plan = plan_store(self._widths, groups, {**made, "rank": list(rank)})
+        made = replace(
+            provenance, created=now, ncd=__version__, groups=tuple(groups), grid=first.grid
+        )
+        entries = 0
+        if (annotations := first.columns.get(ANNOTATIONS)) is not None:
+            entries = 1 + annotations.nnz // max(annotations.shape[0], 1)
+        self.plan = plan_store(self._widths, groups, {**made, "rank": list(rank)}, entries)
         self.plan["signature"] = signature(first.layers, made.weights)
         self.expected_rows = len(first.columns["label"]) * length
 
@@ -92,17 +101,17 @@ class Stream:
         """Each step's fingerprint and checked rows, as arrays that are valid until the next."""
         waiting: list[tuple[int, Rows]] = []
         for fingerprint, compute in steps:
-            layers, columns = rows = compute()
+            layers, columns, grid = rows = compute()
             self._check(rows)
             if waiting:
                 yield _arrived(*waiting.pop())
             columns = {name: values.copy() for name, values in columns.items()}
             here = [name for name, values in layers.items() if isinstance(values, np.ndarray)]
             if len(here) == len(layers):
-                yield fingerprint, Rows(layers, columns)
+                yield fingerprint, Rows(layers, columns, grid)
             else:  # launch the next batch before waiting for this one's copies
                 layers = {**layers, **{name: layers[name].copy() for name in here}}
-                waiting.append((fingerprint, Rows(layers, columns)))
+                waiting.append((fingerprint, Rows(layers, columns, grid)))
         if waiting:
             yield _arrived(*waiting.pop())
 
@@ -125,6 +134,13 @@ class Stream:
             )
         if rows.columns["label"].dtype.kind != self._label_kind:
             raise NcdError("Some batches have integer labels and some have names. Use one kind.")
+        for name in self._groups:  # joined to text, NaN would become the name "nan"
+            if (kind := rows.columns[name].dtype.kind) == "U":
+                self._text.add(name)
+            elif kind == "f" and np.isnan(rows.columns[name]).any():
+                self._with_nan.add(name)
+        if mixed := self._text & self._with_nan:
+            raise NcdError(f'Group {min(mixed)!r} has text and NaN. Write "" for unknown text.')
         if self._classes is not None:
             class_codes(rows.columns["label"], self._classes, indexed=True)
 
@@ -140,7 +156,7 @@ def batch_count(batches: Any) -> int | None:
 
 
 def _groups(columns: Iterable[str]) -> list[str]:
-    return [name for name in columns if name not in OWN_COLUMNS]
+    return [name for name in columns if name not in (*OWN_COLUMNS, ANNOTATIONS)]
 
 
 def _counted(steps: Iterator[Step], bar: Any) -> Iterator[Step]:
@@ -151,4 +167,4 @@ def _counted(steps: Iterator[Step], bar: Any) -> Iterator[Step]:
 
 def _arrived(fingerprint: int, rows: Rows) -> tuple[int, Rows]:
     layers = {name: np.asarray(values) for name, values in rows.layers.items()}
-    return fingerprint, Rows(layers, rows.columns)
+    return fingerprint, rows._replace(layers=layers)

@@ -16,6 +16,7 @@ import numpy as np
 from ncd.core import budget
 from ncd.core.errors import LimitError, NcdError, StoreError
 from ncd.store import manifest
+from ncd.store.annotations import ENTRY_BYTES, PARTS
 from ncd.store.checksums import table_key
 from ncd.store.columns import OWN_COLUMNS
 from ncd.store.damage import DamageError
@@ -38,18 +39,24 @@ _RESUME = "Mend that, then pass resume=True: finished work is kept."
 NO_SAMPLES = "There is no labelled sample: every label is negative or masked."
 
 
-def plan_store(widths: Mapping[str, int], groups: list[str], provenance: Manifest) -> Manifest:
-    """The manifest of a new, unfinished recording."""
+def plan_store(
+    widths: Mapping[str, int], groups: list[str], provenance: Manifest, entries: int = 0
+) -> Manifest:
+    """The manifest of a new, unfinished recording, whose rows have about `entries` annotations."""
     if (neurons := sum(widths.values())) > MAX_NEURONS:
         raise LimitError(f"These layers have {neurons:,} neurons; the limit is {MAX_NEURONS:,}.")
-    row_bytes = FLOAT.itemsize * neurons + 32 * (len(groups) + 1)
+    row_bytes = FLOAT.itemsize * neurons + 32 * (len(groups) + 1) + ENTRY_BYTES * entries
     # Beside the buffers, a checkpoint holds two copies of one, and the batch needs room.
     copies = _BUFFERS + 3
     budget.require(copies * 16 * row_bytes, f"Recording {neurons:,} neurons", "record fewer layers")
     wanted = max(_BAND_BYTES, _LAYER_BYTES * len(widths), _BAND_ROWS * row_bytes)
     shard_rows = min(wanted, budget.budget() // copies) // row_bytes
-    arrays = _array_names([*OWN_COLUMNS, *groups, *widths])
-    column_arrays, layer_arrays = arrays[: -len(widths)], arrays[-len(widths) :]
+    keys = list(provenance.get("annotations", ()))
+    parts = [f"annotation_{part}" for part in PARTS if keys]
+    arrays = _array_names([*OWN_COLUMNS, *groups, *widths, *parts])
+    start = len(OWN_COLUMNS) + len(groups)
+    column_arrays, layer_arrays = arrays[:start], arrays[start : start + len(widths)]
+    annotations = {"keys": keys} | dict(zip(PARTS, arrays[start + len(widths) :], strict=False))
     return {
         "id": uuid.uuid4().hex,
         "finished": False,
@@ -65,6 +72,7 @@ def plan_store(widths: Mapping[str, int], groups: list[str], provenance: Manifes
             for (name, units), array in zip(widths.items(), layer_arrays, strict=True)
         ],
         "columns": dict(zip([*OWN_COLUMNS, *groups], column_arrays, strict=True)),
+        **({"annotations": annotations} if keys else {}),
         "entries": arrays,
         "provenance": provenance,
     }
@@ -72,7 +80,7 @@ def plan_store(widths: Mapping[str, int], groups: list[str], provenance: Manifes
 
 def _array_names(names: Iterable[str]) -> list[str]:
     """Folder names that are distinct and safe on any file system."""
-    taken = {manifest.ROOT, manifest.PROGRESS, "sample"}
+    taken = {manifest.ROOT, manifest.PROGRESS, "sample", "annotation_entry"}
     arrays = []
     for name in names:
         array = re.sub(r"[^A-Za-z0-9_.-]", "_", name)[-80:].strip("._") or "layer"
@@ -187,6 +195,12 @@ class Writer:
     def add(self, layer: str, values: np.ndarray) -> None:
         """Copy a layer's next rows."""
         self.layers[layer].add(values)
+
+    def note_grid(self, grid: tuple[int, ...]) -> None:
+        """Forget the recording's grid if a batch has another, before any of its rows are safe."""
+        if self.plan["provenance"].get("grid") not in (None, list(grid)):
+            self.plan = self.plan | {"provenance": self.plan["provenance"] | {"grid": None}}
+            self.submit(manifest.write, self.folder, self.plan).result()
 
     def end_batch(self, index: int, fingerprint: int, columns: Columns) -> None:
         """Add the columns of the rows that every layer has just been given."""

@@ -108,11 +108,13 @@ class Trials:
 
     def ends_changed(self, *, stop: bool) -> list[Trial]:
         """Run the item with the most labels as it is, with another start, and with another end."""
-        labels = self._batch.labels
-        if labels.ndim != 2 or labels.shape[1] < 3:
+        batch = self._batch
+        if len(batch.grid) != 1 or batch.grid[0] < 3:
             return []
-        trial, inputs = self._form("changed", [int(labelled(labels).sum(1).argmax())])
-        forms = [inputs, *with_ends_changed(inputs, self._split.axes, labels.shape[1])]
+        by_mask = batch.mask is not None and batch.labels.size == self._size
+        real: Any = batch.mask if by_mask else labelled(batch.labels)
+        trial, inputs = self._form("changed", [int(real.reshape(self._size, -1).sum(1).argmax())])
+        forms = [inputs, *with_ends_changed(inputs, self._split.axes, batch.grid[0])]
         found = [Trial("changed", trial.chosen, trial.items) for _ in forms]
         runs = all(self._runs(*pair, stop) for pair in zip(found, forms, strict=True))
         return found if runs and len(found) == 3 else []

@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import default_collate, default_convert
 
 from ncd.capture.batches import Batch
@@ -14,7 +15,7 @@ from ncd.capture.loading.loaders import Loader, distributed_sampler, taken_apart
 from ncd.capture.loading.ranks import Ranks
 from ncd.capture.loading.shares import as_indices, numbering, own_batches
 from ncd.core.errors import NcdError
-from ncd.store.columns import check_group_names
+from ncd.store.columns import check_group_names, check_labelled_alike
 from ncd.store.stream import batch_count
 
 Numbered = tuple[Batch, np.ndarray]
@@ -33,6 +34,8 @@ class Items:
     """
 
     def __init__(self, batches: Iterable[Any], read: Callable[[Any], Batch], ranks: Ranks) -> None:
+        if isinstance(batches, torch.Tensor | np.ndarray):
+            raise NcdError("`batches` must be a loader or a list. Put a single batch in a list.")
         self._read, self._ranks, self._seen = read, ranks, 0
         self.batches, self.disjoint = batch_count(batches), False
         self.total: int | None = None
@@ -51,10 +54,19 @@ class Items:
             self._numbered = self._counted(whole)
 
     def __iter__(self) -> Iterator[Numbered]:
+        first = None
         for batch, numbers in self._numbered:
             self._ranks.poll()
             if len(numbers):
                 check_group_names(batch.groups)
+                rank = 0 if batch.labelled else getattr(batch.inputs, "ndim", 0)
+                first = first or (batch.labelled, rank)
+                check_labelled_alike(first[0], batch.labelled)
+                if rank != first[1]:
+                    raise NcdError(
+                        f"The first batch is a tensor of {first[1]} axes, and a later one has "
+                        f"{rank}. If these are inputs and labels, pass [(inputs, labels)]."
+                    )
                 yield batch, numbers
 
     def _check_ranks(self, batches: Any, loader: Loader | None, indexed: bool) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -39,11 +40,15 @@ class Arranged(NamedTuple):
 
 
 class Cells(NamedTuple):
-    """The positions to keep, of a layer that has others, and the grid that they form."""
+    """The positions to keep, of a layer that has others, and the grid that they form.
+
+    If they are patches, `covered` has the share of each of the input's axes that lies in one.
+    """
 
     kept: slice | torch.Tensor
     grid: tuple[int, ...]
     among: int
+    covered: tuple[Fraction, ...] = ()
 
 
 @dataclass(frozen=True)

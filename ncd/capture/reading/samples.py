@@ -1,6 +1,7 @@
 """The samples of one batch: every layer's rows, and the labels and groups that go with them."""
 
 import math
+from fractions import Fraction
 
 import numpy as np
 import torch
@@ -13,8 +14,9 @@ from ncd.capture.reading.layouts import Arranged
 from ncd.capture.reading.reader import LayerReader
 from ncd.capture.taps import Tap
 from ncd.core.errors import NcdError
-from ncd.store.columns import labelled
+from ncd.store.columns import ALL, ANNOTATIONS, labelled
 from ncd.store.journal import Columns
+from ncd.store.masks import side_by_side
 
 
 class Samples:
@@ -30,6 +32,12 @@ class Samples:
         self.labels = batch.labels
         self.keep: np.ndarray | None = None
         self._first: tuple[Tap, tuple[int, ...]] | None = None
+        self._covered: tuple[Fraction, ...] = ()
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """The axes of an item's samples."""
+        return self.labels.shape[1:]
 
     def rows(self, reader: LayerReader, found: Arranged, *, checks: bool) -> torch.Tensor:
         """A layer's `samples × units`, on its own device. It may share memory with `found`."""
@@ -45,25 +53,32 @@ class Samples:
             raise NcdError(
                 f"The positions of layer {tap.name!r} are in another order than those of the "
                 "inputs: the model flips, shifts or transposes them. They would get other "
-                f"positions' labels. Record a layer where the order is restored. {UNCHECKED}"
+                "positions' labels, groups or annotations. Record a layer where the order is "
+                f"restored. {UNCHECKED}"
             )
+        covered = layout.cells.covered if layout.cells and layout.cells.grid == grid else ()
         if self._first is None or self._first[0] is tap:
-            self._first = (tap, grid)
+            self._first, self._covered = (tap, grid), covered
             self._match_labels(tap, grid, mask, ragged=not layout.fold)
+            self._check_others(tap, grid)
         elif grid != self._first[1]:
             raise NcdError(
                 f"Layer {self._first[0].name!r} has the positions {self._first[1]}, and "
                 f"{tap.name!r} has {grid}. The layers of a recording share their samples: record "
-                "them apart."
+                "them apart, as ncd.record_by_grid does in one call."
             )
+        elif covered and not self._covered:  # the convolution that cuts the patches came first
+            self._covered = covered
+            self._match_labels(tap, grid, mask, ragged=not layout.fold)
         if grid:
             self._check_real(tap, mask)
             values = values.flatten(0, -2)
         return values if self.keep is None else values[torch.from_numpy(self.keep)]
 
     def columns(self, item_numbers: np.ndarray) -> Columns:
-        """The label, item, position and groups of each row."""
+        """The label, item, position, groups and annotations of each row."""
         positions = math.prod(self.labels.shape[1:])
+        found: Columns
         if self.labels.ndim == 1:
             found = {"item": item_numbers, "position": np.full(self.items, -1, np.int32)}
         else:
@@ -72,19 +87,22 @@ class Samples:
                 "item": item_numbers.repeat(positions),
                 "position": np.tile(within, self.items),
             }
-        found["label"] = self.labels.flatten()
+        size = self.labels.size
+        found["label"] = self.labels.flatten() if self.batch.labelled else np.full(size, ALL)
         for name, values in self.batch.groups.items():
-            if values.size not in (1, self.items) and values.shape != self.labels.shape:
-                raise NcdError(f"Group {name!r} must have one value per item with this view.")
-            found[name] = values.repeat(self.labels.size // values.size)
+            found[name] = values.repeat(size // values.size)
+        if self.batch.annotations:
+            found[ANNOTATIONS] = side_by_side(
+                self.batch.annotations.values(), self.grid, self._covered
+            )
         return found if self.keep is None else {key: v[self.keep] for key, v in found.items()}
 
     def _varies_within_items(self) -> bool:
-        return self.batch.labels.size > self.items
+        return math.prod(self.batch.grid) > 1
 
     def _on_grid_of_labels(self, found: Arranged, *, ragged: bool) -> Arranged:
         """Lay the positions out as the labels are, where that is only a matter of form."""
-        (values, mask), grid = found, self.batch.labels.shape[1:]
+        (values, mask), grid = found, self.batch.grid
         if ragged and len(grid) == 1 and mask is not None:
             # A ragged tensor is only as long as its longest item, and labels may be longer.
             extra, pad = max(0, grid[0] - values.shape[1]), torch.nn.functional.pad
@@ -122,12 +140,12 @@ class Samples:
             if self._varies_within_items():
                 raise NcdError(
                     f"Layer {tap.name!r} has one row per item, so it cannot give a sample per "
-                    f"position (the labels have the shape {self.batch.labels.shape}). Record it "
-                    "apart, with one label per item."
+                    f"position (the batch describes the positions {self.batch.grid}). Record it "
+                    "apart, with one label per item, and no groups or annotations per position."
                 )
             return Arranged(result[:, 0].float())
         if mask is not None and result.shape[1:-1] != found.grid:
-            if labelled(self.batch.labels).all() or not self._varies_within_items():
+            if labelled(self.batch.labels).all() or self.batch.labels.size == self.items:
                 raise NcdError(
                     f"The batch is padded, and the view {tap.view_spec} gives layer {tap.name!r} "
                     "other positions. Give a label for each of those, and -100 for padding."
@@ -144,14 +162,37 @@ class Samples:
             mask = None if ragged and self._varies_within_items() else mask
         elif labels.shape[1:] in ((), (1,)):
             labels = np.broadcast_to(labels.reshape(-1, *[1] * len(grid)), shape)
-        elif grid and getattr(tap.view, "resamples_labels", False):
+        elif grid and tap.resamples:
             one_channel = labels.ndim == len(shape) + 1 and labels.shape[1] == 1
-            labels = label_helpers.from_mask(labels[:, 0] if one_channel else labels, grid)
+            labels = labels[:, 0] if one_channel else labels
+            ends = zip(labels.shape[1:], self._covered, strict=False)
+            labels = labels[:, *(slice(math.ceil(size * share)) for size, share in ends)]
+            labels = label_helpers.from_mask(labels, grid)
         else:
-            raise _mismatch(tap, labels.shape, grid)
+            raise _mismatch(tap, "The labels have", labels.shape, grid)
         self.labels, keep = labels, labelled(labels)
         keep = keep if mask is None else keep & mask.cpu().numpy()
         self.keep = None if keep.all() else keep.ravel()
+
+    def _check_others(self, tap: Tap, grid: tuple[int, ...]) -> None:
+        for name, values in self.batch.groups.items():
+            if values.size not in (1, self.items) and values.shape[1:] != grid:
+                mend = "It must have one value per item with this view"
+                mend += ", or one for each of those." if grid else ". Or use view='positions'."
+                raise _mismatch(tap, f"Group {name!r} has", values.shape, grid, mend)
+        for key, mask in self.batch.annotations.items():
+            if not mask.fits(grid, resampled=tap.resamples):
+                if not grid:
+                    mend = "Give them per item, or use view='positions' or view='pixels'."
+                elif tap.resamples:
+                    mend = (
+                        "It is not known where those lie in the masks. Record a layer that keeps "
+                        "the masks' axes, or give annotations for the layer's own positions."
+                    )
+                else:
+                    mend = "Give them for those, or pass view='pixels' for shares of each cell."
+                shape = (self.items, *mask.grid)
+                raise _mismatch(tap, f"The annotations {key!r} are for", shape, grid, mend)
 
     def _check_real(self, tap: Tap, mask: torch.Tensor | None) -> None:
         if mask is not None:
@@ -163,14 +204,16 @@ class Samples:
                 )
 
 
-def _mismatch(tap: Tap, labels: tuple[int, ...], grid: tuple[int, ...]) -> NcdError:
+def _mismatch(
+    tap: Tap, subject: str, shape: tuple[int, ...], grid: tuple[int, ...], mend: str = ""
+) -> NcdError:
     if not grid:
-        mend = "Give one label per item, or use view='positions'."
-    elif len(grid) > 1 or len(labels) > 2:
-        mend = "To bring a class mask to the layer's grid, pass view='pixels'."
+        usual = "Give one label per item, or use view='positions'."
+    elif len(grid) > 1 or len(shape) > 2:
+        usual = "To bring a class mask to the layer's grid, pass view='pixels'."
     else:
-        mend = "Give one label per position: see ncd.labels.from_word_ids and from_intervals."
+        usual = "Give one label per position: see ncd.labels.from_word_ids and from_intervals."
     gives = f"the positions {grid}" if grid else f"one row per item (view {str(tap.view_spec)!r})"
     return NcdError(
-        f"The labels have the shape {labels}, and layer {tap.name!r} has {gives}. {mend}"
+        f"{subject} the shape {shape}, and layer {tap.name!r} has {gives}. {mend or usual}"
     )

@@ -77,7 +77,7 @@ class Traced:
             single = [fold.unfolded_axis(axis) for axis in others if shape[axis] == 1]
             return tuple(sorted(axes) or single[-1:])
         names = [name for name, (items, *_) in LAYOUTS.items() if items == fold.axis]
-        grid = batch.labels.shape[1:] or (None if batch.mask is None else batch.mask.shape[1:])
+        grid = batch.grid or (None if batch.mask is None else batch.mask.shape[1:])
         options = {LAYOUTS[name][1] % len(shape) for name in names}
         fitting = [a for a in options if tuple(shape[o] for o in others if o != a) == grid]
         if len(fitting) == 1 and fold.is_plain and not self._marks.crossed:
@@ -95,10 +95,8 @@ class Traced:
         paths = [path for path, *_ in sources] if (places != places[:, :1]).any() else []
         layout = replace(layout, sources=frozenset(paths), in_order=in_order)
         grid = layout.arranged(self.tap.name, self.value, self.now.items, 0).grid
-        has_pixels = (
-            getattr(self.tap.view, "resamples_labels", False) and self.now.batch.labels.ndim > 2
-        )
-        on_tokens = has_pixels and len(grid) == 1
+        has_pixels = self.now.batch.labels.ndim > 2 or self.now.batch.has_pixel_annotations
+        on_tokens = has_pixels and len(grid) == 1 and self.tap.resamples
         real = places > ADDED if on_tokens else places != OWN_PADDING
         if not real.any() or (real != real[0]).any() or (real.all() and not on_tokens):
             return layout
@@ -110,7 +108,8 @@ class Traced:
         grid = grid if grid and math.prod(grid) == len(index) else (len(index),)
         is_run = index[-1] - index[0] + 1 == len(index)
         kept = slice(index[0], index[-1] + 1) if is_run else torch.from_numpy(index)
-        return replace(layout, cells=Cells(kept, grid, places.shape[1]))
+        covered = self.lesson.tracer.patches.get(grid, ()) if on_tokens else ()
+        return replace(layout, cells=Cells(kept, grid, places.shape[1], covered))
 
     def _unfolded(self, fold: Fold, marks: torch.Tensor | None) -> torch.Tensor | None:
         if marks is None:

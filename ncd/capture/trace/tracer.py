@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -23,11 +24,14 @@ class Tracer(TorchFunctionMode):
 
     Attributes:
         dtypes: The types of all those tensors.
+        patches: For each grid of patches that a convolution cuts, the share of each axis that they
+            cover. What is left over at the end fills no whole patch.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.dtypes: set[torch.dtype] = set()
+        self.patches: dict[tuple[int, ...], tuple[Fraction, ...]] = {}
         self._marks = WeakIdKeyDictionary()
         self._fillers = WeakIdKeyDictionary()
         self._inputs: list[tuple[Path, torch.Size]] = []
@@ -85,7 +89,9 @@ class Tracer(TorchFunctionMode):
         descends = any(each.marks for each in operands) and not name.startswith("new_")
         if results and (descends or has_weights):
             try:
-                found = marks_of(Operation(name, func, args, kwargs, operands), results)
+                found = marks_of(call := Operation(name, func, args, kwargs, operands), results)
+                if name in ("conv2d", "conv3d"):
+                    self._note_patches(call, tuple(result.shape[2:]))
             except (RuntimeError, ValueError, TypeError, IndexError) as error:
                 # The model's own call has succeeded, in a form that the rules do not know.
                 logger.debug("The marks are lost at %s: %r", name, error)
@@ -93,6 +99,14 @@ class Tracer(TorchFunctionMode):
             for tensor, marks in zip(results, found, strict=True):
                 self._marks[tensor] = _fitted(marks, tensor)
         return result
+
+    def _note_patches(self, call: Operation, grid: tuple[int, ...]) -> None:
+        sizes, kernel = (each.shape[2:] for each in call.operands[:2])
+        stride, padding = call.argument(3, "stride") or 1, call.argument(4, "padding") or 0
+        is_padded = padding != "valid" and np.any(padding)
+        if np.equal(kernel, stride).all() and max(kernel) > 1 and not is_padded:
+            covered = zip(np.multiply(grid, kernel).tolist(), sizes, strict=True)
+            self.patches.setdefault(grid, tuple(Fraction(*pair) for pair in covered))
 
 
 def _fitted(marks: Marks, tensor: torch.Tensor) -> Marks:
