@@ -25,6 +25,7 @@ nav:
       - Dissect your own model: models.md
       - The right rows, or a refusal: rows.md
       - Concept tables: concepts.md
+      - Annotations: annotations.md
       - Can I trust these detectors?: trust.md
       - Comparing groups: comparing.md
       - Plots and the report: plots-and-report.md

@@ -11,11 +11,15 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ncd.concepts.columns import Concept, check_concept_count, encoded, number_concepts
+from ncd.concepts.columns import Concept, check_concept_count, encoded_frame, number_concepts
+from ncd.concepts.keys import check_keys, key_names, keyed
+from ncd.concepts.matrices import compact, from_matrix
 from ncd.core import budget
 from ncd.core.checks import as_list
 from ncd.core.errors import NcdError, listing, unknown
+from ncd.core.files import FilePath
 from ncd.core.names import class_name, printable
+from ncd.tables.rows import about
 
 Names = str | Sequence[str]
 # The key of annotations that belong to one recording: the row in its store.
@@ -37,7 +41,8 @@ class Annotations:
         on: The column of `acts.samples` that rows are joined by, or several, as in
             `["item", "position"]`. The table has them as columns, or else as its index. The rows of
             a matrix count from 0. `"sample"` is for a table with a row for each of `acts.samples`.
-        categorical: Columns of numbers that are codes, such as sites numbered 1, 2 and 3.
+        categorical: Columns of numbers that are codes, such as sites numbered 1, 2 and 3, or of
+            text that would be refused as identifiers.
 
     Attributes:
         concepts: Each concept's `name`, `column`, `kind` and `family`.
@@ -69,21 +74,58 @@ class Annotations:
         on: Names = "item",
         categorical: Names = (),
     ) -> None:
-        self.on = tuple(as_list(on))
-        if not self.on or not all(isinstance(name, str) for name in self.on):
-            raise NcdError(f"`on` names a column of the samples, such as 'speaker', not {on!r}.")
+        self.on = key_names(on)
         if isinstance(table, pd.DataFrame | pd.Series | Mapping):
             if names is not None:
                 raise NcdError("`names` go with a matrix. A frame's columns have their own.")
-            frame = _keyed(_frame(table), self.on)
-            self.keys, (concepts, self.values) = frame.index, _of_frame(frame, as_list(categorical))
+            frame = keyed(_frame(table), self.on)
+            check_keys(frame.index, self.on)
+            self.keys, (concepts, self.values) = frame.index, _of_frame(frame, categorical)
         elif as_list(categorical):
             raise NcdError("`categorical` goes with a DataFrame. Put the matrix in one.")
+        elif len(self.on) > 1:
+            raise NcdError(
+                f"A matrix has only row numbers, and cannot be joined on {listing(self.on)}. Put "
+                "it in a DataFrame with those columns, or pass on='sample'."
+            )
         else:
             concepts, self.values = _of_matrix(table, names)
             self.keys = pd.RangeIndex(self.values.shape[0])
+            check_keys(self.keys, self.on)
         self.concepts = _checked(concepts)
-        _check_keys(self.keys, self.on)
+
+    @classmethod
+    def read(
+        cls,
+        path: FilePath,
+        *,
+        on: Names = "item",
+        columns: Names | None = None,
+        categorical: Names = (),
+        multi_label: Names = (),
+        missing: Names | None = None,
+        sheet: str | None = None,
+        encoding: str = "utf-8",
+    ) -> Self:
+        """Read a CSV, TSV, xlsx or Parquet file that has a row per key.
+
+        Args:
+            path: The file.
+            on: The column that holds the key, or several. Headers match in any letter case.
+            columns: The columns to read, beside the key. By default, all.
+            categorical: Columns whose cells are levels just as they are spelled, such as codes.
+            multi_label: Columns with several labels in a cell, separated by `;`, `,` or `|`.
+            missing: What the file writes for unknown, such as `["?", "-999"]`, beside an empty
+                cell. With it, even with `[]`, "NA" in a column of names is a name unless listed.
+            sheet: The sheet of a workbook, if several could be the table.
+            encoding: The encoding of a CSV or TSV file.
+        """
+        from ncd.concepts.annotation_files import Request, read_frame
+
+        asked = Request.of(on, columns, categorical, multi_label, missing)
+        frame = read_frame(Path(path).expanduser(), asked, sheet, encoding)
+        with about(path):
+            return cls(frame, on=asked.on, categorical=asked.categorical)
 
     @classmethod
     def recorded(
@@ -111,7 +153,7 @@ class Annotations:
     ) -> Self:
         """Put annotations together from their attributes, as a store or a saved file has them."""
         made = cls.__new__(cls)
-        made.concepts, made.values = _checked(concepts), sparse.csc_array(values)
+        made.concepts, made.values = _checked(concepts), compact(values)
         vars(made).update(keys=keys, on=tuple(on), **rest)
         return made
 
@@ -128,6 +170,10 @@ class Annotations:
     def __getitem__(self, columns: Names) -> Self:
         """Keep some columns, or some labels of a multi-label column."""
         wanted = {class_name(name) for name in as_list(columns)}
+        if levels := wanted & {each.name for each in self.concepts if each.kind == "level"}:
+            raise NcdError(
+                f"{min(levels)!r} is a level, and a column's levels stay together. Name its column."
+            )
         known = dict.fromkeys(name for each in self.concepts for name in (each.column, each.family))
         if strangers := sorted(wanted - known.keys()):
             raise unknown("column of annotations", strangers[0], known)
@@ -148,13 +194,18 @@ class Annotations:
         Real concepts and the shares of masks are floats. All others are booleans, with NA for
         unknown. Annotations of a recording have a row for each of its samples, in order.
         """
-        budget.require(10 * np.prod(self.values.shape), "This frame", "select fewer columns")
-        frame = pd.DataFrame(self.values.toarray(), columns=list(self.names))
-        for _, own in pd.Series(self.names).groupby(list(self.families)):
-            if len(own) > 1:
-                frame.loc[frame[own].isna().any(axis=1), own] = np.nan
-        flags = [each.name for each in self.concepts if each.kind not in ("real", "share")]
-        frame = frame.astype(dict.fromkeys(flags, "boolean"))
+        budget.require(17 * len(self) * len(self.concepts), "This frame", "select fewer columns")
+        dense = self.values.toarray(order="F")
+        gaps: dict[str, Any] = {}
+        for each, values in zip(self.concepts, dense.T, strict=True):
+            gaps[each.family] = gaps.get(each.family, False) | np.isnan(values)
+        columns = {
+            each.name: values.astype(float)
+            if each.kind in ("real", "share")
+            else pd.arrays.BooleanArray(values == 1, gaps[each.family].copy())
+            for each, values in zip(self.concepts, dense.T, strict=True)
+        }
+        frame = pd.DataFrame(columns, copy=False)
         return frame if self.on == (STORED_ROW,) else frame.set_axis(self.keys.set_names(self.on))
 
     def __len__(self) -> int:
@@ -166,7 +217,7 @@ class Annotations:
             columns.setdefault(each.column, []).append(each)
         key = "sample" if self.on == (STORED_ROW,) else " and ".join(self.on)
         count = f"{len(self.concepts):,} concept{'s' * (len(self.concepts) > 1)}"
-        lines = [f"Annotations: {count}, in {len(self):,} rows by {key}"]
+        lines = [f"Annotations: {count}, in {len(self):,} row{'s' * (len(self) > 1)} by {key}"]
         for name, own in list(columns.items())[:_SHOWN]:
             levels = listing((each.name.removeprefix(f"{name}:") for each in own), 6)
             kinds = {"binary": "true or false", "real": "real", "share": "share of a cell"}
@@ -181,8 +232,11 @@ def _frame(table: Any) -> pd.DataFrame:
         raise NcdError("The Series has no name, which its concept needs. Use `rename`.")
     try:
         frame = pd.DataFrame(table)
-    except ValueError as error:
-        raise NcdError(f"The annotations are not columns of equal length: {error}.") from error
+    except (ValueError, TypeError) as error:
+        raise NcdError(
+            f"The annotations must map each concept's name to its column, all of one length "
+            f"({error}). For a mapping from keys to values, pass pandas.Series(values, name=...)."
+        ) from error
     names = list(map(class_name, frame.columns))
     if repeated := [name for name, times in Counter(names).items() if times > 1]:
         raise NcdError(
@@ -191,53 +245,28 @@ def _frame(table: Any) -> pd.DataFrame:
     return frame.set_axis(names, axis=1)
 
 
-def _keyed(frame: pd.DataFrame, on: tuple[str, ...]) -> pd.DataFrame:
-    """The frame with its keys as the index."""
-    levels = [name for name in on if name in frame.index.names and name not in frame]
-    if all(name in frame or name in levels for name in on):
-        return (
-            frame.reset_index(levels).set_index(list(on)) if levels else frame.set_index(list(on))
-        )
-    alike = [name for name in frame if str(name).casefold() in {key.casefold() for key in on}]
-    unnamed = isinstance(frame.index, pd.RangeIndex) and on not in (("item",), ("sample",))
-    if alike or unnamed or frame.index.nlevels != len(on):
-        raise NcdError(
-            f"The annotations need the key {listing(on)} as a column or as their index. Their "
-            f"columns are {listing(frame.columns, 12)}."
-        )
-    return frame
-
-
-def _of_frame(frame: pd.DataFrame, categorical: list[str]) -> tuple[list[Concept], Any]:
-    if strangers := [name for name in categorical if name not in frame]:
+def _of_frame(frame: pd.DataFrame, categorical: Names) -> tuple[list[Concept], Any]:
+    codes = set(map(class_name, as_list(categorical)))
+    if strangers := sorted(codes - {*frame.columns, *frame.index.names}):
         raise unknown("column of annotations", strangers[0], frame.columns)
     check_concept_count(frame.shape[1])
-    parts = [encoded(str(name), column, name in categorical) for name, column in frame.items()]
-    concepts = [each for own, _ in parts for each in own]
-    return concepts, sparse.hstack([values for _, values in parts], "csc") if parts else None
+    parts = list(encoded_frame(frame, codes))
+    concepts = list(_checked([each for own, _ in parts for each in own]))
+    matrices = [values for _, values in parts]
+    return concepts, compact(sparse.hstack(matrices, "csc") if len(parts) > 1 else matrices[0])
 
 
 def _of_matrix(table: Any, names: Sequence[str] | None) -> tuple[list[Concept], sparse.csc_array]:
     if isinstance(table, str | os.PathLike):
         raise NcdError(f"To read a file, use ncd.Annotations.read({str(Path(table))!r}).")
-    if hasattr(table, "detach"):
-        table = table.detach().cpu().double().numpy()
-    matrix = table if sparse.issparse(table) else np.asarray(table)
-    matrix = matrix.reshape(-1, 1) if matrix.ndim == 1 else matrix
-    if matrix.ndim != 2 or matrix.dtype.kind not in "biuf":
-        raise NcdError(
-            f"A matrix of annotations is rows × concepts of numbers, not {matrix.dtype} of the "
-            f"shape {matrix.shape}. Put text in a DataFrame."
-        )
-    listed = as_list(range(matrix.shape[1]) if names is None else names)
-    if len(listed) != matrix.shape[1]:
-        raise NcdError(f"The matrix has {matrix.shape[1]:,} columns, for {len(listed):,} names.")
-    check_concept_count(len(listed))
-    if not sparse.issparse(matrix):
-        return _of_frame(_frame(pd.DataFrame(matrix, columns=listed, copy=False)), [])
-    values = sparse.csc_array(matrix, dtype=float, copy=True)
-    values.sum_duplicates()
-    values.eliminate_zeros()
+    if isinstance(names, set | frozenset | Mapping):
+        raise NcdError("`names` must be a list, in the order of the matrix's columns.")
+    for width in getattr(table, "shape", ())[1:2]:
+        check_concept_count(width)
+    values = from_matrix(table)
+    listed = as_list(range(values.shape[1]) if names is None else names)
+    if len(listed) != values.shape[1]:
+        raise NcdError(f"The matrix has {values.shape[1]:,} columns, for {len(listed):,} names.")
     return number_concepts(list(map(class_name, listed)), values), values
 
 
@@ -251,15 +280,3 @@ def _checked(concepts: Sequence[Concept]) -> tuple[Concept, ...]:
     if repeated := [name for name, times in Counter(names).items() if times > 1]:
         raise NcdError(f"These concepts are named twice: {listing(repeated)}. Rename one of each.")
     return tuple(concepts)
-
-
-def _check_keys(keys: pd.Index, on: tuple[str, ...]) -> None:
-    name = " and ".join(on)
-    if (blank := keys.to_frame().isna().any(axis=1).to_numpy()).any():
-        raise NcdError(f"Row {blank.argmax()} of the annotations has no {name}. Fill it in.")
-    if keys.has_duplicates:
-        raise NcdError(
-            f"The annotations have several rows for the {name} "
-            f"{listing(keys[keys.duplicated()].unique())}. Keep one row for each, or join on more "
-            "columns, as in on=['item', 'position']."
-        )

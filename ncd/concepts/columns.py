@@ -1,5 +1,9 @@
-"""Turns one column of annotations into concepts: true or false, real, or a set of levels."""
+"""Turns columns of annotations into concepts: true or false, real, or a set of levels."""
 
+import datetime
+import itertools
+from collections.abc import Collection, Iterator
+from decimal import Decimal
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
@@ -7,14 +11,24 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ncd.core.errors import LimitError, NcdError
+from ncd.concepts.matrices import ENTRY_BYTES, Entries, entries, from_entries
+from ncd.core import budget
+from ncd.core.errors import LimitError, NcdError, listing
 from ncd.core.names import class_name, natural_order
+from ncd.tables.numeric import number_readings
 
 MAX_CONCEPTS = 30_000
+# Past this many values that stand in one row each, text may be comments or identifiers.
+_LONE_LEVELS = 50
+# Past this many numerals, text may be measurements.
+_NUMERAL_LEVELS = 20
 
 # A share is the part of a cell that a mask covers. A tag is one label of a multi-label column.
 Kind = Literal["binary", "real", "share", "level", "tag"]
+Encoded = tuple[list["Concept"], sparse.csc_array]
 _COLLECTIONS = (list, tuple, set, frozenset, np.ndarray)
+_NUMBERS = (Real, Decimal, np.bool_)
+_UNFIT = (dict, complex, datetime.date, datetime.time, datetime.timedelta)
 
 
 class Concept(NamedTuple):
@@ -35,34 +49,51 @@ class Concept(NamedTuple):
         return self.column if self.kind == "level" else self.name
 
 
-def encoded(
-    name: str, column: "pd.Series[Any]", categorical: bool
-) -> tuple[list[Concept], sparse.csc_array]:
+def encoded_frame(frame: pd.DataFrame, categorical: Collection[str]) -> Iterator[Encoded]:
+    """The concepts and values of a frame's columns, in order."""
+    columns = ((str(name), column) for name, column in frame.items())
+    # Runs of numbers go together, as making a matrix for each would take most of the time.
+    for is_numbers, run in itertools.groupby(
+        columns, lambda each: each[1].dtype.kind in "biuf" and each[0] not in categorical
+    ):
+        if is_numbers:
+            yield _numbers(dict(run))
+        else:
+            yield from (encoded(name, column, name in categorical) for name, column in run)
+
+
+def encoded(name: str, column: "pd.Series[Any]", categorical: bool) -> Encoded:
     """A column's concepts, and their `row × concept` values with NaN for unknown.
 
     Of a categorical column, the first level alone holds the NaN.
     """
-    if column.dtype.kind in "cmM":
+    categorical = categorical or isinstance(column.dtype, pd.CategoricalDtype)
+    if column.dtype.kind in "biuf" or isinstance(column.dtype, pd.CategoricalDtype):
+        return _levels(name, column, True) if categorical else _numbers({name: column})
+    if isinstance(column.dtype, pd.StringDtype):
+        return _levels(name, column, categorical)
+    cells = column.to_numpy(object, copy=True)
+    cells[[isinstance(cell, str) and not cell.strip() for cell in cells]] = None
+    column = pd.Series(cells, dtype=object)
+    kinds = set(map(type, column.dropna()))
+    if any(issubclass(kind, _COLLECTIONS) for kind in kinds):
+        return _tags(name, column)
+    for kind in kinds:
+        if issubclass(kind, dict if categorical else _UNFIT):
+            raise NcdError(
+                f"The column {name!r} holds values of the type {kind.__name__}. Turn it into "
+                "numbers or names, or leave it out."
+            )
+    numeric = [issubclass(kind, _NUMBERS) for kind in kinds]
+    if categorical or not any(numeric):
+        return _levels(name, column, categorical)
+    if not all(numeric):
+        text = next(cell for cell in column.dropna() if not isinstance(cell, _NUMBERS))
         raise NcdError(
-            f"The column {name!r} holds {column.dtype}. Turn it into numbers, or leave it out."
+            f"The column {name!r} mixes numbers with text, such as {text!r:.40}. Write NaN "
+            f"for what is unknown, or pass categorical={name!r}."
         )
-    if not categorical and not isinstance(column.dtype, pd.CategoricalDtype):
-        if column.dtype.kind in "biuf":
-            return _numbers(name, column)
-        if column.dtype == object:
-            kinds = set(map(type, column.dropna()))
-            if any(issubclass(kind, _COLLECTIONS) for kind in kinds):
-                return _tags(name, column)
-            numeric = [issubclass(kind, Real | np.bool_) for kind in kinds]
-            if all(numeric):
-                return _numbers(name, column)
-            if any(numeric):
-                text = next(cell for cell in column.dropna() if not isinstance(cell, Real))
-                raise NcdError(
-                    f"The column {name!r} mixes numbers with text, such as {text!r:.40}. Write NaN "
-                    f"for what is unknown, or pass categorical={name!r}."
-                )
-    return _levels(name, column)
+    return _numbers({name: column})
 
 
 def number_concepts(names: list[str], values: sparse.csc_array) -> list[Concept]:
@@ -74,8 +105,24 @@ def number_concepts(names: list[str], values: sparse.csc_array) -> list[Concept]
             raise NcdError(
                 f"The column {name!r} has an infinite value. Write NaN if it is unknown."
             )
-        found.append(Concept(name, name, "real" if ((own < 1) | (own > 1)).any() else "binary"))
+        is_real = any(
+            ((part != 0) & (part != 1) & ~np.isnan(part)).any() for part in (own[:8], own)
+        )
+        found.append(Concept(name, name, "real" if is_real else "binary"))
     return found
+
+
+def check_not_free_text(name: str, spellings: Any, counts: np.ndarray) -> None:
+    """Refuse text of which nearly every value stands in one row only."""
+    lone = np.flatnonzero(counts == 1)
+    if len(lone) > max(_LONE_LEVELS, 0.8 * len(counts)):
+        examples = listing(str(spellings[each])[:40] for each in lone[:2])
+        raise NcdError(
+            f"The column {name!r} looks like identifiers or free text: {len(lone):,} of its "
+            f"values, such as {examples}, are in one row only. Leave it out (`columns=` names "
+            f"those to read from a file), or join on it with on={name!r}. For a concept per "
+            f"value, pass categorical={name!r}."
+        )
 
 
 def check_concept_count(count: int, cause: str = "Use fewer at a time.") -> None:
@@ -86,43 +133,95 @@ def check_concept_count(count: int, cause: str = "Use fewer at a time.") -> None
         )
 
 
-def _numbers(name: str, column: "pd.Series[Any]") -> tuple[list[Concept], sparse.csc_array]:
-    values = column.to_numpy(float, na_value=np.nan)
-    rows = np.flatnonzero(values != 0).astype(np.int32)
-    bounds = np.array([0, len(rows)], np.int32)
-    matrix = sparse.csc_array((values[rows], rows, bounds), shape=(len(values), 1))
-    return number_concepts([name], matrix), matrix
+def _numbers(columns: "dict[str, pd.Series[Any]]") -> Encoded:
+    rows = len(next(iter(columns.values())))
+    matrix = from_entries(itertools.starmap(_entries, columns.items()), rows)
+    return number_concepts(list(columns), matrix), matrix
 
 
-def _levels(name: str, column: "pd.Series[Any]") -> tuple[list[Concept], sparse.csc_array]:
-    levels, codes = _coded(name, column)
+def _entries(name: str, column: "pd.Series[Any]") -> Entries:
+    array = column.array
+    if isinstance(array, pd.arrays.SparseArray):
+        fill = array.fill_value
+        if pd.isna(fill) and array.npoints < len(array):
+            raise NcdError(
+                f"The sparse column {name!r} is filled with NaN, which would be unknown. Call "
+                "`fillna(0)` if it means absent, or else `sparse.to_dense()`."
+            )
+        if not pd.isna(fill) and fill == 0:
+            kept, values = entries(array.sp_values)
+            return array.sp_index.indices[kept], values
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind != "O":
+        return entries(column.to_numpy())
+    return entries(column.to_numpy(float, na_value=np.nan))
+
+
+def _levels(name: str, column: "pd.Series[Any]", is_meant: bool) -> Encoded:
+    where, distinct = pd.factorize(column)
+    if not is_meant:
+        _check_not_numerals(name, distinct)
+        check_not_free_text(name, distinct, np.bincount(where[where >= 0]))
+    levels, codes = _coded(name, where, distinct)
     if not levels:
-        return _numbers(name, pd.Series(np.nan, column.index))
-    entries = np.where(codes < 0, np.nan, 1), (np.arange(len(codes)), codes.clip(0))
-    matrix = sparse.csc_array(entries, shape=(len(codes), len(levels)))
+        return _numbers({name: pd.Series(np.nan, column.index)})
+    places = np.arange(len(codes), dtype=np.int32), codes.clip(0)
+    matrix = sparse.csc_array((np.where(codes < 0, np.nan, 1), places), (len(codes), len(levels)))
     return [Concept(f"{name}:{level}", name, "level") for level in levels], matrix
 
 
-def _tags(name: str, column: "pd.Series[Any]") -> tuple[list[Concept], sparse.csc_array]:
-    cells = column.reset_index(drop=True)
-    each = cells.dropna().explode()
-    tags, codes = _coded(name, each)
+def _check_not_numerals(name: str, distinct: pd.Index) -> None:
+    """Refuse measurements that pandas left as text, for a stray word or decimal commas."""
+    first = distinct[:1000].tolist()
+    words = [each for each in first if not number_readings(each)]
+    if len(first) - len(words) > max(_NUMERAL_LEVELS, len(words)):
+        stray = f", beside {listing(words, 3)}" if words else ""
+        raise NcdError(
+            f"The column {name!r} holds numbers as text{stray}. Convert it with "
+            f"`pandas.to_numeric`, or pass categorical={name!r} if they are codes."
+        )
+
+
+def _tags(name: str, cells: "pd.Series[Any]") -> Encoded:
+    each = cells.dropna().explode().dropna()
+    kinds = set(map(type, each))
+    is_nested = any(issubclass(kind, (*_COLLECTIONS, dict)) for kind in kinds)
+    if is_nested or (any(issubclass(kind, _NUMBERS) for kind in kinds) and _are_vectors(each)):
+        raise NcdError(
+            f"The cells of the column {name!r} are vectors or nested, and not lists of labels. "
+            "List each row's labels once, or pass the vectors as a matrix with `names`."
+        )
+    tags, codes = _coded(name, *pd.factorize(each))
+    unknown = np.flatnonzero(cells.isna())
+    if not tags:
+        return _numbers({name: pd.Series(np.where(cells.isna(), np.nan, 0))})
+    budget.require(
+        4 * ENTRY_BYTES * len(unknown) * len(tags),
+        f"The column {name!r}, with {len(tags):,} labels and {len(unknown):,} unknown rows,",
+        "give an empty list to the rows that have no label",
+    )
     rows = each.index.to_numpy()[codes >= 0]
-    entries = np.ones(len(rows)), (rows, codes[codes >= 0])
-    matrix = sparse.csc_array(entries, shape=(len(cells), len(tags))).minimum(1)
-    unknown = sparse.csc_array(np.where(cells.isna(), np.nan, 0)[:, None])
-    matrix = matrix + unknown @ sparse.csc_array(np.ones((1, len(tags))))
-    return [Concept(f"{name}:{tag}", name, "tag") for tag in tags], sparse.csc_array(matrix)
+    shape = len(cells), len(tags)
+    matrix = sparse.csc_array((np.ones(len(rows)), (rows, codes[codes >= 0])), shape).minimum(1)
+    gaps = from_entries([(unknown, np.full(len(unknown), np.nan))] * len(tags), len(cells))
+    return [Concept(f"{name}:{tag}", name, "tag") for tag in tags], matrix + gaps
 
 
-def _coded(name: str, column: "pd.Series[Any]") -> tuple[list[str], np.ndarray]:
-    """The distinct names in natural order, and each cell's index in them. Blank is -1."""
-    where, distinct = pd.factorize(column)
+def _are_vectors(each: "pd.Series[Any]") -> bool:
+    """Whether exploded cells are scores, or flags such as [0, 1, 0], and not numbered labels."""
+    values = set(each)
+    if any(isinstance(value, float | np.floating) and value % 1 for value in values):
+        return True
+    return values <= {0, 1} and bool(each.reset_index().duplicated().any())
+
+
+def _coded(name: str, where: np.ndarray, distinct: pd.Index) -> tuple[list[str], np.ndarray]:
+    """The names of a factorized column in natural order, and each cell's index. Blank is -1."""
     check_concept_count(len(distinct), f"They are the values of {name!r}. Leave that column out.")
     # A column of whole numbers turns into floats as soon as it has one NaN.
     spelled = [
         class_name(int(each) if isinstance(each, float) and each.is_integer() else each)
-        for each in distinct
+        for each in distinct.tolist()
     ]
     names = sorted(set(spelled) - {""}, key=natural_order)
-    return names, np.append(pd.Index(names).get_indexer(pd.Index(spelled)), -1)[where]
+    codes = {level: code for code, level in enumerate(names)}
+    return names, np.array([*(codes.get(each, -1) for each in spelled), -1], np.int32)[where]

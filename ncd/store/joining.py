@@ -1,6 +1,6 @@
 """Joins annotations to the samples of a recording, by key."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,11 @@ from scipy import sparse
 
 from ncd.concepts import Annotations, Concepts
 from ncd.concepts.annotations import STORED_ROW
+from ncd.concepts.columns import check_not_free_text
+from ncd.concepts.matrices import gathered
+from ncd.core.checks import as_list
 from ncd.core.errors import NcdError, listing, unknown
-from ncd.core.names import class_name, folded_name
+from ncd.core.names import class_name, folded_name, unmatched
 from ncd.store.activations import Activations
 from ncd.store.columns import OWN_COLUMNS
 
@@ -25,12 +28,13 @@ def names_annotations(concepts: Any, acts: Activations) -> bool:
 def as_annotations(concepts: Any, acts: Activations) -> Annotations:
     """Accept `Annotations`, names of columns or of recorded annotations, or a `Concepts` table."""
     if isinstance(concepts, Concepts):
-        return Annotations(
-            concepts.to_frame().reindex(acts.classes).rename_axis("label"), on="label"
-        )
+        return _of_traits(concepts, acts)
+    if isinstance(concepts, pd.DataFrame | pd.Series | Mapping) or sparse.issparse(concepts):
+        raise NcdError("Wrap a table of concepts per sample in ncd.Annotations(table, on=...).")
     if not isinstance(concepts, Annotations):
-        return _named([concepts] if isinstance(concepts, str) else list(concepts), acts)
-    if concepts.on != ("sample",):
+        return _named(as_list(concepts), acts)
+    # A group may be named "sample" too, as in biology.
+    if concepts.on != ("sample",) or (concepts.keys.name == "sample" and "sample" in acts.groups):
         return concepts
     if len(concepts) != len(acts):
         raise NcdError(
@@ -40,7 +44,7 @@ def as_annotations(concepts: Any, acts: Activations) -> Annotations:
     # Stored rows stay the same in every selection of the recording.
     rows = _rows(concepts.keys, [np.arange(len(acts))], "sample")
     return concepts.changed(
-        values=_gathered(concepts.values, rows),
+        values=gathered(concepts.values, rows),
         keys=pd.Index(acts.source_rows()),
         on=(STORED_ROW,),
         recording=acts.provenance.recording,
@@ -50,12 +54,19 @@ def as_annotations(concepts: Any, acts: Activations) -> Annotations:
 def of_columns(acts: Activations, names: Sequence[str], categorical: Any = ()) -> Annotations:
     """Some columns of `acts.samples` as annotations."""
     frame = pd.DataFrame({name: acts.column(name) for name in names})
-    made = Annotations(frame, on="sample", categorical=categorical)
-    return as_annotations(made, acts).changed(origin="columns")
+    # Text stays names, even where it is all digits, as the classes "0" to "999" are.
+    names_of = [name for name in names if frame[name].dtype.kind not in "biuf"]
+    for name in set(names_of) - {"label", *as_list(categorical)}:
+        counts = frame[name].value_counts()
+        check_not_free_text(name, counts.index, counts.to_numpy())
+    frame = frame.set_axis(pd.Index(acts.source_rows(), name=STORED_ROW))
+    made = Annotations(frame, on=STORED_ROW, categorical=[*names_of, *as_list(categorical)])
+    return made.changed(origin="columns", recording=acts.provenance.recording)
 
 
 def joined(annotations: Annotations, acts: Activations) -> sparse.csc_array:
     """The annotations' values, with a row for each sample. Every sample must have its key."""
+    annotations = as_annotations(annotations, acts)
     on, keys = annotations.on, annotations.keys
     if on == (STORED_ROW,):
         if annotations.recording != acts.provenance.recording:
@@ -66,7 +77,19 @@ def joined(annotations: Annotations, acts: Activations) -> sparse.csc_array:
     else:
         _check_meant(annotations, acts)
         columns = [acts.column(name) for name in on]
-    return _gathered(annotations.values, _rows(keys, columns, " and ".join(on)))
+    return gathered(annotations.values, _rows(keys, columns, " and ".join(on)))
+
+
+def _of_traits(concepts: Concepts, acts: Activations) -> Annotations:
+    """A class that the table lacks is unknown, as it is when traits are dissected."""
+    lacking, _ = unmatched(acts.classes, concepts.classes, ("the data", "the concept table"))
+    if len(lacking) == len(acts.classes):
+        raise NcdError(
+            f"No class of the data ({listing(acts.classes, 5)}) is in the concept table "
+            f"({listing(concepts.classes, 5)}). Rename them with `relabel`."
+        )
+    made = Annotations(concepts.to_frame().reindex(acts.classes).to_numpy(), concepts.names)
+    return made.changed(keys=pd.Index(acts.classes, name="label"), on=("label",))
 
 
 def _named(names: list[Any], acts: Activations) -> Annotations:
@@ -87,18 +110,44 @@ def _named(names: list[Any], acts: Activations) -> Annotations:
 def _check_meant(annotations: Annotations, acts: Activations) -> None:
     """Refuse a table that would join by accident, as its numbers are also those of items."""
     keys, on = annotations.keys, annotations.on
-    if keys.nlevels == 1 and keys.name not in on and keys.name in ("label", "sample", *acts.groups):
-        raise NcdError(
-            f"The annotations are indexed by {keys.name!r}, and would be joined on {on[0]!r}. "
-            f"Pass on={keys.name!r}."
-        )
-    is_unnamed_count = keys.name is None and keys.equals(pd.RangeIndex(len(acts)))
-    if on == ("item",) and is_unnamed_count and not pd.Index(acts.column("item")).is_unique:
+    for name, key in zip(keys.names, on, strict=True):
+        if name != key and name in (*OWN_COLUMNS, "sample", *acts.groups):
+            raise NcdError(
+                f"The annotations are indexed by {name!r}, and would be joined on {key!r}. "
+                f"Pass on={name!r}."
+            )
+    if on != ("item",) or keys.name is not None or keys.dtype.kind not in "iu":
+        return
+    # These keys may be no more than the numbers that pandas or NumPy gives to any rows.
+    items = acts.column("item")
+    for name in {"label", *acts.groups} & {each.column for each in annotations.concepts}:
+        own = _as_keys(annotations[name])
+        if own is not None and len(keys) > 1:
+            by_column = _matches(own, acts.column(name), name)
+            if (by_column >= 0).any() and (by_column != _matches(keys, items, "item")).any():
+                raise NcdError(
+                    f"The annotations have a row per {name}, but would be joined on 'item' by "
+                    f"their row numbers. Pass on={name!r}, or name their index 'item'."
+                )
+    # By sample, the keys would count the selected samples, or those of the whole recording.
+    by_selected = len(keys) == len(acts) and (items != np.arange(len(acts))).any()
+    by_stored = len(keys) == len(acts._read_column("item"))
+    if (by_selected or by_stored) and (items != acts.source_rows()).any():
         raise NcdError(
             "The annotations have as many rows as there are samples, but would be joined on "
-            "'item', and an item has several samples. Pass on='sample', or name their index "
-            "'item'."
+            "'item', and the samples are not the items 0, 1, 2 and so on. Pass on='sample', or "
+            "give a frame whose index is named 'item'."
         )
+
+
+def _as_keys(column: Annotations) -> pd.Index | None:
+    """One column's cells, if they all differ."""
+    if column.concepts[0].kind != "level":
+        cells = pd.Index(column.values[:, [0]].toarray().ravel())
+    else:
+        levels = pd.Index([each.name[len(each.column) + 1 :] for each in column.concepts])
+        cells = levels[column.values.tocsr().indices]
+    return cells if cells.is_unique else None
 
 
 def _rows(keys: pd.Index, columns: list[np.ndarray], name: str) -> np.ndarray:
@@ -107,6 +156,7 @@ def _rows(keys: pd.Index, columns: list[np.ndarray], name: str) -> np.ndarray:
         rows = _matches(keys, columns[0], name)
     else:
         assert isinstance(keys, pd.MultiIndex)
+        keys = keys.remove_unused_levels()
         own = [_matches(*each, name) for each in zip(keys.levels, columns, strict=True)]
         rows = pd.MultiIndex.from_arrays(keys.codes).get_indexer(pd.MultiIndex.from_arrays(own))
     if len(lacking := np.flatnonzero(rows < 0)):
@@ -127,10 +177,10 @@ def _matches(keys: pd.Index, column: np.ndarray, name: str) -> np.ndarray:
     if keys.dtype.kind in "iuf" and column.dtype.kind in "iuf":
         return keys.get_indexer(pd.Index(column))
     where, distinct = pd.factorize(column, use_na_sentinel=False)
-    rows = np.full(len(distinct), -1)
+    rows, listed = np.full(len(distinct), -1), (keys.tolist(), distinct.tolist())
     for spell in (class_name, folded_name):
         if len(left := np.flatnonzero(rows < 0)):
-            ours, theirs = (pd.Index(list(map(spell, each))) for each in (keys, distinct))
+            ours, theirs = (pd.Index(list(map(spell, each))) for each in listed)
             # A loose match must not choose among several, on either side.
             twice = ours[ours.duplicated()].union(theirs[theirs.duplicated()])
             if len(unclear := twice.intersection(theirs[left]).intersection(ours)):
@@ -141,9 +191,3 @@ def _matches(keys: pd.Index, column: np.ndarray, name: str) -> np.ndarray:
             places = pd.Series(np.arange(len(ours)), ours)[~ours.duplicated()]
             rows[left] = places.reindex(theirs[left], fill_value=-1).to_numpy()
     return rows[where]
-
-
-def _gathered(values: sparse.csc_array, rows: np.ndarray) -> sparse.csc_array:
-    if len(rows) == values.shape[0] and (rows == np.arange(len(rows))).all():
-        return values
-    return values.tocsr()[rows].tocsc()

@@ -21,11 +21,13 @@ def read_table(
     columns: Iterable[str] = (),
     sheet: str | None = None,
     encoding: str = "utf-8",
+    unnamed: str = "column {}",
 ) -> pd.DataFrame:
     """Read a CSV, TSV or xlsx file as stripped NFC strings, indexed by the file's row numbers.
 
     `columns` are required headers. They match without regard to case or outer spaces, come back
-    spelled as asked, and settle which row is the header and which sheet is the table.
+    spelled as asked, and settle which row is the header and which sheet is the table. A column
+    without a header is named by `unnamed` and its number.
     """
     asked = [columns] if isinstance(columns, str) else list(columns)
 
@@ -36,13 +38,14 @@ def read_table(
     with about(path):
         header, body = split_header(rows, lambda row: -len(_missing(asked, row)))
         if missing := _missing(asked, header):
+            first = "" if header.cells[0] else ", after a column without a name"
             raise NcdError(
                 f"There is no column {listing(missing)}. Row {header.number} has "
-                f"{listing(filter(None, header.cells), 20)}. Add or rename the column."
+                f"{listing(filter(None, header.cells), 20)}{first}. Add or rename the column."
             )
         used = used_columns(header, body)
         spelling = {_folded(name): name for name in asked}
-        names = [header.cells[index] or f"column {index + 1}" for index in used]
+        names = [header.cells[index] or unnamed.format(index + 1) for index in used]
         names = [spelling.get(_folded(name), name) for name in names]
         if repeated := [name for name, times in Counter(names).items() if times > 1]:
             raise NcdError(f"Row {header.number} repeats {listing(repeated)}. Rename one of each.")
