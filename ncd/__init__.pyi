@@ -19,6 +19,7 @@ from .analysis.steps import dice as dice
 from .analysis.steps import score as score
 from .analysis.top import top_samples as top_samples
 from .capture.ablation import ablate as ablate
+from .capture.by_grid import record_by_grid as record_by_grid
 from .capture.layers import list_layers as list_layers
 from .capture.record import record as record
 from .capture.untrained import untrained_control as untrained_control
@@ -40,4 +41,5 @@ from .store.activations import Activations as Activations
 from .store.array_batches import write_arrays as write_arrays
 from .store.arrays import from_arrays as from_arrays
 from .store.reader import open as open
+from .store.reader import open_by_grid as open_by_grid
 from .store.reader import verify as verify

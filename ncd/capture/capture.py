@@ -77,6 +77,15 @@ class Capture:
 
         return self.read(batch, take), samples
 
+    def grids(self, batch: Batch) -> dict[str, tuple[int, ...]]:
+        """The axes of an item's samples, if each layer were recorded alone."""
+
+        def take(reader: LayerReader, found: Arranged) -> tuple[int, ...]:
+            (samples := Samples(batch)).rows(reader, found, checks=self._planner.checks)
+            return samples.grid
+
+        return self.read(batch, take)
+
     def read(self, batch: Batch, take: Take[Result]) -> dict[str, Result]:
         """Run a batch, and hand `take` each layer's values while they are fresh."""
         news = self._planner.note(batch := batch.with_tensors())

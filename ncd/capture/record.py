@@ -18,7 +18,7 @@ from ncd.capture.host import to_host
 from ncd.capture.loading.items import Items
 from ncd.capture.loading.loaders import is_shared
 from ncd.capture.loading.parts import write_part
-from ncd.capture.loading.ranks import joined_ranks
+from ncd.capture.loading.ranks import Ranks, joined_ranks
 from ncd.capture.model import Runner
 from ncd.core.checks import as_list
 from ncd.core.errors import NcdError
@@ -99,12 +99,7 @@ def record(
         folder = None if store is None else folder_at(store, storage_options)
         stack.enter_context(runner.observing())
         masks = MaskReader(annotations, wanted := as_list(groups))
-        needed = names is not None
-        items = Items(
-            batches,
-            lambda raw: read_batch(raw, wanted, runner.keywords, masks, needs_labels=needed),
-            ranks,
-        )
+        items = read_items(runner, batches, ranks, names, wanted, masks)
 
         def step(batch: Batch, numbers: np.ndarray) -> Step:
             data = [batch.inputs, batch.labels, batch.groups, batch.mask]
@@ -149,3 +144,19 @@ def record(
         if folder is None:
             return keep(stream)
         return write_store(stream, folder, resume=resume, overwrite=overwrite)
+
+
+def read_items(
+    runner: Runner,
+    batches: Iterable[Any],
+    ranks: Ranks,
+    classes: Sequence[str] | None,
+    groups: Sequence[str],
+    masks: MaskReader,
+) -> Items:
+    """This rank's batches. Where there are `classes`, they must have labels."""
+
+    def read(raw: Any) -> Batch:
+        return read_batch(raw, groups, runner.keywords, masks, needs_labels=classes is not None)
+
+    return Items(batches, read, ranks)

@@ -73,6 +73,13 @@ def make_taps(
     return taps
 
 
+def views_of(view: Any, layers: Sequence[str]) -> Any:
+    """What a `view` argument says about some of its layers."""
+    if not isinstance(view, Mapping):
+        return view
+    return {k: v for k, v in view.items() if any(_matches(layer, str(k)) for layer in layers)}
+
+
 def _matches(layer: str, key: str) -> bool:
     return layer == key or fnmatchcase(layer, key) or layer.partition("#")[0] == key
 

@@ -18,7 +18,7 @@ PROGRESS = "progress"
 _LITTER = {ROOT + ".tmp", ".DS_Store", "Thumbs.db", "desktop.ini"}
 
 _OURS = re.compile(
-    r"(rank-\d+/)?"
+    r"(\d+(x\d+)*/|items/)?(rank-\d+/)?"
     r"(([^/]+/)?zarr\.json|[^/]+/(c/\d+(/0)?|checksums)|progress/(\d+|tail|writer))(\.tmp)?"
 )
 
@@ -79,7 +79,7 @@ def find(folder: Folder) -> Manifest | None:
 def is_litter(key: str) -> bool:
     """Whether a killed writer or a file browser left this file behind."""
     name = key.rpartition("/")[2]
-    return name in _LITTER or is_draft(name)
+    return name in _LITTER or is_draft(name) or name.endswith(".ncd-lock")
 
 
 def foreign_files(keys: Iterable[str]) -> list[str]:

@@ -200,7 +200,7 @@ def _concept_axis(
     about = f"The annotations {key!r} have the shape {shape}, for {count:,} names"
     if whole and (not axes or values.max(initial=0) > 1):
         return None
-    if whole and has_grid(shape[1:]):
+    if whole and (has_grid(shape[1:]) or (count > 1 and has_grid(_long_axes(shape[1:])))):
         raise NcdError(
             f"{about}, so they may index the names or have a 0 or 1 for each. Pass booleans with "
             "a last axis of names."

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ncd.core.errors import StoreError
+from ncd.core.errors import StoreError, listing
 from ncd.core.progress import progress_bar
 from ncd.core.provenance import Provenance
 from ncd.store import columns, manifest
@@ -26,9 +26,18 @@ def open(store: Location, *, storage_options: Mapping[str, Any] | None = None) -
     return open_folder(folder_at(store, storage_options))
 
 
+def open_by_grid(
+    store: Location, *, storage_options: Mapping[str, Any] | None = None
+) -> list[Activations]:
+    """Open what `ncd.record_by_grid` stored, in the same order. Any other store gives one."""
+    return [open_folder(each) for each in _grids(folder_at(store, storage_options))]
+
+
 def verify(store: Location, *, storage_options: Mapping[str, Any] | None = None) -> int:
     """Check every file of a store against its checksum, and return how many there are."""
-    ranks = _recordings(folder_at(store, storage_options))
+    ranks = [
+        rank for each in _grids(folder_at(store, storage_options)) for rank in _recordings(each)
+    ]
     arrays = [array for each in ranks for array in each.layers().values()]
     shards = sum(array.shards for array in arrays)
     with progress_bar("Verifying", shards, "shards") as bar:
@@ -135,12 +144,30 @@ class _Columns:
         return by_name(put_together(parts, names), names)
 
 
+def _grids(folder: Folder) -> list[Folder]:
+    """The folder of each of a store's recordings."""
+    found = manifest.read(folder) or {}
+    if "grids" not in found:
+        return [folder]
+    if not found["finished"]:
+        raise StoreError(
+            f"The recordings at {folder} are unfinished. Call ncd.record_by_grid again as before, "
+            "with resume=True, to finish them."
+        )
+    return [folder.child(name) for name in found["entries"]]
+
+
 def _recordings(folder: Folder) -> list[_Recording]:
     found = manifest.read(folder)
     if found is None:
         raise StoreError(
             f"There is no store at {folder}. Check the path. If a run there is unfinished because "
             "it was killed at its very start or end, run it again with resume=True."
+        )
+    if "grids" in found:
+        raise StoreError(
+            f"{folder} holds a recording for each of the grids {listing(found['entries'])}. Open "
+            f"them with ncd.open_by_grid, or name one, as in {folder.child(found['entries'][0])}."
         )
     if "ranks" not in found:
         if not found["finished"]:

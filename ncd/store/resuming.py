@@ -50,6 +50,8 @@ def setup(plan: Manifest) -> dict[str, Any]:
 
 def check_same_run(folder: Folder, earlier: Manifest, plan: Manifest) -> None:
     """Refuse to resume with another model, other settings, or another first batch."""
+    if "grids" in earlier:
+        raise _other(folder, "grids", "Use ncd.record_by_grid, as before")
     if "provenance" not in earlier:
         raise _other(folder, "number of ranks", "Run it as it was run before")
     then, now = (setup(each) | {"ranks": each["provenance"]["rank"]} for each in (earlier, plan))

@@ -151,3 +151,11 @@ def test_patches_get_their_own_pixels_and_not_the_rest_of_the_image(layers):
 def test_patches_whose_places_are_not_known_are_refused(turn):
     with pytest.raises(ncd.NcdError, match=r"another order|not known where"):
         ncd.record(Vit(turn), [(IMAGES, {"m": INDICES})], "block", annotations={"m": NAMES})
+
+
+def test_two_axes_that_are_not_those_of_the_image_are_refused():
+    conv = nn.Conv3d(3, 4, 1)
+    model = nn.Sequential(conv, nn.Flatten(3), nn.ReLU())  # frames × pixels
+    batch = (IMAGES[:, :, None].repeat(1, 1, 2, 1, 1), {"m": INDICES})
+    with pytest.raises(ncd.NcdError, match="not known where"):
+        ncd.record(model, [batch], "2", annotations={"m": NAMES})

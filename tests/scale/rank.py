@@ -94,6 +94,22 @@ def samplers():
     assert_items(alone, range(21))
 
 
+def annotated():
+    """Each pixel's value is its item's number, and its mask indexes the names by that."""
+    model = nn.Sequential(nn.Identity(), nn.MaxPool2d(2))
+    data = [
+        {"input": torch.full((1, 4, 4), float(i)), "masks": torch.full((4, 4), i % 3)}
+        for i in range(7)
+    ]
+    options = {"annotations": {"masks": [*"abc"]}, "view": "pixels:channels_first"}
+    found = ncd.record_by_grid(model, sampled(data, 2), "*", store=next(STORES), **options)
+    for acts, side in zip(found, (4, 2), strict=True):
+        items = torch.arange(7).repeat_interleave(side**2)
+        assert acts.provenance.grid == (side, side)
+        assert acts[acts.layers[0]].values[:, 0].tolist() == items.tolist()
+        assert (acts.annotations.values.toarray() == torch.eye(3)[items % 3].numpy()).all()
+
+
 def shares():
     data, own = dataset(21), [range(8), range(8, 21)][RANK]
     for loader in (

@@ -44,7 +44,17 @@ def launch(launcher, folder, *scenarios):
 def test_two_ranks_make_one_recording_and_a_dead_rank_resumes(tmp_path):
     """Starting a job is slow, so each one runs many scenarios."""
     store = tmp_path / "run.zarr"
-    launch(TORCHRUN, tmp_path, "samplers", "shares", "refusals", "errors", "own_group", "die")
+    launch(
+        TORCHRUN,
+        tmp_path,
+        "samplers",
+        "annotated",
+        "shares",
+        "refusals",
+        "errors",
+        "own_group",
+        "die",
+    )
     assert (tmp_path / "survived").exists()
     with pytest.raises(ncd.StoreError, match=r"lacks rank (0, )?1 of 2.*resume=True"):
         ncd.open(store)

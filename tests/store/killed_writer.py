@@ -27,13 +27,15 @@ def values(version):
 
 
 def record(path, version, **options):
-    batches = list(zip(values(version).split(11), LABELS.split(11), strict=True))
-    return ncd.record(MODEL, batches, "*", store=path, **options)
+    tags = [{"tags": each} for each in ((LABELS + version) % 3).split(11)]
+    batches = list(zip(values(version).split(11), LABELS.split(11), tags, strict=True))
+    return ncd.record(MODEL, batches, "*", annotations={"tags": [*"abc"]}, store=path, **options)
 
 
 def holds(acts, version):
     expected = [values(version), values(version).relu()]
     same = np.array_equal([acts["0"], acts["1"]], expected)
+    same &= np.array_equal(acts.annotations.values.toarray(), np.eye(3)[(LABELS + version) % 3])
     return same and acts.codes.tolist() == LABELS.tolist()
 
 

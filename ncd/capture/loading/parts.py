@@ -1,6 +1,8 @@
 """Recording on several ranks: each writes a part, and rank 0 joins the parts as one store."""
 
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import numpy as np
 
@@ -33,21 +35,35 @@ def write_part(
     """
     names = [_name(rank) for rank in _working_ranks(stream, ranks, disjoint)]
     root = {"finished": False, "ranks": ranks.count, "entries": names}
-    with ExitStack() as held:
-        suffix = None
-        if ranks.own == 0:
-            chosen = held.enter_context(open_for_writing(store, resume=resume, overwrite=overwrite))
-            _begin(chosen, root)
-            suffix = str(chosen.folder).removeprefix(str(store))
-        target = store.sibling(ranks.exchange(suffix)[0])
+    begin = partial(_begin, root=root)
+    with shared_destination(store, ranks, begin, resume=resume, overwrite=overwrite) as target:
         if stream:
             own = target.child(_name(ranks.own))
             write_folder(stream, own, manifest.read(own))
         ranks.exchange()
         if ranks.own == 0:
             _finish(target, root)
-    ranks.exchange()
     return open_folder(store)
+
+
+@contextmanager
+def shared_destination(
+    store: Folder,
+    ranks: Ranks,
+    begin: Callable[[Destination], None],
+    *,
+    resume: bool,
+    overwrite: bool,
+) -> Iterator[Folder]:
+    """The folder that all ranks write in. Rank 0 holds the right to, and calls `begin` first."""
+    with ExitStack() as held:
+        suffix = None
+        if ranks.own == 0:
+            chosen = held.enter_context(open_for_writing(store, resume=resume, overwrite=overwrite))
+            begin(chosen)
+            suffix = str(chosen.folder).removeprefix(str(store))
+        yield store.sibling(ranks.exchange(suffix)[0])
+    ranks.exchange()
 
 
 def _name(rank: int) -> str:

@@ -62,6 +62,8 @@ class Layout:
         cells: Set if the model adds positions that are no samples. It holds for one input shape.
         sources: The inputs that its positions stand for, if that is known.
         in_order: Whether those positions run as the inputs' do.
+        mixes_axes: Whether an axis of its positions runs along several of an input's, as those of
+            attention weights do. It is looked for only with annotations per pixel.
         nodes: If it has a row for each node of some graphs, the input that says whose they are.
     """
 
@@ -71,6 +73,7 @@ class Layout:
     cells: Cells | None = None
     sources: frozenset[Path] = frozenset()
     in_order: bool = True
+    mixes_axes: bool = False
     nodes: Path | None = None
 
     def arranged(self, name: str, value: Leaf, items: Items, only: int | None = None) -> Arranged:

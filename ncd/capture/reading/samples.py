@@ -60,7 +60,6 @@ class Samples:
         if self._first is None or self._first[0] is tap:
             self._first, self._covered = (tap, grid), covered
             self._match_labels(tap, grid, mask, ragged=not layout.fold)
-            self._check_others(tap, grid)
         elif grid != self._first[1]:
             raise NcdError(
                 f"Layer {self._first[0].name!r} has the positions {self._first[1]}, and "
@@ -70,6 +69,7 @@ class Samples:
         elif covered and not self._covered:  # the convolution that cuts the patches came first
             self._covered = covered
             self._match_labels(tap, grid, mask, ragged=not layout.fold)
+        self._check_others(tap, grid, resampled=tap.resamples and not layout.mixes_axes)
         if grid:
             self._check_real(tap, mask)
             values = values.flatten(0, -2)
@@ -174,14 +174,14 @@ class Samples:
         keep = keep if mask is None else keep & mask.cpu().numpy()
         self.keep = None if keep.all() else keep.ravel()
 
-    def _check_others(self, tap: Tap, grid: tuple[int, ...]) -> None:
+    def _check_others(self, tap: Tap, grid: tuple[int, ...], *, resampled: bool) -> None:
         for name, values in self.batch.groups.items():
             if values.size not in (1, self.items) and values.shape[1:] != grid:
                 mend = "It must have one value per item with this view"
                 mend += ", or one for each of those." if grid else ". Or use view='positions'."
                 raise _mismatch(tap, f"Group {name!r} has", values.shape, grid, mend)
         for key, mask in self.batch.annotations.items():
-            if not mask.fits(grid, resampled=tap.resamples):
+            if not mask.fits(grid, resampled=resampled):
                 if not grid:
                     mend = "Give them per item, or use view='positions' or view='pixels'."
                 elif tap.resamples:

@@ -95,6 +95,8 @@ class Traced:
         paths = [path for path, *_ in sources] if (places != places[:, :1]).any() else []
         layout = replace(layout, sources=frozenset(paths), in_order=in_order)
         grid = layout.arranged(self.tap.name, self.value, self.now.items, 0).grid
+        if self.now.batch.has_pixel_annotations and len(grid) > 1:
+            layout = replace(layout, mixes_axes=self._mixes_axes(places[0].reshape(grid)))
         has_pixels = self.now.batch.labels.ndim > 2 or self.now.batch.has_pixel_annotations
         on_tokens = has_pixels and len(grid) == 1 and self.tap.resamples
         real = places > ADDED if on_tokens else places != OWN_PADDING
@@ -110,6 +112,15 @@ class Traced:
         kept = slice(index[0], index[-1] + 1) if is_run else torch.from_numpy(index)
         covered = self.lesson.tracer.patches.get(grid, ()) if on_tokens else ()
         return replace(layout, cells=Cells(kept, grid, places.shape[1], covered))
+
+    def _mixes_axes(self, places: np.ndarray) -> bool:
+        for _, within, index in self.lesson.tracer.sources(places):
+            at = np.full((len(index), *places.shape), np.nan)
+            at[:, within] = index
+            for axis in range(1, at.ndim):
+                if sum((abs(steps) > 0).any() for steps in np.diff(at, axis=axis)) > 1:
+                    return True
+        return False
 
     def _unfolded(self, fold: Fold, marks: torch.Tensor | None) -> torch.Tensor | None:
         if marks is None:
