@@ -13,9 +13,9 @@ from ncd.core.errors import NcdError, listing
 from ncd.core.names import unmatched
 from ncd.method.scores import Arrays
 from ncd.reduce.arrangement import Arrangement
-from ncd.reduce.engine import Reduction
 from ncd.reduce.job import Job
 from ncd.reduce.profile import layer_runs
+from ncd.reduce.reduction import Reduction
 from ncd.store.activations import Activations
 
 # One pass takes draws until it has this many classes of subsets, or samples per byte of budget.

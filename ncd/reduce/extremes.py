@@ -13,8 +13,9 @@ import numpy as np
 
 from ncd.reduce.arrangement import Arrangement
 from ncd.reduce.block import PER_ROW, Block, Statistics
-from ncd.reduce.engine import Reduction, UnitStatistics
+from ncd.reduce.engine import Result
 from ncd.reduce.job import Job
+from ncd.reduce.reduction import Reduction
 from ncd.store.activations import Activations
 
 # At most this share of the samples is suspected, in one layer.
@@ -74,7 +75,7 @@ class Screen:
         steps = min(_MOST_STEPS, 2**30 // widest)  # so that a layer's sum fits 32 bits
         return replace(job, reducers=(*job.reducers, _Loudness(steps)))
 
-    def add(self, result: UnitStatistics) -> None:
+    def add(self, result: Result) -> None:
         """Take in the next result of a pass over `arrangement`."""
         if self._loudness is None:
             self._loudness = np.require(result.statistics.pop("loudness"), requirements="W")

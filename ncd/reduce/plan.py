@@ -4,11 +4,11 @@ import math
 import pickle
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ncd.core import budget
 from ncd.core.threads import cores
 from ncd.reduce.arrangement import Arrangement
-from ncd.reduce.job import Job
 from ncd.store.sources import TILE, Source
 
 # A task's result is handled while it is still in the processor's cache.
@@ -42,30 +42,38 @@ class Plan:
             yield blocks[first : first + self.blocks_per_task]
 
 
-class Planner:
-    """Plans for each kind of executor. What cannot fit is refused here.
+class Needs(NamedTuple):
+    """The bytes that some work needs, beside its blocks.
 
-    Args:
-        unit_bytes: The size of one unit's results.
-        held: The bytes that the caller holds meanwhile.
+    Attributes:
+        per_unit: One unit's results.
+        scratch: What a worker uses, however wide its block is. `per_task` is a part of it.
+        scratch_per_unit: What it uses for each unit of the block.
+        per_task: A task's results that do not grow with its units.
+        held: What the caller holds meanwhile.
+        work: The work's own data.
     """
 
-    def __init__(
-        self,
-        sources: Collection[Source],
-        job: Job,
-        arrangement: Arrangement,
-        unit_bytes: int,
-        held: int,
-    ) -> None:
-        self.sources, self.job, self.arrangement = sources, job, arrangement
-        self.unit_bytes, self.held = unit_bytes, held + arrangement.nbytes
+    per_unit: int
+    scratch: int = 0
+    scratch_per_unit: int = 0
+    per_task: int = 0
+    held: int = 0
+    work: int = 0
+
+
+class Planner:
+    """Plans for each kind of executor. What cannot fit is refused here."""
+
+    def __init__(self, sources: Collection[Source], needs: Needs, arrangement: Arrangement) -> None:
+        self.sources, self.needs, self.arrangement = sources, needs, arrangement
+        self.unit_bytes, self.held = needs.per_unit, needs.held + needs.work + arrangement.nbytes
         self.neurons = sum(source.units for source in sources)
         self.rows = arrangement.rows.size + arrangement.gathered_rows
         self._require(self._worker_bytes(1), "use fewer layers, classes or reducers")
         self.free, width = budget.budget() - self.held, TILE
         while self._worker_bytes(width) > self.free or (
-            width > 1 and width * unit_bytes > _LARGEST_RESULT
+            width > 1 and width * self.unit_bytes > _LARGEST_RESULT
         ):
             width //= 2
         self.width, self.workers = width, min(cores(), self.free // self._worker_bytes(width))
@@ -84,8 +92,10 @@ class Planner:
     def for_processes(self, packed_bytes: int, *, local: bool) -> Plan:
         """For tasks that are pickled. Workers that are `local` share the budget with this one."""
         whole, per_unit = map(max, zip(*map(_pickled_source, self.sources), strict=True))
-        row_results = self.job.result_row_bytes(self.arrangement.classes) * self.rows
-        fixed = _SENT_COPIES * (packed_bytes + whole) + _RECEIVED_COPIES * row_results
+        row_results = self.needs.per_task
+        fixed = (
+            _SENT_COPIES * (packed_bytes + self.needs.work + whole) + _RECEIVED_COPIES * row_results
+        )
         per_unit = _SENT_COPIES * per_unit + _RECEIVED_COPIES * self.unit_bytes + 1
         # The packed arrangement itself, and the caller's sum of the results per row.
         shared = packed_bytes + row_results
@@ -95,7 +105,9 @@ class Planner:
         while width > 1 and width * per_unit > (free - fixed) / 2:
             width //= 2
         most = self.for_threads().window if local else _CLUSTER_TASKS
-        fixed += self._worker_bytes(width) + self.arrangement.nbytes if local else 0
+        fixed += (
+            self._worker_bytes(width) + self.arrangement.nbytes + self.needs.work if local else 0
+        )
         # Many small tasks keep a cluster busy, but each pays the fixed part again.
         tasks = max(1, min(most, free // (fixed + width * per_unit)))
         blocks = self._blocks(width, (free // tasks - fixed) // per_unit, tasks)
@@ -113,7 +125,8 @@ class Planner:
         reading = max(source.buffer_bytes for source in self.sources)
         largest_class = int(self.arrangement.counts.max())
         block = width * (self.rows * itemsize + largest_class + 4 * self.unit_bytes)
-        return block + reading + self.job.row_bytes * self.rows + largest_class * itemsize
+        scratch = self.needs.scratch + width * self.needs.scratch_per_unit
+        return block + reading + scratch + largest_class * itemsize
 
     def _require(self, more: int, mend: str) -> None:
         work = (

@@ -13,10 +13,10 @@ from ncd.core.progress import progress_bar
 from ncd.core.specs import Spec
 from ncd.reduce.arrangement import Arrangement
 from ncd.reduce.block import CLASS_DIMS
-from ncd.reduce.engine import Reduction
 from ncd.reduce.extremes import Screen
 from ncd.reduce.job import Job
 from ncd.reduce.reducers import Histogram
+from ncd.reduce.reduction import Reduction
 from ncd.store.activations import Activations, require_activations
 
 

@@ -135,13 +135,14 @@ class QuantileScale:
         """Reduce one block."""
         low = np.zeros(block.units)
         if block.low.any():
-            low = np.minimum(_quantile(block, 1 - self.quantile), 0)
-        high = np.maximum(_quantile(block, self.quantile), 0)
+            low = np.minimum(quantile_of(block, 1 - self.quantile), 0)
+        high = np.maximum(quantile_of(block, self.quantile), 0)
         low, high = np.where(high > low, (low, high), (block.low, block.high))
         return {"low": (("unit",), low), "high": (("unit",), high)}
 
 
-def _quantile(block: Block, level: float) -> np.ndarray:
+def quantile_of(block: Block, level: float) -> np.ndarray:
+    """Each unit's quantile over all rows, as `numpy.quantile` defines it."""
     place = np.array([level * (block.bounds[-1] - 1)])
     pair = _order_statistics(block, block.bounds[[0, -1]], np.floor(place), np.ceil(place))
     below, above = pair[0, :, : block.units].astype(float)

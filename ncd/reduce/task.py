@@ -1,84 +1,66 @@
-"""One worker's share of a reduction: read some blocks, and run the reducers on each."""
+"""One worker's share of a pass: it reads some blocks, and hands them to the work."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from ncd.core.errors import NcdError
 from ncd.reduce.arrangement import Arrangement, PackedArrangement
-from ncd.reduce.block import PER_ROW, Block, Statistics
-from ncd.reduce.job import Job
+from ncd.reduce.block import Block
 from ncd.store.sources import TILE, Source
 
 # Beyond this, differences and squares overflow double precision.
 _LARGEST = 1e150
 
 
-@dataclass(frozen=True)
-class NotFinite:
-    """Where a task met a value that it cannot use."""
+class NotFinite(Exception):
+    """A task met a value that it cannot use. The arguments are its row, its unit and itself."""
 
-    row: int
-    unit: int
-    value: float
+
+class Work(Protocol):
+    """What is done with a task's blocks. It is pickled, if the executor has other processes."""
+
+    def __call__(self, task: "Task") -> Any:
+        """Go through `task.blocks()`, and return one result for them all."""
 
 
 @dataclass(frozen=True)
 class Task:
-    """Some blocks of one layer. It reads its own data."""
+    """Some units of one layer. It reads its own data.
 
+    Attributes:
+        units: Which of the layer's units.
+        source: Those units alone.
+        spans: The start and stop of each block in `source`.
+        scale: The units' `low` and `high`, if they are fixed.
+    """
+
+    layer: str
+    units: slice
     source: Source
-    blocks: list[tuple[int, int]]
+    spans: list[tuple[int, int]]
     arrangement: Arrangement
-    job: Job
     scale: tuple[np.ndarray, np.ndarray] | None
 
-    def run(self) -> dict[str, np.ndarray] | NotFinite:
-        """Return each statistic as `(part, unit, ...)`, or as `(row,)` if it is one per row."""
-        arrangement, dtype = self.arrangement, np.dtype(f"f{self.source.itemsize}")
-        width = max(stop - start for start, stop in self.blocks)
-        buffer, spare = (
-            _aligned(rows * width + TILE, dtype)
-            for rows in (arrangement.rows.size, arrangement.gathered_rows)
-        )
-        results: dict[str, np.ndarray] = {}
-        for start, stop in self.blocks:
+    def blocks(self) -> Iterator[tuple[slice, Block]]:
+        """Each block's place among the task's units, and the block, valid until the next."""
+        buffer, bounds = self.buffer(self.arrangement.rows.size), [0, self.arrangement.rows.size]
+        for start, stop in self.spans:
             self._read(start, stop, buffer)
-            bounds = np.array([0, arrangement.rows.size])
-            block = _on_own_extent(Block(_read_only(buffer), bounds, *np.zeros((2, stop - start))))
+            block = Block(read_only(buffer), np.array(bounds), *np.zeros((2, stop - start)))
+            block = on_own_extent(block)
             if not (usable := block.high - block.low < _LARGEST).all():
-                return self._locate(block, start, int(np.argmin(usable)))
+                raise self._locate(block, start, int(np.argmin(usable)))
             if self.scale:
                 low, high = (edge[start:stop].astype(float) for edge in self.scale)
                 block = replace(block, low=low, high=high)
-            for parts, own in self._runs(block, spare):
-                for name, first, array in self._reduce(own, parts):
-                    if first is None:
-                        if (total := results.setdefault(name, array)) is not array:
-                            total += array
-                        del array  # before the next block makes another
-                        continue
-                    if name not in results:
-                        shape = (arrangement.parts, *array.shape[2:], self.source.units)
-                        # Units vary fastest in memory, as they do in the kernels' outputs.
-                        results[name] = np.moveaxis(np.empty(shape, array.dtype), -1, 1)
-                    results[name][first : first + len(array), start:stop] = array
-        return results
+            yield slice(start, stop), block
 
-    def _runs(self, block: Block, spare: np.ndarray) -> Iterator[tuple[range, Block]]:
-        """Runs of parts, each with a block that has its rows by part and class."""
-        from ncd.reduce.kernels.rows import scatter
-
-        for parts, bounds, picks in self.arrangement.runs():
-            flat = block.flat
-            if picks is not None:
-                targets = np.arange(picks.size, dtype=np.int32)
-                scatter(flat, block.units, block.units, picks, 0, targets, spare)
-                spare[picks.size * block.units :][:TILE] = 0
-                flat = _read_only(spare)
-            yield parts, replace(block, flat=flat, bounds=bounds)
+    def buffer(self, rows: int) -> np.ndarray:
+        """Room for so many rows of the widest block."""
+        width = max(stop - start for start, stop in self.spans)
+        return _aligned(rows * width + TILE, np.dtype(f"f{self.source.itemsize}"))
 
     def _read(self, start: int, stop: int, buffer: np.ndarray) -> None:
         from ncd.reduce.kernels.rows import scatter
@@ -89,31 +71,6 @@ class Task:
             scatter(flat, stride, stop - start, rows[wanted], first, targets[wanted], buffer)
         buffer[rows.size * (stop - start) :][:TILE] = 0
 
-    def _reduce(self, block: Block, parts: range) -> Iterator[tuple[str, int | None, np.ndarray]]:
-        """Each statistic's name, the first part that it is of, and its values."""
-        classes, one_by_one = self.arrangement.classes, []
-        for reducer in self.job.reducers:
-            if len(parts) == 1 or self.job.scale or not getattr(reducer, "classwise", False):
-                one_by_one.append(reducer)
-                continue
-            for name, (_, array) in reducer(block).items():
-                split = array.reshape(block.units, len(parts), classes, *array.shape[2:])
-                yield name, parts.start, split.swapaxes(0, 1)
-        for index, part in enumerate(parts if one_by_one or self.job.scale else ()):
-            own = block.of_classes(index * classes, (index + 1) * classes)
-            statistics: Statistics = {}
-            if self.job.scale:
-                own = own if self.arrangement.parts == 1 else _on_own_extent(own)
-                statistics = dict(self.job.scale(own))
-                low, high = (np.array(statistics[edge][1], float) for edge in ("low", "high"))
-                if not (high - low >= 0).all() or np.isinf(high - low).any():
-                    raise NcdError("A scale must give finite values, with `low` not above `high`.")
-                own = replace(own, low=low, high=high)
-            for reducer in one_by_one:
-                statistics |= reducer(own)
-            for name, (dims, array) in statistics.items():
-                yield (name, None, array) if dims == PER_ROW else (name, part, array[None])
-
     def _locate(self, block: Block, start: int, unit: int) -> NotFinite:
         column = block.values[:, unit][self.arrangement.targets]
         index = int(np.argmin(np.abs(column) < np.float64(_LARGEST / 2)))
@@ -121,16 +78,17 @@ class Task:
         return NotFinite(int(self.arrangement.rows[index]), start + unit, value)
 
 
-def run_task(
-    arrangement: Arrangement | PackedArrangement, **fields: Any
-) -> dict[str, np.ndarray] | NotFinite:
+def run_task(arrangement: Arrangement | PackedArrangement, work: Work, **fields: Any) -> Any:
     """What an executor runs, in this process or in another."""
     if isinstance(arrangement, PackedArrangement):
         arrangement = arrangement.unpacked()
-    return Task(arrangement=arrangement, **fields).run()
+    try:
+        return work(Task(arrangement=arrangement, **fields))
+    except NotFinite as found:  # returned, or Dask would log it as a crash
+        return found.with_traceback(None)
 
 
-def _on_own_extent(block: Block) -> Block:
+def on_own_extent(block: Block) -> Block:
     """Give a block the paper's scale, or NaN for a unit with a value that is not finite."""
     from ncd.reduce.kernels.rows import extent
 
@@ -140,7 +98,8 @@ def _on_own_extent(block: Block) -> Block:
     return replace(block, low=np.minimum(least, 0) + poison, high=np.maximum(most, 0) + poison)
 
 
-def _read_only(buffer: np.ndarray) -> np.ndarray:
+def read_only(buffer: np.ndarray) -> np.ndarray:
+    """A view that cannot be written to."""
     view = buffer.view()
     view.flags.writeable = False
     return view
