@@ -33,6 +33,8 @@ from .core.errors import StoreError as StoreError
 from .core.provenance import Provenance as Provenance
 from .method.design import Design as Design
 from .method.nulls import Draws as Draws
+from .method.scores import Iou as Iou
+from .method.scores import Sums as Sums
 from .reduce.block import Block as Block
 from .reduce.profile import profile as profile
 from .reduce.profile import representation_vectors as representation_vectors

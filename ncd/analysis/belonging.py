@@ -22,6 +22,8 @@ Allow = str | Sequence[str]
 _KINDS = ("weights", "views", "settings", "overlap")
 _MOST_FINGERPRINTS = 2**16
 _FINGERPRINTED_UNITS = 32
+# A unit whose normalised mean is above this is often active.
+_OFTEN = 0.03
 # Real data sets repeat a few inputs, even between their training and test parts.
 _TOLERATED_SHARE = 0.01
 
@@ -117,7 +119,10 @@ def _unit_keys(units: Units) -> np.ndarray:
 
 def _telling(profile: xr.Dataset) -> dict[str, Any]:
     """Neighbouring units that are often active, in the last layer that has the most of them."""
-    active = 2.0 * (profile["medians"].values > 0).any(axis=1) + ~profile["dead"].values
+    often = (
+        (profile["medians"] > 0).any("label") if "medians" in profile else profile["means"] > _OFTEN
+    )
+    active = 2.0 * often.values + ~profile["dead"].values
     best: tuple[float, str, list[int]] = (-1, "", [])
     for layer, run in layer_runs(profile).items():
         starts = np.arange(0, run.stop - run.start, _FINGERPRINTED_UNITS)

@@ -8,17 +8,15 @@ import numpy as np
 import xarray as xr
 
 from ncd.analysis.belonging import Allow
-from ncd.analysis.dissection import Dissection, require_dissection
+from ncd.analysis.dissection import Dissection
 from ncd.analysis.healthy import HealthyBand
 from ncd.analysis.independence import groups_of
 from ncd.analysis.kept import DIMS, Kept
-from ncd.analysis.reference import Reference
-from ncd.analysis.subsets import stored_statistics
+from ncd.analysis.references import beside, dissected
 from ncd.core import budget
 from ncd.core.checks import MAX_DRAWS, whole_number
 from ncd.core.errors import LimitError, NcdError, NcdWarning, listing
 from ncd.method.bands import FEWEST
-from ncd.method.scores import compares_medians
 from ncd.store.activations import Activations
 
 
@@ -31,13 +29,15 @@ def compare(
     stand_ins: str | None = None,
     draws: int = 100,
     seed: int = 0,
+    annotations: Any = None,
     allow: Allow = (),
     executor: Executor | None = None,
 ) -> xr.Dataset:
     """Compare groups of samples with a dissection, in one pass however many groups there are.
 
     Each group is normalised on the reference's scale, and both are scored on the classes that
-    both have.
+    both have. For annotations, both are scored on the concepts that vary in the group, as if those
+    were as common there as in the reference.
 
     Args:
         dissection: The reference.
@@ -51,6 +51,8 @@ def compare(
             a coarser group of the reference.
         draws: How many stand-ins make the band. At least 39 are used.
         seed: Seeds the stand-ins.
+        annotations: Those of `acts`, for a dissection of a table that does not cover them. Columns
+            and recorded annotations are taken from `acts` itself.
         allow: `"weights"`, `"views"` or both, to accept activations that differ so from the
             dissected ones, as a fine-tuned model's do. `attrs["allowed"]` records it.
         executor: Runs the blocks of units. By default, a thread per core.
@@ -72,18 +74,14 @@ def compare(
         >>> ncd.compare(found, simulation.acts, by="group")["dice"].mean().item()
         1.0
     """
-    require_dissection(dissection)
-    # Format 1 kept no means beside the AUROC.
-    by_means = "means" in dissection.profile and not compares_medians(dissection._scoring.score)
-    centre, extras = ("means", ["median", "moments"]) if by_means else ("medians", ["median"])
-    others = Reference(dissection, acts, executor, allow=allow, extras=extras)
+    others = beside(dissection, acts, executor, allow, compares=True, annotations=annotations)
     draws = max(whole_number("draws", draws, 2, MAX_DRAWS), FEWEST)
     seed, acts = whole_number("seed", seed, 0), others.acts
     if reference is None and stand_ins is not None:
         raise NcdError("`stand_ins` are taken from `reference`. Pass that too.")
     healthy = None
     if reference is not None:
-        healthy = Reference.dissected(dissection, reference, executor, extras=extras)
+        healthy = dissected(dissection, reference, executor, compares=True)
     index, names = np.zeros(len(acts), int), np.array(["all"], object)
     if by is not None:
         index, names = groups_of(acts, by)
@@ -106,9 +104,9 @@ def compare(
             f"the statistics of {dissection.settings['method']} were too large to keep. Dissect "
             'with a larger memory budget, or with method="pearson".'
         )
-    kept = Kept(others, usable, centre)
+    kept = Kept(others, usable)
     for piece in others.pieces("Comparing", [groups], 1):
-        theirs = stored_statistics(dissection.profile, piece.neurons)
+        theirs = others.stored(piece.neurons)
         kept.add(piece, theirs, others.detectors.of_neurons(piece.neurons), others.usable)
 
     variables: dict[str, Any] = {name: (DIMS[name], v) for name, v in kept.measures().items()}
@@ -117,7 +115,7 @@ def compare(
     variables["extreme_samples"] = ("group", np.bincount(index[~ordinary], minlength=len(names)))
     settings = {"by": by or "", **others.record}
     if healthy:
-        band = HealthyBand(healthy, acts, groups, usable, centre)
+        band = HealthyBand(healthy, acts, groups, usable)
         own, facts = band.draw(by, stand_ins, draws, seed)
         variables, settings = variables | own, settings | facts
         if facts["no_band"]:

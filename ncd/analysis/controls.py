@@ -5,12 +5,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
+from ncd.analysis.annotated.evidence import AnnotationTest
+from ncd.analysis.annotated.reference import AnnotatedReference
 from ncd.analysis.chance import family_tests
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.evidence import ChanceTest
 from ncd.analysis.independence import Units
 from ncd.analysis.reference import Reference, as_dissected
+from ncd.analysis.references import beside, dissected
 from ncd.analysis.tally import bytes_needed
 from ncd.core import budget
 from ncd.core.checks import MAX_DRAWS, whole_number
@@ -34,8 +38,25 @@ def shuffled_control(
         Per `layer` and `family`: the real `detectors`, the mean `control` count, its 95% band
         from `control_low` to `control_high`, and `p_value` and `p_adjusted` as in `summary()`.
     """
-    reference = Reference.dissected(dissection, acts, executor)
+    reference = dissected(dissection, acts, executor)
     repeats, seed = whole_number("repeats", repeats, 1, MAX_DRAWS), whole_number("seed", seed, 0)
+    if isinstance(reference, AnnotatedReference):
+        evidence = _moved_units(reference, repeats, seed)
+    else:
+        evidence = _dealt_labels(reference, repeats, seed)
+    names = ("chance", "chance_low", "chance_high", "p_value", "p_adjusted")
+    columns = {name.replace("chance", "control"): evidence[name].values for name in names}
+    settings = {
+        "control": "shuffled labels",
+        "by": dissection.settings["by"],
+        "repeats": repeats,
+        "seed": seed,
+    }
+    return control_table(dissection, columns, settings)
+
+
+def _dealt_labels(reference: Reference, repeats: int, seed: int) -> xr.Dataset:
+    dissection = reference.found
     layers, concepts = len(dissection.layers), dissection.scores.sizes["concept"]
     budget.require(2 * bytes_needed(layers, concepts, repeats), f"Shuffling {repeats:,} times")
     scoring, subsets = reference.scoring, reference.subsets
@@ -47,17 +68,22 @@ def shuffled_control(
     test = ChanceTest(
         scoring, dissection.profile, subsets, dissection.scores.values.T, thresholds, fdr
     )
-    evidence = test.run(tests).table
-    names = ("chance", "chance_low", "chance_high", "p_value", "p_adjusted")
-    columns = {name.replace("chance", "control"): evidence[name].values for name in names}
-    settings = {"control": "shuffled labels", "by": units.name, "repeats": repeats, "seed": seed}
-    return control_table(dissection, columns, settings)
+    return test.run(tests).table
+
+
+def _moved_units(reference: AnnotatedReference, repeats: int, seed: int) -> xr.Dataset:
+    """A row without a threshold, which lists nothing, is counted at the lowest one."""
+    found, thresholds = reference.found, reference.rule.thresholds
+    units = found.evidence["null"].values
+    units = np.where(units == "", found.settings["by"], units)
+    thresholds = np.where(np.isinf(thresholds), found.settings["threshold"], thresholds)
+    return AnnotationTest(reference.annotated, units, thresholds, None, repeats, seed).run().table
 
 
 def detector_counts(dissection: Dissection, acts: Activations) -> np.ndarray:
     """Per layer and family, the detectors of another model on the samples that were dissected."""
     acts = as_dissected(dissection, acts)
-    reference = Reference(dissection, acts, None, allow="weights", own_scale=True)
+    reference = beside(dissection, acts, None, "weights", own_scale=True, same_samples=True)
     if not reference.has_dissected_counts():
         raise NcdError(
             "These batches have other class counts than the dissection, and detector counts "

@@ -3,6 +3,7 @@
 import html
 import textwrap
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -51,16 +52,21 @@ class Display:
 
     def _heading(self) -> list[str]:
         sizes, used, layers = self.profile.sizes, self.settings, self.families["layer"].nunique()
-        rule = f"FDR {used['fdr']:g}" if used["fdr"] else f"|score| > {used['threshold']:g}"
+        annotated, rate = "concept" in sizes, f"FDR {used['fdr']:g}" if used["fdr"] else ""
+        rule = f"|score| > {used['threshold']:g}" * (annotated or not rate)
+        rule, classes = " and ".join(filter(None, [rule, rate])), f" of {sizes['label']:,} classes"
         scale = f" on the {used['scale']} scale" * used["uses_scale"]
+        scale += f" within {used['within']}" if used.get("within") else ""
         return [
             f"Dissection of {sizes['neuron']:,} neurons in {layers} layer{'s' * (layers != 1)}, on "
-            f"{int(self.profile['counts'].sum()):,} samples of {sizes['label']:,} classes",
+            f"{int(self.profile['counts'].sum()):,} samples{classes * (not annotated)}",
             printable(f"Detectors by {used['method']}{scale}, {rule}"),
         ]
 
     def _remarks(self) -> list[str]:
         notes = self.families.attrs["notes"]
+        if hidden := len(self.families) - len(self._shown[0]):
+            notes = [f"{hidden:,} rows with fewer detectors or none are in `summary()`.", *notes]
         if not self.settings["permutations"]:
             return ["The counts were not tested against chance.", *notes]
         return [
@@ -70,12 +76,23 @@ class Display:
             *notes,
         ]
 
-    def _table(self) -> pd.DataFrame:
+    @cached_property
+    def _shown(self) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """The rows of both summaries that there is room for."""
         families, concepts = self.families, self.concepts
-        if len(families) + len(concepts) > _MOST_ROWS:
-            concepts = concepts[concepts["detectors"] > 0]
-        if len(families) + len(concepts) > _MOST_ROWS:
-            concepts = concepts.iloc[:0]
+        alone = concepts["concept"] == concepts["family"]
+        if "concept" in self.profile.dims and len(families) > _MOST_ROWS:
+            families = (
+                families[families["detectors"] > 0].nlargest(_MOST_ROWS, "detectors").sort_index()
+            )
+        if len(families) + (~alone).sum() > _MOST_ROWS:
+            concepts = concepts[alone | (concepts["detectors"] > 0)]
+        if len(families) + (~alone[concepts.index]).sum() > _MOST_ROWS:
+            concepts = concepts[alone[concepts.index]]
+        return families, concepts.merge(families[["layer", "family"]])
+
+    def _table(self) -> pd.DataFrame:
+        families, concepts = self._shown
         within: dict[tuple[str, str], list[dict[Any, Any]]] = {}
         for row in concepts.to_dict("records"):
             within.setdefault((row["layer"], row["family"]), []).append(row)
@@ -83,9 +100,16 @@ class Display:
         for total in families.to_dict("records"):
             rows.append({"layer": total["layer"], _COLUMNS[1]: total["family"], **_cells(total)})
             for row in within.get((total["layer"], total["family"]), ()):
+                if row["concept"] == row["family"]:  # a family of one needs no second line
+                    rows[-1] = _cells(row) | rows[-1]
+                    continue
                 name = row["concept"].removeprefix(f"{row['family']}:")
                 rows.append({"layer": "", _COLUMNS[1]: f"  {name}", **_cells(row)})
-        table = pd.DataFrame(rows).fillna("").map(printable)
+        table = (
+            pd.DataFrame(rows or None, columns=None if rows else _COLUMNS[:3])
+            .fillna("")
+            .map(printable)
+        )
         return table[[column for column in _COLUMNS if column in table]]
 
 

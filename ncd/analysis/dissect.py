@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 
 from ncd._version import __version__
+from ncd.analysis.annotated.dissect import FDR, dissect_annotations
 from ncd.analysis.belonging import fingerprints
 from ncd.analysis.chance import family_tests, resolve_null
 from ncd.analysis.dissection import Dissection
@@ -20,12 +21,13 @@ from ncd.core import budget
 from ncd.core.checks import MAX_DRAWS, non_negative, share, whole_number
 from ncd.core.errors import NcdError, listing
 from ncd.core.specs import Spec
-from ncd.method.scores import Score, compares_medians, resolve_score
+from ncd.method.scores import THRESHOLD, Score, compares_medians, resolve_score, scores_classes
 from ncd.method.scoring import Scoring, Traits
 from ncd.reduce.job import Job
 from ncd.reduce.profile import dims_of, profile
 from ncd.reduce.reducers import Histogram
 from ncd.store.activations import Activations, require_activations
+from ncd.store.joining import as_annotations, names_annotations
 from ncd.store.sources import read_cells
 
 _PAPERS, _GENERAL = "median_contrast", "pearson"
@@ -37,7 +39,8 @@ def dissect(
     concepts: Any,
     *,
     by: str | None = None,
-    threshold: float = 0.25,
+    within: str | None = None,
+    threshold: float | None = None,
     fdr: float | None = None,
     method: Any = None,
     scale: Any = None,
@@ -52,24 +55,32 @@ def dissect(
 
     Args:
         acts: The reference activations.
-        concepts: `Concepts`, or what it can be read from: a file, a DataFrame, a plugin's name.
+        concepts: Traits of classes, as `Concepts`, a file, a DataFrame or a plugin's name. Or
+            concepts per sample, as `Annotations` or a list of columns of `acts.samples`.
         by: The independent unit, such as `"speaker"`, which tests, controls and bands move whole.
             By default it is the item, or the coarsest group that fixes a concept.
-        threshold: A neuron detects a concept if `abs(score)` exceeds it.
-        fdr: Replaces `threshold` with the lowest one, per layer and family, at which at most
-            this share of the detectors is expected to be false.
-        method: `"median_contrast"` (the paper's), `"pearson"`, `"auroc"`, or a plugin. The default
-            is the paper's, unless a layer goes below 0 or the classes are too small for medians.
-            It is then `"pearson"`.
+        within: A column of `acts.samples`, such as `"label"`. Each of its levels' means is removed
+            from neurons and concepts, so that only what it does not explain counts. Traits of
+            classes are then taken as annotations.
+        threshold: A neuron detects a concept if `abs(score)` exceeds it. The default is 0.25, or
+            0.04 for `"iou"`.
+        fdr: The share of the detectors that may be expected to be false. For traits of classes,
+            it replaces `threshold` with the lowest one that keeps it, per layer and family. For
+            annotations it holds beside `threshold`, and is 0.05 by default.
+        method: `"median_contrast"` (the paper's), `"pearson"`, `"auroc"`, `"iou"`, or a plugin.
+            The default is the paper's where that applies. It is `"pearson"` for annotations, if a
+            layer goes below 0, or if the classes are too small for medians.
         scale: `"max"` (the paper's), `"quantile"`, or a plugin. The default is `"max"`, after
             leaving out the few samples, if any, that are extreme for most neurons at once.
         null: How random concepts are made: `"classes"`, `"units"`, or a plugin. The default is
-            `"classes"`, or `"units"` where there are too few classes.
-        min_count: Classes with fewer samples are left out, and named in the result.
-        permutations: How many random concepts give the chance level. If no more than that are
-            possible, all are used. 0 turns the test off.
+            `"classes"`, or `"units"` for annotations and where there are too few classes.
+        min_count: Classes with fewer samples, and annotations with fewer on a side, are left out.
+            The result names them.
+        permutations: How many random concepts give the chance level. If no more splits of the
+            classes are possible, all are used. 0 turns the test off, and `fdr` with it.
         seed: Seeds the random concepts, and the samples on which they are scored.
-        histograms: Whether the profile keeps histograms. By default, if they take under 64 MB.
+        histograms: Whether the profile keeps histograms per class. By default, if they take under
+            64 MB.
         executor: Runs the blocks of units. By default, a thread per core.
 
     Example:
@@ -79,17 +90,24 @@ def dissect(
         1.0
     """
     require_activations(acts)
-    table = as_concepts(concepts)
-    traits = Traits.of(table, acts.classes)
     settings: dict[str, Any] = {
-        "threshold": non_negative("threshold", threshold),
+        "threshold": None if threshold is None else non_negative("threshold", threshold),
         "fdr": None if fdr is None else share("fdr", fdr),
         "min_count": whole_number("min_count", min_count, 1, max(len(acts), 5)),
         "permutations": whole_number("permutations", permutations, 0, MAX_DRAWS),
         "seed": whole_number("seed", seed, 0),
     }
-    if fdr and permutations + 1 < 1 / fdr:
-        raise NcdError(f"fdr={fdr} needs at least {round(1 / fdr)} permutations.")
+    given = {"by": by, "method": method, "scale": scale, "null": null}
+    if not names_annotations(concepts, acts):
+        traits = Traits.of(concepts := as_concepts(concepts), acts.classes)
+    per_sample = names_annotations(concepts, acts) or within is not None
+    per_sample |= method is not None and not scores_classes(method)
+    if (rate := fdr or (FDR if per_sample and permutations else 0)) and permutations + 1 < 1 / rate:
+        raise NcdError(f"fdr={rate} needs at least {round(1 / rate)} permutations.")
+    if per_sample:
+        annotations, settings["within"] = as_annotations(concepts, acts), within
+        return dissect_annotations(acts, annotations, given, settings, executor)
+    settings["threshold"] = THRESHOLD if threshold is None else settings["threshold"]
     check_unit(acts, "item" if by is None else by)
     resolve_null(null)
     _check_sides(traits, acts.class_counts() > 0, 1)
@@ -116,13 +134,12 @@ def dissect(
     specs = {"method": Spec.of("scores", chosen), "scale": Spec.of("reducers", used_scale)}
     specs |= {} if null is None else {"null": Spec.of("nulls", null)}
     settings |= {"null": None} | {name: str(spec) for name, spec in specs.items()}
-    given = {"by": by, "method": method, "scale": scale, "null": null}
     settings["automatic"] = [name for name, value in given.items() if value is None]
     settings |= {"by": units.name, "units": len(units.values), "ncd": __version__}
     settings["uses_scale"] = bool(getattr(scoring.score, "uses_scale", True))
     return Dissection(
         profile=statistics,
-        concepts=table,
+        concepts=concepts,
         scores=score_array(scores, statistics, traits.families, specs["method"]),
         evidence=evidence.table,
         settings=settings,

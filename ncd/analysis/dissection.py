@@ -12,18 +12,19 @@ import xarray as xr
 
 import ncd
 from ncd.analysis import display, format1, notes, saved
+from ncd.analysis.annotated import notes as annotated_notes
 from ncd.analysis.belonging import Allow, allowed, model_faults
 from ncd.analysis.embedding import embed
 from ncd.analysis.steps import detector_table, usable_classes
 from ncd.analysis.subsets import stored_statistics
-from ncd.concepts import Concepts
+from ncd.concepts import Annotations, Concepts
 from ncd.core.checks import as_list, non_negative
 from ncd.core.errors import NcdError
 from ncd.core.files import FilePath
 from ncd.core.provenance import Provenance
 from ncd.core.specs import Spec
 from ncd.method import curves
-from ncd.method.detectors import DetectorSet, Rule, top_scores
+from ncd.method.detectors import DetectorSet, Families, Rule, top_scores
 from ncd.method.scores import resolve_score
 from ncd.method.scoring import Scoring, Traits
 from ncd.reduce.job import Job
@@ -37,14 +38,18 @@ class Dissection:
 
     Attributes:
         profile: The per-class statistics, as from `ncd.profile`, with `outlier_scaled (neuron)`.
-        concepts: The concept table.
+            For annotations, it has `contrasts (neuron, concept)`, the slope of the normalised
+            activation on each concept; `low`, `high`, `dead`, `means` and any `cutoffs (neuron)`;
+            and `concept_known`, `concept_mean` and `concept_variance (concept)`.
+        concepts: The concept table, or the annotations.
         scores: As from `ncd.score`.
         evidence: Per `(layer, family)`: `threshold`, `chance`, its 95% band `chance_low` to
             `chance_high`, `p_value`, `p_adjusted`, and the real table's count on the `tested`
             samples. Per `(layer, concept)`: chance and p, prefixed `concept_`. Per family: the
             `null`, the number of `tables` tested, whether they were all (`exact`), the
             `smallest_p` that they allow (per concept, `concept_smallest_p`),
-            and the numbers of `test_samples` and `test_classes`.
+            and the numbers of `test_samples` and `test_classes`. For annotations, also the
+            `candidates (layer, family)` that pass the threshold before the rate is applied.
         settings: The arguments of `dissect` as they were used, and the version of ncd. `automatic`
             lists those that ncd chose, and `units` counts the independent units.
         provenance: That of the activations.
@@ -53,7 +58,7 @@ class Dissection:
     """
 
     profile: xr.Dataset
-    concepts: Concepts
+    concepts: Concepts | Annotations
     scores: xr.DataArray
     evidence: xr.Dataset
     settings: dict[str, Any]
@@ -83,16 +88,23 @@ class Dissection:
 
     @cached_property
     def _notes(self) -> list[str]:
+        if isinstance(self.concepts, Annotations):
+            return [
+                *annotated_notes.on_the_concepts(self.profile, self.concepts, self.settings),
+                *notes.unused(self.profile, self.extreme_samples),
+                *annotated_notes.on_the_test(self.evidence, self.settings),
+            ]
         return [
             *notes.left_out(self.profile, self._traits, self.concepts),
-            *notes.choices(self.profile, self.settings, self.extreme_samples),
+            *notes.unused(self.profile, self.extreme_samples),
+            *notes.choices(self.profile, self.settings),
             *notes.on_the_test(self.profile, self._traits, self.evidence, self.settings),
         ]
 
     @cached_property
     def fingerprint(self) -> str:
         """A checksum of the scores and thresholds. Results made from this dissection carry it."""
-        names = [*self.layers, *self._traits.families.concepts]
+        names = [*self.layers, *self._families.concepts]
         digest = hashlib.sha256(repr(names).encode())
         for array in (self.scores, self.evidence["threshold"]):
             digest.update(np.nan_to_num(array.values).tobytes())
@@ -106,11 +118,12 @@ class Dissection:
             the table's rows; and the `null` that was used. By concept, also `concept`, how many
             detect its `presence` and `absence`, and its `best_unit` with its `best_score`. With
             `fdr`, also each family's `threshold` (infinite if none keeps the rate), the `best_fdr`
-            in reach and its `best_threshold`. `attrs["notes"]` holds `notes`.
+            in reach and its `best_threshold`; and for annotations, the `candidates` that pass the
+            lowest threshold. `attrs["notes"]` holds `notes`.
         """
         if by not in ("family", "concept"):
             raise NcdError(f"`by` is 'family' or 'concept', not {by!r}.")
-        families, runs = self._traits.families, self.layers.values()
+        families, runs = self._families, self.layers.values()
         counts = np.array([self._detected.of_neurons(run).counts() for run in runs])
         nulls = self.evidence["null"].to_series()
         columns: dict[str, Any] = {"layer": np.array(list(self.layers), object)[:, None]}
@@ -132,9 +145,8 @@ class Dissection:
                 "best_score": np.take_along_axis(values, best + starts, 0),
             }
         elif self.settings["fdr"]:
-            columns |= {
-                k: self.evidence[k].values for k in ("threshold", "best_fdr", "best_threshold")
-            }
+            names = ("candidates", "threshold", "best_fdr", "best_threshold")
+            columns |= {k: self.evidence[k].values for k in names if k in self.evidence}
         flat = (each.ravel() for each in np.broadcast_arrays(*columns.values()))
         table = pd.DataFrame(dict(zip(columns, flat, strict=True)))
         if by == "concept":
@@ -149,7 +161,8 @@ class Dissection:
             `detectors`, `chance`, `chance_low`, `chance_high` and `p_value`, each
             `(layer, family, threshold)`. By default, 101 thresholds span the scores. The counts
             are exact. Chance and p are interpolated between 256 steps, and p is not corrected
-            for the number of thresholds.
+            for the number of thresholds. For annotations they come from 39 draws, and are NaN if
+            there are more than 2,048 layers × families.
         """
         reach = np.linspace(0, float(abs(self.scores).max()) or 1, 101)
         asked = reach if thresholds is None else as_list(thresholds)
@@ -158,15 +171,19 @@ class Dissection:
         curve = self._curve
         if curve is None:
             curve = format1.chance_curve(self.profile, self._scoring, self.scores, self.settings)
-        stored, shape = {k: curve[k].values for k in curve}, (*curve["step"].shape, len(grid))
-        found = {"detectors": np.zeros(shape, int)} | {k: np.zeros(shape) for k in curves.MEASURES}
-        for family, concepts in enumerate(self._traits.families.runs.values()):
+        stored, shape = (
+            {k: curve[k].values for k in curve},
+            (*self._rule.thresholds.shape, len(grid)),
+        )
+        found = {k: np.full(shape, np.nan) for k in curves.MEASURES}
+        found = {"detectors": np.zeros(shape, int)} | found
+        for family, concepts in enumerate(self._families.runs.values()):
             tops = top_scores(self.scores.values.T[None, concepts])[1][0]
             for layer, neurons in enumerate(self.layers.values()):
                 cell = (layer, family)
                 found["detectors"][cell] = curves.count_above(tops[neurons], grid)
-                step, ended = stored["step"][cell], stored["chance"][cell][-1] == 0
-                for name in curves.MEASURES:
+                for name in curves.MEASURES if stored else ():
+                    step, ended = stored["step"][cell], stored["chance"][cell][-1] == 0
                     found[name][cell] = curves.read_off(stored[name][cell], step, grid, ended)
         dims = ("layer", "family", "threshold")
         labels = {dim: self.evidence[dim] for dim in dims[:2]} | {"threshold": grid}
@@ -198,12 +215,17 @@ class Dissection:
         ncd.report.write_report(self, path, **options)
 
     @cached_property
+    def _families(self) -> Families:
+        return Families.sorting(self.concepts.names, self.concepts.families)[0]
+
+    @cached_property
     def _traits(self) -> Traits:
+        assert isinstance(self.concepts, Concepts)
         return Traits.of(self.concepts, self.profile["label"].values)
 
     @cached_property
     def _rule(self) -> Rule:
-        return Rule(self._traits.families, self.evidence["threshold"].values)
+        return Rule(self._families, self.evidence["threshold"].values)
 
     @cached_property
     def _detected(self) -> DetectorSet:

@@ -2,42 +2,21 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
 from ncd.analysis.chance import FamilyTest, sweep
+from ncd.analysis.ledger import Evidence, Facts, Ledger
 from ncd.analysis.subsets import Subsets
 from ncd.analysis.tally import Survey, Tally, bytes_needed
 from ncd.core import budget
 from ncd.method import curves
 from ncd.method.detectors import Families, Rule, top_scores
-from ncd.method.fdr import Calibration
 from ncd.method.scoring import Scoring
-from ncd.method.significance import adjusted_p_values, chance_levels, p_values
 from ncd.reduce.profile import layer_runs
 
-_MEASURES = ("chance", "chance_low", "chance_high", "p_value", "p_adjusted")
-_FACTS = {"null": "", "tables": 1, "exact": False, "smallest_p": 1.0}
-_FACTS |= {"test_samples": 0, "test_classes": 0}
 _MOST_AT_ONCE = 16
-
-
-class Evidence(NamedTuple):
-    """`table` is `Dissection.evidence`, and `curve` has chance against the threshold."""
-
-    table: xr.Dataset
-    curve: xr.Dataset
-
-
-class _Statistics(NamedTuple):
-    """A family's statistics, as `draw × row of the summary`."""
-
-    family: int
-    concepts: np.ndarray
-    by_layer: np.ndarray
-    by_concept: np.ndarray
 
 
 class ChanceTest:
@@ -62,31 +41,23 @@ class ChanceTest:
         shape = (len(self.layers), len(self.families.runs))
         self._calibrates = thresholds is None
         self.thresholds = np.full(shape, np.inf) if thresholds is None else thresholds.copy()
-        self._by_family = {name: np.full(shape, np.nan) for name in (*_MEASURES, "tested")}
-        if self._calibrates:
-            self._by_family |= {name: np.full(shape, np.nan) for name in Calibration._fields}
-        self._by_family["threshold"] = self.thresholds
-        self._by_concept = {name: np.full((shape[0], len(scores)), np.nan) for name in _MEASURES}
-        self._floors = np.full(len(scores), np.nan)
-        self._facts = {name: [value] * shape[1] for name, value in _FACTS.items()}
-        self._curve = {name: np.full((*shape, curves.STEPS), np.nan) for name in curves.MEASURES}
         # Per family, each neuron's top score.
         self._tops = [top_scores(scores[None, run])[1][0] for run in self.families.runs.values()]
         reach = np.array([[top[run].max() for top in self._tops] for run in self.layers.values()])
         self._steps = curves.step_for(reach if fdr else np.maximum(reach, self.thresholds))
+        self._ledger = Ledger(
+            self.layers, self.families, self.thresholds, self._steps, self._calibrates
+        )
 
     def run(self, tests: Iterable[FamilyTest]) -> Evidence:
         """Run the families' tests. A family without one keeps NaN."""
-        tested = [
-            self._summarise(test, tally)
-            for some in self._few_at_a_time(tests)
-            for test, tally in self._tally(some).items()
-        ]
-        if tested:
-            self._adjust(tested)
+        for some in self._few_at_a_time(tests):
+            for test, tally in self._tally(some).items():
+                self._enter(test, tally)
+        self._ledger.adjust()
         if self._calibrates and self.fdr:
             self._keep_rate_over_all_rows(self.fdr)
-        return self._labelled()
+        return self._ledger.labelled()
 
     def _few_at_a_time(self, tests: Iterable[FamilyTest]) -> Iterator[list[FamilyTest]]:
         """Tests that are run together share a pass over the data, and each holds its draws."""
@@ -125,12 +96,14 @@ class ChanceTest:
         for test, survey in surveys.items():
             for layer, calibrator in enumerate(survey.calibrators):
                 for name, value in calibrator.result._asdict().items():
-                    self._by_family[name][layer, test.family] = value
+                    self._ledger.by_family[name][layer, test.family] = value
         return {test: survey.levels() for test, survey in surveys.items()}
 
-    def _summarise(self, test: FamilyTest, tally: Tally) -> _Statistics:
-        """Fill in a family's results, but for the corrected p-values."""
-        family, draws = test.family, test.draws
+    def _enter(self, test: FamilyTest, tally: Tally) -> None:
+        ledger, family, draws = self._ledger, test.family, test.draws
+        floor, ledger.floors[test.concepts] = draws.smallest_p(test.table)
+        sizes = len(draws.samples), len(test.classes)
+        ledger.facts[family] = Facts(draws.name, len(draws.rows), draws.exact, floor, *sizes)
         counts, squares, singles = (
             each.swapaxes(0, 1) for each in (tally.counts, tally.squares, tally.concept_squares)
         )
@@ -138,26 +111,9 @@ class ChanceTest:
         # What is not listed is not significant. A family may be, without any threshold for a rate.
         singles[0, real == 0] = 0
         squares[0, ~real.any(axis=1) & (not self._calibrates)] = 0
-        per_concept = chance_levels(counts, real, draws.exact) | {"p_value": p_values(singles)}
-        for name, values in per_concept.items():
-            self._by_concept[name][:, test.concepts] = values
-        per_family = chance_levels(counts.sum(axis=2), real.sum(axis=1), draws.exact)
-        per_family |= {"p_value": p_values(squares), "tested": counts[0].sum(axis=1)}
-        for name, values in per_family.items():
-            self._by_family[name][:, family] = values
-
+        ledger.enter(family, test.concepts, counts, squares, singles, real)
         for layer, neurons in enumerate(self.layers.values()):
-            grid = self._steps[layer, family] * np.arange(curves.STEPS)
-            whole = curves.count_above(self._tops[family][neurons], grid)
-            curve = curves.beside_chance(tally.histograms[layer], whole, draws.exact)
-            for name, values in curve.items():
-                self._curve[name][layer, family] = values
-        floor, self._floors[test.concepts] = draws.smallest_p(test.table)
-        sizes = len(draws.samples), len(test.classes)
-        facts = (draws.name, len(draws.rows), draws.exact, floor, *sizes)
-        for name, fact in zip(_FACTS, facts, strict=True):
-            self._facts[name][family] = fact
-        return _Statistics(family, test.concepts, squares, singles.reshape(len(singles), -1))
+            ledger.enter_curve(layer, family, tally.histograms[layer], self._tops[family][neurons])
 
     def _real_counts(self, family: int) -> np.ndarray:
         """`layer × concept`: a family's detectors on all samples."""
@@ -166,38 +122,10 @@ class ChanceTest:
         found = (rule.detect(self.scores[:, own], i) for i, own in enumerate(self.layers.values()))
         return np.array([each.counts().sum(axis=-1) for each in found])
 
-    def _adjust(self, tested: list[_Statistics]) -> None:
-        totals = adjusted_p_values([each.by_layer for each in tested])
-        singles = adjusted_p_values([each.by_concept for each in tested])
-        for each, total, single in zip(tested, totals, singles, strict=True):
-            self._by_family["p_adjusted"][:, each.family] = total
-            self._by_concept["p_adjusted"][:, each.concepts] = single.reshape(len(self.layers), -1)
-
     def _keep_rate_over_all_rows(self, fdr: float) -> None:
         """Each row alone keeps the rate, but of many rows without detectors some would list one."""
-        dropped = self._by_family["p_adjusted"] > fdr
-        self.thresholds[dropped] = np.inf
-        sizes = [run.stop - run.start for run in self.families.runs.values()]
-        concepts = dropped.repeat(sizes, axis=1) & np.isfinite(self._by_concept["chance"])
-        for measure in _MEASURES:
-            self._by_concept[measure][concepts] = measure.startswith("p_")
-        for measure in ("chance", "chance_low", "chance_high", "tested"):
-            self._by_family[measure][dropped] = 0
-
-    def _labelled(self) -> Evidence:
-        names = {
-            "layer": self.layers,
-            "family": self.families.runs,
-            "concept": self.families.concepts,
-        }
-        labels = {dim: np.array(list(each), object) for dim, each in names.items()}
-        cell = ("layer", "family")
-        table: dict[str, Any] = {name: (cell, values) for name, values in self._by_family.items()}
-        table |= {f"concept_{k}": (("layer", "concept"), v) for k, v in self._by_concept.items()}
-        table |= {name: ("family", values) for name, values in self._facts.items()}
-        table["concept_smallest_p"] = ("concept", self._floors)
-        table["null"] = ("family", np.array(self._facts["null"], object))
-        curve: dict[str, Any] = {name: ((*cell, "level"), v) for name, v in self._curve.items()}
-        return Evidence(
-            xr.Dataset(table, labels), xr.Dataset(curve | {"step": (cell, self._steps)})
-        )
+        ledger = self._ledger
+        self.thresholds[dropped := ledger.by_family["p_adjusted"] > fdr] = np.inf
+        for family, run in enumerate(self.families.runs.values()):
+            tested = run.start + np.flatnonzero(np.isfinite(ledger.floors[run]))
+            ledger.enter_nothing(dropped[:, family], family, tested)

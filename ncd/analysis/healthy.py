@@ -39,10 +39,9 @@ class HealthyBand:
         acts: Activations,
         groups: Sequence[Subset],
         usable: np.ndarray,
-        centre: str,
     ) -> None:
         self._reference, self._acts, self._groups = reference, acts, groups
-        self._usable, self._centre = usable, centre
+        self._usable = usable
         self._labels = reference.subsets.codes
         self._reasons: set[str] = set()
 
@@ -62,7 +61,7 @@ class HealthyBand:
                 f"reference, which has {len(names)}. Add more. If they do not differ from each "
                 "other, `stand_ins` can name a finer unit."
             )
-            empty = Kept(self._reference, self._usable, self._centre).measures()
+            empty = Kept(self._reference, self._usable).measures()
             bands = {name: np.full((3, *empty[name].shape), np.nan) for name in _MEASURES}
         elif self._are_single(own):
             draws = min(draws, len(names))
@@ -208,7 +207,7 @@ class HealthyBand:
             if piece.neurons.start == 0:
                 counts = np.array([each["counts"] for each in own])
                 reached += counts.sum(axis=1) / draws
-                running[piece.draw] = Kept(reference, (counts >= least) & classes, self._centre)
+                running[piece.draw] = Kept(reference, (counts >= least) & classes)
             chosen = reference.detect([rest], classes, piece.layer)[0]
             again.add(
                 piece.layer, Overlap.of(chosen, reference.detectors.of_neurons(piece.neurons))

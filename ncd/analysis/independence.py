@@ -47,10 +47,20 @@ class Units(NamedTuple):
         name, count, labels = "item", len(found.values), acts.codes[found.samples]
         for group, numbers in coarser_groups(acts, found):
             explained, size = Cells.of(labels, numbers).explained(table), numbers.max() + 1
-            # A few exceptions, or wrong labels, do not make a speaker's samples independent.
-            if size < count and explained >= (_NEARLY_FIXED if size >= _MANY_GROUPS else 1):
+            if size < count and fixes(explained, size):
                 name, count = group, size
         return found if name == "item" else cls.of(acts, name)
+
+
+def fixes(explained: float, size: int) -> bool:
+    """Whether a group of `size` values, which explains that share of a concept, is its unit."""
+    # A few exceptions, or wrong labels, do not make a speaker's samples independent.
+    return explained >= (_NEARLY_FIXED if size >= _MANY_GROUPS else 1 - 1e-9)
+
+
+def is_unknown(column: np.ndarray) -> np.ndarray:
+    """Where a group has NaN or empty text."""
+    return column == "" if column.dtype.kind in "OUT" else column != column
 
 
 def coarser_groups(acts: Activations, items: Units) -> Iterator[tuple[str, np.ndarray]]:
@@ -60,7 +70,9 @@ def coarser_groups(acts: Activations, items: Units) -> Iterator[tuple[str, np.nd
     """
     labels = acts.codes[items.samples]
     for group in acts.groups:
-        numbers, values = pd.factorize(acts.column(group)[items.samples])
+        if is_unknown(column := acts.column(group)[items.samples]).any():
+            continue
+        numbers, values = pd.factorize(column)
         of_class = np.zeros(len(acts.classes), int)
         of_class[labels] = numbers
         if len(values) < len(items.values) and (of_class[labels] != numbers).any():
@@ -74,12 +86,20 @@ def check_unit(acts: Activations, name: str) -> None:
 
 
 def groups_of(
-    acts: Activations, by: str, samples: np.ndarray | slice = slice(None)
+    acts: Activations, by: str, samples: np.ndarray | slice = slice(None), argument: str = "by"
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each sample's group as an index, and the groups' values in natural order."""
     if not isinstance(by, str):
-        raise NcdError(f"`by` is the name of one group, such as {listing(acts.groups)}: {by!r}.")
+        raise NcdError(
+            f"`{argument}` is the name of one group, such as {listing(acts.groups)}: {by!r}."
+        )
     column = acts.column(by)[samples]
+    if (lacking := is_unknown(column)).any():
+        row = acts.source_rows()[samples][lacking.argmax()]
+        raise NcdError(
+            f"The group {by!r} is unknown for {acts.describe_row(row)}, and `{argument}` needs it. "
+            "Fill it in, or leave such samples out with `select`."
+        )
     if column.dtype.kind not in "OUT":
         values, index = np.unique(column, return_inverse=True)
         return index, values

@@ -5,7 +5,7 @@ import numpy as np
 from ncd.analysis.reference import Reference
 from ncd.analysis.subsets import Piece
 from ncd.method.detectors import DetectorSet
-from ncd.method.overlap import Overlap, Response, anps_of
+from ncd.method.overlap import Overlap, anps_of
 from ncd.method.scores import Arrays
 from ncd.method.scoring import SCORES_AT_ONCE
 
@@ -21,8 +21,8 @@ DIMS = {
 class Kept:
     """Dice and ANPS of some groups, each on its own `usable` classes (`group × class`)."""
 
-    def __init__(self, reference: Reference, usable: np.ndarray, centre: str) -> None:
-        self._reference, self._usable, self._centre = reference, usable, centre
+    def __init__(self, reference: Reference, usable: np.ndarray) -> None:
+        self._reference, self._usable = reference, usable
         self._families, layers = reference.rule.families, len(reference.found.layers)
         self._overlap = Overlap.zeros((len(usable), layers), self._families)
         self._responses = np.zeros((2, len(usable), len(self._families.concepts), 2))
@@ -36,20 +36,19 @@ class Kept:
         `theirs` are the reference's statistics, and `whole` its detectors on all its `classes`.
         """
         reference = self._reference
-        response = Response(whole, reference.scoring.traits.cells, theirs, self._centre)
-        step = max(1, SCORES_AT_ONCE // (len(self._families.concepts) * len(theirs["dead"])))
+        response = reference.response(whole, theirs)
+        step = max(1, SCORES_AT_ONCE // (len(self._families.concepts) * whole.choices.shape[-1]))
         for groups in (
             g[i : i + step] for g in self._alike.values() for i in range(0, len(g), step)
         ):
             usable, own = self._usable[groups[0]], [piece.statistics[group] for group in groups]
-            # Missing classes must not look like damage, so the reference loses them too.
-            same = (usable == classes).all()
-            expected = whole if same else reference.detect([theirs], usable, piece.layer)
-            overlap = Overlap.of(reference.detect(own, usable, piece.layer), expected)
+            scores, same = reference.scores(own, usable), (usable == classes).all()
+            expected = reference.expected(
+                theirs, whole if same else None, scores, usable, piece.layer
+            )
+            overlap = Overlap.of(reference.rule.detect(scores, piece.layer), expected)
             self._overlap.add((groups, piece.layer), overlap)
-            sums = response.sums([theirs, *own], usable)
-            self._responses[0, groups] += sums[1:]
-            self._responses[1, groups] += sums[0]
+            self._responses[:, groups] += response.sums(own, usable)
 
     def measures(self) -> dict[str, np.ndarray]:
         """The finished measures, laid out as `DIMS` says."""

@@ -19,7 +19,7 @@ _FEW_PER_CLASS = 20
 
 
 def left_out(profile: xr.Dataset, traits: Traits, concepts: Concepts) -> Iterator[str]:
-    """The classes, concepts and neurons that play no part."""
+    """The classes and concepts that play no part."""
     counts, least = profile["counts"].to_series(), profile.attrs["min_count"]
     usable, names = usable_classes(profile), np.array(traits.families.concepts, object)
     classes, scored = traits.in_play(usable)
@@ -38,11 +38,21 @@ def left_out(profile: xr.Dataset, traits: Traits, concepts: Concepts) -> Iterato
             f"{first!r} and {second!r} are {kind} on these classes, so the detectors of both are "
             "listed and tested under the first."
         )
+
+
+def unused(profile: xr.Dataset, extreme: pd.DataFrame) -> Iterator[str]:
+    """The neurons and samples that play no part."""
     if dead := int(profile["dead"].sum()):
         yield f"Dead neurons, which are always 0: {dead:,}."
+    if len(extreme):
+        yield (
+            f"Samples left out for being extreme for most neurons at once: {len(extreme):,}, of "
+            f"the items {listing(extreme['item'].unique())}. `extreme_samples` lists them, and "
+            'scale="max" keeps them.'
+        )
 
 
-def choices(profile: xr.Dataset, settings: dict[str, Any], extreme: pd.DataFrame) -> Iterator[str]:
+def choices(profile: xr.Dataset, settings: dict[str, Any]) -> Iterator[str]:
     """What ncd chose where the call left it open."""
     automatic = settings["automatic"]
     if "method" in automatic and settings["method"] == "pearson":
@@ -50,12 +60,6 @@ def choices(profile: xr.Dataset, settings: dict[str, Any], extreme: pd.DataFrame
         cause = f"some layers go below 0 ({listing(signed, 3)})"
         cause = cause if len(signed) else "the classes have too few samples for medians"
         yield f"The score is Pearson's correlation, and not the paper's, because {cause}."
-    if len(extreme):
-        yield (
-            f"Samples left out for being extreme for most neurons at once: {len(extreme):,}, of "
-            f"the items {listing(extreme['item'].unique())}. `extreme_samples` lists them, and "
-            'scale="max" keeps them.'
-        )
     if "by" in automatic and settings["by"] != "item":
         yield (
             f"The independent unit is {settings['by']!r} ({settings['units']:,} of them), because "

@@ -2,18 +2,19 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from ncd.analysis.belonging import Allow, allowed, matching_rows, model_faults, relabelled_like
-from ncd.analysis.dissection import Dissection, require_dissection
+from ncd.analysis.dissection import Dissection
 from ncd.analysis.steps import usable_classes
-from ncd.analysis.subsets import Piece, Subset, Subsets
+from ncd.analysis.subsets import Piece, Subset, Subsets, stored_statistics
 from ncd.core.errors import NcdError
 from ncd.core.progress import progress_bar
 from ncd.method.detectors import DetectorSet
+from ncd.method.overlap import Response, Slopes
 from ncd.method.scores import Arrays, compares_medians
 from ncd.reduce.block import span_of
 from ncd.reduce.extremes import extreme_samples
@@ -22,11 +23,24 @@ from ncd.store.activations import Activations, require_activations
 from ncd.store.sources import read_cells
 
 
+class Options(NamedTuple):
+    """How subsets are scored.
+
+    Attributes:
+        own_scale: Each is normalised as if it were the reference.
+        compares: They will be set beside the reference, by Dice and ANPS.
+        annotations: Those of the activations, if they are not where the dissected ones came from.
+        same_samples: The activations are meant to be of the dissected samples.
+    """
+
+    own_scale: bool = False
+    compares: bool = False
+    annotations: Any = None
+    same_samples: bool = False
+
+
 class Reference:
     """A dissection's score, rule and detectors, beside activations that belong with it.
-
-    Subsets are on the dissection's scale, or with `own_scale` each is normalised as if it were the
-    reference. `extras` are further reducers.
 
     Attributes:
         acts: The activations, with the dissection's merges of classes.
@@ -35,40 +49,35 @@ class Reference:
         record: What a result notes of where it came from.
     """
 
+    subsets: Any
+
     def __init__(
         self,
         found: Dissection,
         acts: Activations,
         executor: Executor | None,
-        *,
-        allow: Allow = (),
-        extras: Sequence[str] = (),
-        own_scale: bool = False,
+        allow: Allow,
+        options: Options,
     ) -> None:
-        require_dissection(found)
         self.faults = model_faults(found.provenance, found.layers, acts)
         differences = allowed(self.faults, allow)
         self.record: dict[Any, Any] = {"dissection": found.fingerprint, "allowed": differences}
         self.found, self.acts = found, relabelled_like(found.provenance, acts)
-        self.scoring, self.rule, self.detectors = found._scoring, found._rule, found._detected
+        self.rule, self.detectors = found._rule, found._detected
         self.usable = usable_classes(found.profile)
-        scale = found._plugin("scale", "reducers") if own_scale else None
+        self._prepare(executor, options)
+
+    def _prepare(self, executor: Executor | None, options: Options) -> None:
+        found, self.scoring = self.found, self.found._scoring
+        if options.annotations is not None:
+            raise NcdError("This dissection is of traits of classes, so it takes no `annotations`.")
+        # Format 1 kept no means beside the AUROC.
+        by_means = "means" in found.profile and not compares_medians(self.scoring.score)
+        self._centre = "means" if by_means else "medians"
+        extras = ["median", *["moments"] * by_means] * options.compares
+        scale = found._plugin("scale", "reducers") if options.own_scale else None
         job = Job.of(self.scoring.score.reducers, scale, extras)
         self.subsets = Subsets(self.acts, found.profile, job, executor)
-
-    @classmethod
-    def dissected(
-        cls, found: Dissection, acts: Activations, executor: Executor | None, **options: Any
-    ) -> "Reference":
-        """Take the activations that were dissected, and refuse any others."""
-        require_dissection(found)
-        made = cls(found, as_dissected(found, acts), executor, **options)
-        if not made.is_dissected():
-            raise NcdError(
-                "This needs the activations that were dissected, and these have other class "
-                "counts or values. Pass those, with the same `select`."
-            )
-        return made
 
     def has_dissected_counts(self) -> bool:
         """Whether each class has as many samples as in the dissection."""
@@ -102,13 +111,15 @@ class Reference:
     def ordinary(self, groups: np.ndarray) -> np.ndarray:
         """Which samples are not extreme within their group, where that would change a score."""
         keep = np.ones(len(self.acts), bool)
-        if "scale" in self.found.settings["automatic"] and not compares_medians(self.scoring.score):
-            cells, _ = pd.factorize(
-                groups.astype(np.int64) * len(self.acts.classes) + self.acts.codes
-            )
-            layers = list(self.found.layers)
-            keep[extreme_samples(self.acts, layers, cells, self.subsets.executor)] = False
+        if "scale" in self.found.settings["automatic"]:
+            cells = groups.astype(np.int64) * len(self.acts.classes) + self.acts.codes
+            keep[self._extreme_samples(pd.factorize(cells)[0])] = False
         return keep
+
+    def _extreme_samples(self, cells: np.ndarray) -> Any:
+        if compares_medians(self.scoring.score):
+            return []
+        return extreme_samples(self.acts, list(self.found.layers), cells, self.subsets.executor)
 
     def usable_in(self, counts: np.ndarray) -> np.ndarray:
         """The classes of which both a subset and the dissection have enough samples."""
@@ -121,9 +132,36 @@ class Reference:
                 yield piece
                 bar.update(piece.neurons.stop - piece.neurons.start)
 
+    def stored(self, neurons: slice) -> Arrays:
+        """The dissection's own statistics, for a run of neurons."""
+        return stored_statistics(self.found.profile, neurons)
+
+    def scores(self, statistics: Sequence[Arrays], usable: np.ndarray) -> np.ndarray:
+        """`subset × concept × neuron`, for some subsets of a piece, on the `usable` classes."""
+        return self.scoring.of_subsets(statistics, usable)
+
     def detect(self, statistics: Sequence[Arrays], usable: np.ndarray, layer: int) -> DetectorSet:
         """The detectors of some subsets of a piece, stacked, on the `usable` classes."""
-        return self.rule.detect(self.scoring.of_subsets(statistics, usable), layer)
+        return self.rule.detect(self.scores(statistics, usable), layer)
+
+    def expected(
+        self,
+        theirs: Arrays,
+        whole: DetectorSet | None,
+        scores: np.ndarray,
+        usable: np.ndarray,
+        layer: int,
+    ) -> DetectorSet:
+        """The detectors of `theirs`, to set beside subsets with these `scores` and classes.
+
+        What the subsets lack must not look like damage, so the reference loses it too. `whole` are
+        its detectors if no class is lost.
+        """
+        return self.detect([theirs], usable, layer) if whole is None else whole
+
+    def response(self, detectors: DetectorSet, theirs: Arrays) -> Response | Slopes:
+        """What measures the response of the detectors of `theirs`."""
+        return Response(detectors, self.scoring.traits.cells, theirs, self._centre)
 
 
 def as_dissected(found: Dissection, acts: Activations) -> Activations:

@@ -11,10 +11,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from scipy import sparse
 
-from ncd.concepts import Concepts
+from ncd.concepts import Annotations, Concepts
+from ncd.concepts.columns import Concept
 from ncd.core.errors import StoreError
 from ncd.core.files import FilePath, write_file
+from ncd.core.names import class_name
 from ncd.core.provenance import Provenance
 from ncd.core.specs import Spec
 from ncd.store.folders import reported
@@ -39,7 +42,12 @@ def write(path: FilePath, parts: dict[str, Any], *, overwrite: bool) -> None:
         "extreme_samples": parts["extreme_samples"].to_xarray(),
     }
     datasets |= {name: parts[f"_{name}"] for name in _OPTIONAL if parts[f"_{name}"] is not None}
-    arrays: dict[str, Any] = {"concepts": concepts.matrix}
+    arrays: dict[str, Any] = {}
+    if isinstance(concepts, Annotations):
+        table, datasets["annotations"], datasets["keys"] = _of_annotations(concepts)
+    else:
+        table = {"classes": concepts.classes, "names": concepts.names}
+        arrays["concepts"] = concepts.matrix
     described: dict[str, Any] = {}
     for group, dataset in datasets.items():
         variables: dict[Any, Any] = {}
@@ -55,7 +63,6 @@ def write(path: FilePath, parts: dict[str, Any], *, overwrite: bool) -> None:
                 arrays[key], names = pd.factorize(arrays[key])
                 variables[name]["names"] = list(names)
         described[group] = {"variables": variables, "attributes": dataset.attrs}
-    table = {"classes": concepts.classes, "names": concepts.names}
     manifest = {"format": FORMAT, "datasets": described, "concepts": table}
     manifest |= {"settings": parts["settings"], "provenance": dict(parts["provenance"])}
     manifest["plugins"] = {name: asdict(spec) for name, spec in parts["plugins"].items()}
@@ -101,7 +108,9 @@ def _parts(manifest: dict[str, Any], array: Any) -> dict[str, Any]:
     table, settings = manifest["concepts"], manifest["settings"]
     return {
         "profile": datasets["profile"],
-        "concepts": Concepts(table["classes"], table["names"], array("concepts")),
+        "concepts": _annotations(table, datasets["annotations"], datasets["keys"])
+        if "annotations" in datasets
+        else Concepts(table["classes"], table["names"], array("concepts")),
         "scores": datasets["scores"]["score"].assign_attrs(method=settings["method"]),
         "evidence": datasets["evidence"],
         "settings": settings,
@@ -111,6 +120,47 @@ def _parts(manifest: dict[str, Any], array: Any) -> dict[str, Any]:
             {name: each.values for name, each in datasets.get("extreme_samples", {}).items()}
         ),
     } | {f"_{name}": datasets.get(name) for name in _OPTIONAL}
+
+
+def _of_annotations(annotations: Annotations) -> tuple[dict[str, Any], xr.Dataset, xr.Dataset]:
+    """Their description, values and keys. What a recording holds is not saved a second time."""
+    rows = len(annotations) if annotations.origin == "table" else 0
+    values, keys = annotations.values[:rows], annotations.keys[:rows]
+    described = {
+        name: getattr(annotations, name) for name in ("concepts", "on", "origin", "recording")
+    }
+    parts = {"values": ("entry", values.data), "rows": ("entry", values.indices)}
+    levels = (keys.get_level_values(level) for level in range(keys.nlevels))
+    columns = {
+        f"key_{index}": (
+            "row",
+            np.asarray(key if key.dtype.kind in "iufb" else key.map(class_name)),
+        )
+        for index, key in enumerate(levels)
+    }
+    return described, xr.Dataset(parts | {"starts": ("start", values.indptr)}), xr.Dataset(columns)
+
+
+def _annotations(
+    described: dict[str, Any], entries: xr.Dataset, columns: xr.Dataset
+) -> Annotations:
+    concepts = [Concept(*each) for each in described["concepts"]]
+    keys = pd.MultiIndex.from_arrays(
+        [each.values for each in columns.values()], names=described["on"]
+    )
+    parts = tuple(entries[name].values for name in ("values", "rows", "starts"))
+    values = sparse.csc_array(parts, shape=(len(keys), len(concepts)))
+    values.check_format()  # the kernels trust its indices
+    return Annotations.of_parts(
+        *(
+            concepts,
+            values,
+            keys if keys.nlevels > 1 else keys.get_level_values(0),
+            described["on"],
+        ),
+        origin=described["origin"],
+        recording=described["recording"],
+    )
 
 
 def _dataset(described: dict[str, Any], array: Any) -> xr.Dataset:

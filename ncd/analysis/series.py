@@ -9,6 +9,7 @@ import xarray as xr
 
 from ncd.analysis.belonging import Allow, allowed
 from ncd.analysis.dissection import Dissection, require_dissection
+from ncd.concepts import Annotations
 from ncd.core.checks import as_list
 from ncd.core.errors import NcdError
 from ncd.method.overlap import Overlap
@@ -45,7 +46,7 @@ def track(
     first = next(iter(runs.values()))
     faults: dict[str, str] = {}
     for name, found in runs.items():
-        if found.concepts != first.concepts:
+        if not _same_concepts(found, first):
             raise NcdError(f"Run {name!r} has another concept table than the first. Use one table.")
         faults |= _faults(name, found, first)
     record = {"allowed": allowed(faults, allow)}
@@ -72,11 +73,18 @@ def track(
     return result.assign_coords(run=list(runs), other_run=list(runs)).assign_attrs(record)
 
 
+def _same_concepts(found: Dissection, first: Dissection) -> bool:
+    if isinstance(found.concepts, Annotations) and isinstance(first.concepts, Annotations):
+        return found._families == first._families
+    return found.concepts == first.concepts
+
+
 def _faults(name: Any, found: Dissection, first: Dissection) -> dict[str, str]:
     """How a run differs from the first, beside its weights and its data."""
     ours, theirs = found.settings, first.settings
-    other = [k for k in ("fdr", "min_count", "by") if ours[k] != theirs[k]]
-    other += ["threshold"] * (not ours["fdr"] and ours["threshold"] != theirs["threshold"])
+    uses_threshold = not ours["fdr"] or isinstance(found.concepts, Annotations)
+    other = [k for k in ("fdr", "min_count", "by", "within") if ours.get(k) != theirs.get(k)]
+    other += ["threshold"] * (uses_threshold and ours["threshold"] != theirs["threshold"])
     for key in ("method", "scale", "null"):
         a, b = found.plugins.get(key), first.plugins.get(key)
         if a and b and not a.agrees_with(b) and (key != "scale" or ours["uses_scale"]):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Executor
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,7 @@ import pandas as pd
 from ncd.analysis.belonging import Allow, allowed, overlap_faults
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.independence import groups_of
-from ncd.analysis.reference import Reference
+from ncd.analysis.references import beside, dissected
 from ncd.analysis.subsets import Subset
 from ncd.core.checks import MAX_DRAWS, whole_number
 from ncd.core.errors import NcdError
@@ -42,7 +43,7 @@ def stability(
         The detectors, with `stability`: the share of resamples in which the neuron detects the
         same concept with the same sign.
     """
-    reference = Reference.dissected(dissection, acts, executor, own_scale=True)
+    reference = dissected(dissection, acts, executor, own_scale=True)
     by = dissection.settings["by"] if by is None else by
     resamples, seed = (
         whole_number("resamples", resamples, 1, MAX_DRAWS),
@@ -74,20 +75,21 @@ def confirm(
     dissection: Dissection,
     held_out: Activations,
     *,
+    annotations: Any = None,
     allow: Allow = (),
     executor: Executor | None = None,
 ) -> pd.DataFrame:
     """Score the detectors on samples that played no part in choosing them.
 
     Held-out data that share samples or independent units with the dissected data are refused,
-    unless `allow` has `"overlap"`. For `"weights"` and `"views"`, see `ncd.compare`.
+    unless `allow` has `"overlap"`. For `"weights"`, `"views"` and `annotations`, see `ncd.compare`.
 
     Returns:
         The detectors, with their `held_out_score` on the reference's scale, and whether they are
         `confirmed`: past the same threshold, with the same sign. The score is NaN, and nothing
         is confirmed, where the held-out samples lack a whole side of the concept.
     """
-    reference = Reference(dissection, held_out, executor, allow=allow)
+    reference = beside(dissection, held_out, executor, allow, annotations=annotations)
     acts, known, faults = reference.acts, dissection._fingerprints, dict(reference.faults)
     if known is not None:
         faults |= overlap_faults(known, dissection.provenance, dissection.settings["by"], acts)
@@ -98,7 +100,7 @@ def confirm(
     subset = reference.subsets.of(np.flatnonzero(reference.ordinary(np.zeros(len(acts), int))))
     usable = reference.usable_in(np.bincount(subset.labels, minlength=len(reference.usable)))
     pieces = reference.pieces("Confirming", [[subset]], 1)
-    scores = np.hstack([reference.scoring.scores(each.statistics[0], usable) for each in pieces])
+    scores = np.hstack([reference.scores(each.statistics, usable)[0] for each in pieces])
     # With its rivals set aside, a detector's own concept passes the rule or nothing does.
     neuron, family, concept, _ = reference.detectors.members()
     alone = np.full(scores.shape, np.nan)

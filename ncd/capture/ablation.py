@@ -17,7 +17,6 @@ from ncd.core.checks import MAX_DRAWS, as_list, whole_number
 from ncd.core.errors import NcdError, NcdWarning, unknown
 from ncd.core.names import class_names
 from ncd.method.overlap import ratio
-from ncd.method.scoring import Traits
 from ncd.method.significance import BAND
 
 
@@ -90,7 +89,7 @@ def ablate(
     outputs = names or [str(index) for index in range(len(counts))]
     merged = made.relabelled
     labels = [str(label) for label in dissection.profile["label"].values]
-    traits = Traits.of(dissection.concepts, labels)
+    traits = dissection._traits
     place = pd.Index(labels).get_indexer(pd.Index([merged.get(name, name) for name in outputs]))
     if (place[counts > 0] < 0).all():
         raise NcdError("No label of the batches is a class of the dissection. Pass `classes`.")

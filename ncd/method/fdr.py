@@ -63,9 +63,14 @@ class Calibrator:
             others = np.where(thresholds < self._real.min() - 2 * _JUST_BELOW, np.inf, 0)
         # What the tested samples do not show counts as false.
         rates = ((tested + others) / len(drawn) + np.maximum(whole - tested, 0)) / whole
-        best = int(rates.argmin())
-        lowest = thresholds[np.argmax(rates <= self._fdr)] if rates[best] <= self._fdr else np.inf
-        return Calibration(lowest, rates[best], thresholds[best])
+        return calibrated(thresholds, rates, self._fdr)
+
+
+def calibrated(thresholds: np.ndarray, rates: np.ndarray, fdr: float) -> Calibration:
+    """Choose among rising thresholds, given the share of false detectors to expect at each."""
+    best = int(rates.argmin())
+    lowest = thresholds[np.argmax(rates <= fdr)] if rates[best] <= fdr else np.inf
+    return Calibration(lowest, rates[best], thresholds[best])
 
 
 def _candidates(real: np.ndarray) -> np.ndarray:

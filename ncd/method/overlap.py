@@ -81,10 +81,14 @@ class Response:
         self._own, self._other = (cells.T[concepts] == s[:, None] for s in (1 - sides, sides))
         fires = (self._own & (reference["medians"][self._neurons] > 0)).any(axis=1)
         self._by_level = fires & (reference["low"][self._neurons] == 0)
-        self._centre = centre
+        self._reference, self._centre = reference, centre
 
     def sums(self, statistics: list[Arrays], usable: np.ndarray) -> np.ndarray:
-        """The response in each of `statistics`, on the `usable` classes, per concept and side."""
+        """The response in each of `statistics`, and the reference's, on the `usable` classes.
+
+        Returns `(own, reference) × subset × concept × side`.
+        """
+        statistics = [self._reference, *statistics]
         own, other = self._own & usable, self._other & usable
         balance = ratio(own.sum(axis=1), other.sum(axis=1))[:, None]
         weights = np.where(self._by_level[:, None], own, np.nan_to_num(own - other * balance))
@@ -97,7 +101,27 @@ class Response:
                 )
             responses = (values * weights).sum(axis=1, where=usable)
             total += np.bincount(self._places, responses, self._size)
-        return sums.reshape(len(statistics), -1, 2)
+        sums = sums.reshape(len(statistics), -1, 2)
+        return np.array(np.broadcast_arrays(sums[1:], sums[0]))
+
+
+class Slopes:
+    """The `Response` to annotations: a detector's slope on its concept, which for a concept that is
+    true or false is the difference between the means of the two sides."""
+
+    def __init__(self, detectors: DetectorSet, reference: Arrays) -> None:
+        self._neurons, _, self._concepts, self._sides = detectors.members()
+        self._reference = reference
+
+    def sums(self, statistics: list[Arrays], usable: np.ndarray) -> np.ndarray:
+        """See `Response`. A concept that a subset has no slope for counts in neither sum."""
+        pairs = self._neurons, self._concepts
+        own = np.array([each["contrasts"][pairs] for each in statistics])
+        both = np.array([own, np.where(np.isnan(own), np.nan, self._reference["contrasts"][pairs])])
+        sums = np.zeros((2, len(statistics), self._reference["contrasts"].shape[1], 2))
+        signed = np.nan_to_num(both) * (1 - 2 * self._sides)
+        np.add.at(sums.T, (self._sides, self._concepts), signed.T)  # type: ignore[arg-type]
+        return sums
 
 
 def anps_of(own: np.ndarray, reference: np.ndarray, families: Families) -> dict[str, np.ndarray]:

@@ -1,19 +1,22 @@
-"""Scores: how strongly each neuron tells a concept's present classes from its absent ones."""
+"""Scores: how strongly each neuron tells a concept's presence from its absence."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from ncd.core import plugins
+from ncd.core.checks import share
 from ncd.core.errors import NcdError
+from ncd.core.specs import describe
 
 Arrays = Mapping[str, np.ndarray]
+THRESHOLD = 0.25
 
 
 class Score(Protocol):
-    """The contract of the `ncd.scores` seam.
+    """The contract of the `ncd.scores` seam, for traits of classes.
 
     A score may also declare:
 
@@ -33,6 +36,72 @@ class Score(Protocol):
         `profile` has the statistics of some neurons, on the classes with enough samples.
         `present` and `absent` are `class × concept` matrices of 0 and 1. No column is empty.
         """
+
+
+class Sums(NamedTuple):
+    """Sums over the samples, from which a score of annotations follows.
+
+    They broadcast to `(..., concept, unit)`. With `x` for what the score reads of a unit and `y`
+    for the concept, both less the mean of their level where they are called centred:
+
+    Attributes:
+        products: The sum of centred `x * y`.
+        expected: What centring took from that sum.
+        unit_totals: The sum of `x`.
+        unit_squares: The sum of centred `x * x`, which is 0 for a constant unit.
+        concept_totals: The sum of `y`.
+        concept_squares: The sum of centred `y * y`.
+        pairs: The number of pairs of a present and an absent sample in one level.
+        samples: The number of samples.
+    """
+
+    products: np.ndarray
+    expected: np.ndarray
+    unit_totals: np.ndarray
+    unit_squares: np.ndarray
+    concept_totals: np.ndarray
+    concept_squares: np.ndarray
+    pairs: np.ndarray
+    samples: np.ndarray
+
+    def of_concepts(self, concepts: np.ndarray) -> "Sums":
+        """The sums of some of the concepts."""
+        return Sums(*(each[:, concepts] if each.shape[1] > 1 else each for each in self))
+
+    def spread_like(self, mean: np.ndarray, variance: np.ndarray) -> "Sums":
+        """The sums if the concept had that mean and variance, and the units kept their response."""
+        slopes, gain = self.products / self.concept_squares, variance * self.samples
+        gain, totals = gain / self.concept_squares, mean * self.samples
+        units = np.maximum(self.unit_totals + slopes * (totals - self.concept_totals), 0)
+        before = self.unit_totals * self.concept_totals
+        return self._replace(
+            products=self.products * gain,
+            expected=self.expected * units * totals / np.where(before, before, np.inf),
+            unit_totals=units,
+            unit_squares=self.unit_squares + slopes * self.products * (gain - 1),
+            concept_totals=totals,
+            concept_squares=self.concept_squares * gain,
+            pairs=self.pairs * gain,
+        )
+
+
+class SampleScore(Protocol):
+    """The contract of the `ncd.scores` seam, for annotations. One object may keep both.
+
+    Attributes:
+        reads: A unit's `"values"`; their `"ranks"`; or `"top"`, which is 1 for the share `top` of
+            the samples where it is highest, and else 0. The last two need concepts from 0 to 1.
+        signed: Whether a negative product counts, and gives the opposite score.
+        threshold: The default threshold.
+    """
+
+    reads: Literal["values", "ranks", "top"]
+    signed: bool
+    threshold: float
+    top: float
+
+    def of_sums(self, sums: Sums) -> np.ndarray:
+        """Return scores shaped like `sums.products`, which never fall as the products rise."""
 
 
 @dataclass(frozen=True)
@@ -55,10 +124,20 @@ class MedianContrast:
 
 @dataclass(frozen=True)
 class Auroc:
-    """2·AUROC - 1 of present against absent samples. Classes weigh the same; ties count half."""
+    """2·AUROC - 1 of present against absent samples. Ties count half.
+
+    For a trait of classes, every class weighs the same. For annotations, every sample does.
+    """
 
     reducers: ClassVar = ("dominance",)
     uses_scale: ClassVar = False
+    reads: ClassVar = "ranks"
+    signed: ClassVar = True
+    threshold: ClassVar = THRESHOLD
+
+    def of_sums(self, sums: Sums) -> np.ndarray:
+        """Score annotations."""
+        return np.clip(sums.products * (2 / sums.pairs), -1, 1)
 
     def __call__(self, profile: Arrays, present: np.ndarray, absent: np.ndarray) -> np.ndarray:
         """Score some neurons for some concepts."""
@@ -75,10 +154,21 @@ class Auroc:
 
 @dataclass(frozen=True)
 class Pearson:
-    """The correlation of activation and concept, with every class weighing the same."""
+    """The correlation of activation and concept.
+
+    For a trait of classes, every class weighs the same. For annotations, every sample does.
+    """
 
     reducers: ClassVar = ("moments",)
     uses_scale: ClassVar = False
+    reads: ClassVar = "values"
+    signed: ClassVar = True
+    threshold: ClassVar = THRESHOLD
+
+    def of_sums(self, sums: Sums) -> np.ndarray:
+        """Score annotations."""
+        squares = np.where(sums.unit_squares > 0, sums.unit_squares, np.inf)
+        return np.clip(sums.products * (squares**-0.5 * sums.concept_squares**-0.5), -1, 1)
 
     def __call__(self, profile: Arrays, present: np.ndarray, absent: np.ndarray) -> np.ndarray:
         """Score some neurons for some concepts."""
@@ -91,6 +181,48 @@ class Pearson:
         variance = squares - (means @ weights) ** 2
         variance[variance <= 1e-13 * squares] = np.inf
         return np.clip(covariance / np.sqrt(variance * share * (1 - share)), -1, 1)
+
+
+@dataclass(frozen=True)
+class Iou:
+    """Network Dissection's score: the intersection over union of a unit's top samples and a mask.
+
+    Attributes:
+        top: The share of the samples on which a unit counts as active.
+    """
+
+    top: float = 0.005
+    uses_scale: ClassVar = False
+    reads: ClassVar = "top"
+    signed: ClassVar = False
+    threshold: ClassVar = 0.04
+
+    def __post_init__(self) -> None:
+        share("top", self.top)
+
+    def of_sums(self, sums: Sums) -> np.ndarray:
+        """Score annotations."""
+        either = sums.unit_totals + sums.concept_totals
+        both = np.clip(sums.products + sums.expected, 0, either / 2)
+        return both / (either - both)
+
+
+def scores_classes(method: Any) -> bool:
+    """Whether a score takes traits of classes, or else annotations alone."""
+    found = plugins.resolve("scores", method)
+    return hasattr(found, "reducers") or not hasattr(found, "of_sums")
+
+
+def resolve_sample_score(method: Any) -> SampleScore:
+    """The score of annotations behind a name or an object."""
+    found: SampleScore = plugins.resolve("scores", method)
+    if not all(hasattr(found, name) for name in ("of_sums", "reads", "signed", "threshold")):
+        raise NcdError(
+            f"The score {describe(method)} does not take annotations, which have no classes to "
+            "compare. Use 'pearson', 'auroc' or 'iou', or a plugin with `of_sums`, `reads`, "
+            "`signed` and `threshold`."
+        )
+    return found
 
 
 def resolve_score(method: Any) -> Score:

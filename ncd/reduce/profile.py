@@ -92,14 +92,18 @@ def _reduced(
         variables[name] = (("neuron", *dims[1:]), arrays[name])
     variables["counts"] = ("label", counts)
     variables["dead"] = ("neuron", arrays["high"] <= arrays["low"])
-    widths = [source.units for source in reduction.sources.values()]
     used = {dim for dims, _ in variables.values() for dim in dims} | {"label"}
-    coordinates: dict[str, Any] = {
+    labels = {dim: np.array(acts.classes, object) for dim in CLASS_DIMS if dim in used}
+    return xr.Dataset(variables, neuron_coordinates(acts) | labels)
+
+
+def neuron_coordinates(acts: Activations) -> dict[str, Any]:
+    """The `layer` and `unit` of each neuron."""
+    widths = [acts.source(layer).units for layer in acts.layers]
+    return {
         "layer": ("neuron", np.repeat(np.array(acts.layers, object), widths)),
         "unit": ("neuron", np.concatenate([np.arange(width) for width in widths])),
-        **{dim: np.array(acts.classes, object) for dim in CLASS_DIMS if dim in used},
     }
-    return xr.Dataset(variables, coordinates)
 
 
 def dims_of(profile: xr.Dataset) -> dict[Any, Any]:

@@ -95,7 +95,9 @@ def _detection(found: Dissection) -> Iterator[str]:
             f"The scores leave out {count(rare, 'class', 'classes')} with fewer than "
             f"{used['min_count']} samples."
         )
-    if unlisted := len(set(found.profile["label"].values[counts > 0]) - {*found.concepts.classes}):
+    if unlisted := len(
+        set(found.profile["label"].values[counts > 0]) - {*found.concepts.to_frame().index}
+    ):
         yield f"The concept table does not cover {count(unlisted, 'class', 'classes')}."
     scale = _SCALES.get(used["scale"], f"with the scale {used['scale']}")
     score = _SCORES.get(used["method"], f"computed by {used['method']}")

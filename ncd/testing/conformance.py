@@ -12,7 +12,7 @@ from ncd.concepts import Concepts
 from ncd.core import plugins
 from ncd.core.errors import NcdError
 from ncd.method.design import Design
-from ncd.method.scores import resolve_score
+from ncd.method.scores import Sums, resolve_sample_score, resolve_score, scores_classes
 from ncd.method.scoring import Scoring, Traits
 from ncd.reduce.block import CLASS_DIMS, Block
 from ncd.reduce.job import Job
@@ -79,7 +79,36 @@ def check_reducer(reducer: Any) -> None:
 
 
 def check_score(method: Any) -> None:
-    """A score treats neurons and concepts apart, is signed, and ranks planted detectors first."""
+    """A score treats neurons and concepts apart, is signed, and ranks planted detectors first.
+
+    A score of annotations rises with the products, and has their sign if it is `signed`.
+    """
+    if hasattr(plugins.resolve("scores", method), "of_sums"):
+        _check_sample_score(method)
+    if scores_classes(method):
+        _check_class_score(method)
+
+
+def _check_sample_score(method: Any) -> None:
+    try:
+        score = resolve_sample_score(method)
+    except NcdError as error:
+        raise AssertionError(str(error)) from error
+    _require(score.reads in ("values", "ranks", "top"), "`reads` is 'values', 'ranks' or 'top'.")
+    # A unit and a concept that are each 1 on half of 100 samples, and share from none to all.
+    products = np.linspace(-25, 25, 11)[:, None, None]
+    sums = Sums(products, *np.reshape([25, 50, 25, 50, 25, 2500, 100.0], (-1, 1, 1, 1)))
+    scores = score.of_sums(sums)
+    _require(np.shape(scores) == products.shape, "The scores must be shaped like the products.")
+    _require(bool((np.diff(scores, axis=0) >= 0).all()), "Scores must rise with the products.")
+    _require(scores[-1] > score.threshold, "A perfect detector must pass the threshold.")
+    if score.signed:
+        _same(scores, -scores[::-1], "Opposite products must give opposite scores.")
+    else:
+        _require(bool((scores >= 0).all()), "A score that is not signed cannot be negative.")
+
+
+def _check_class_score(method: Any) -> None:
     call = resolve_score(method)
     simulated = simulate(units=16, planted=6)
     statistics = profile(simulated.acts, reducers=call.reducers)

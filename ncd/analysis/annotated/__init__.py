@@ -1,0 +1,1 @@
+"""What dissecting, testing and comparing need for annotations, which are concepts per sample."""

@@ -1,0 +1,139 @@
+"""`dissect`, for annotations."""
+
+from concurrent.futures import Executor
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ncd._version import __version__
+from ncd.analysis.annotated.evidence import AnnotationTest
+from ncd.analysis.annotated.notes import possible_codes
+from ncd.analysis.annotated.passes import Annotated, stray_samples
+from ncd.analysis.annotated.units import coarsest_units
+from ncd.analysis.belonging import fingerprints
+from ncd.analysis.dissection import Dissection
+from ncd.analysis.independence import Units, check_unit
+from ncd.analysis.steps import score_array
+from ncd.concepts import Annotations
+from ncd.concepts.annotations import STORED_ROW
+from ncd.core.errors import NcdError, listing
+from ncd.core.specs import Spec, describe
+from ncd.method.scores import resolve_sample_score
+from ncd.reduce.profile import neuron_coordinates
+from ncd.store.activations import Activations
+from ncd.store.joining import joined
+
+FDR = 0.05
+
+
+def dissect_annotations(
+    acts: Activations,
+    annotations: Annotations,
+    given: dict[str, Any],
+    settings: dict[str, Any],
+    executor: Executor | None,
+) -> Dissection:
+    """`given` has `by`, `method`, `scale` and `null`, and `settings` the other arguments."""
+    _check(acts, given)
+    method = "pearson" if given["method"] is None else given["method"]
+    score, values = resolve_sample_score(method), joined(annotations, acts)
+    annotations, stray = _lasting(annotations, acts), np.zeros(0, int)
+    if given["scale"] is None and score.reads == "values":
+        stray = stray_samples(acts, acts.layers, values, acts.codes, executor)
+    extreme = acts.rows_of_samples(stray)
+    if len(stray):
+        acts, values = acts.without(stray), values[np.delete(np.arange(len(acts)), stray)]
+    within, least = settings["within"], settings["min_count"]
+    annotated = Annotated(acts, annotations.concepts, values, method, within, least, executor)
+    families = annotated.families
+    names = np.full(len(families.runs), given["by"], object)
+    if given["by"] is None:
+        names = coarsest_units(acts, annotations, annotated.aligned, within)
+
+    threshold = score.threshold if settings["threshold"] is None else settings["threshold"]
+    fdr = (settings["fdr"] or FDR) if settings["permutations"] else None
+    thresholds = np.full((len(acts.layers), len(names)), float(threshold))
+    test = AnnotationTest(
+        annotated, names, thresholds, fdr, settings["permutations"], settings["seed"]
+    )
+    evidence = test.run()
+    if not (test.per_concept["variance"] > 0).any():
+        place = "" if within is None else f" within a level of {within!r}"
+        raise NcdError(
+            f"No concept can be scored: none of {listing(families.concepts)} varies{place}, with "
+            f"at least {least} samples on each side. Record more samples, or lower `min_count`."
+        )
+
+    profile = _profile(acts, test, least, stray)
+    units = min(
+        (Units.of(acts, name) for name in sorted(set(names))), key=lambda each: len(each.values)
+    )
+    specs = {"method": Spec.of("scores", method), "scale": Spec("max")}
+    settings = settings | {"whole_numbers": possible_codes(annotations)}
+    settings |= {"threshold": float(threshold), "fdr": fdr, "null": None}
+    settings |= {name: str(spec) for name, spec in specs.items()}
+    settings["automatic"] = [name for name, value in given.items() if value is None]
+    settings |= {
+        "by": units.name,
+        "units": len(units.values),
+        "uses_scale": False,
+        "ncd": __version__,
+    }
+    return Dissection(
+        profile=profile,
+        concepts=annotations,
+        scores=score_array(test.scores, profile, families, specs["method"]),
+        evidence=evidence.table,
+        settings=settings,
+        provenance=acts.provenance,
+        plugins=specs,
+        extreme_samples=extreme,
+        _curve=evidence.curve,
+        _fingerprints=fingerprints(acts, profile, units),
+        _objects={"method": method},
+    )
+
+
+def _check(acts: Activations, given: dict[str, Any]) -> None:
+    check_unit(acts, "item" if given["by"] is None else given["by"])
+    if given["null"] not in (None, "units"):
+        raise NcdError(
+            f"The null {describe(given['null'])} deals out classes, and annotations have none. "
+            "Their null moves whole units: name those with `by`."
+        )
+    if given["scale"] not in (None, "max"):
+        raise NcdError(
+            "No score of annotations depends on the scale. Leave `scale` out, or pass 'max' to "
+            "keep the samples that are extreme for most neurons."
+        )
+
+
+def _lasting(annotations: Annotations, acts: Activations) -> Annotations:
+    """Key a table by item and position, which another run of the same batches has too."""
+    if (
+        annotations.on != (STORED_ROW,)
+        or annotations.origin != "table"
+        or not acts.provenance.model
+    ):
+        return annotations
+    on = ("item", "position")
+    keys = pd.MultiIndex.from_arrays([acts.column(name) for name in on], names=on)
+    if not keys.is_unique:
+        return annotations
+    return annotations.changed(keys=keys, on=on, values=joined(annotations, acts))
+
+
+def _profile(acts: Activations, test: AnnotationTest, least: int, stray: np.ndarray) -> xr.Dataset:
+    variables: dict[str, Any] = {name: ("neuron", each) for name, each in test.per_neuron.items()}
+    variables["dead"] = ("neuron", test.per_neuron["high"] <= test.per_neuron["low"])
+    variables["contrasts"] = (("neuron", "concept"), test.contrasts.T)
+    variables |= {f"concept_{name}": ("concept", each) for name, each in test.per_concept.items()}
+    variables["counts"] = ("label", [len(acts)])
+    labels = {
+        "label": np.array(["all"], object),
+        "concept": np.array(test.families.concepts, object),
+    }
+    facts = {"min_count": least, "scale": "max", "extreme_samples": stray.tolist()}
+    return xr.Dataset(variables, neuron_coordinates(acts) | labels, facts)

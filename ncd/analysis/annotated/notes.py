@@ -1,0 +1,82 @@
+"""What a reader of a dissection of annotations should be told, in sentences."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ncd.concepts import Annotations
+from ncd.core.errors import listing
+from ncd.method.significance import LEVEL
+
+_FEW_CODES = 12
+
+
+def on_the_concepts(
+    profile: xr.Dataset, annotations: Annotations, settings: dict[str, Any]
+) -> Iterator[str]:
+    """Which concepts play no part, or only on some samples, and how columns were read."""
+    names, known = profile["concept"].values, profile["concept_known"].values
+    scored, total = profile["concept_variance"].values > 0, int(profile["counts"].sum())
+    if not scored.all():
+        place = f" within a level of {settings['within']!r}" if settings["within"] else ""
+        yield (
+            f"Concepts not scored, as they do not vary{place} or have fewer than "
+            f"{settings['min_count']} samples on a side: {listing(names[~scored], 30)}."
+        )
+    family = dict(zip(annotations.names, annotations.families, strict=True))
+    partly = scored & (known < total)
+    if counts := {
+        family[name]: int(n) for name, n in zip(names[partly], known[partly], strict=True)
+    }:
+        some = [f"{name!r} on {count:,}" for name, count in list(counts.items())[:8]]
+        more = f", and {len(counts) - 8:,} more" * (len(counts) > 8)
+        yield f"Scored only where they are known, of {total:,} samples: {', '.join(some)}{more}."
+    if codes := settings["whole_numbers"]:
+        yield (
+            f"These columns of a few whole numbers were taken as quantities: {listing(codes)}. If "
+            "they are codes, make them text, or pass them as `categorical` to ncd.Annotations."
+        )
+
+
+def possible_codes(annotations: Annotations) -> list[str]:
+    """The real columns that hold only a few whole numbers, as the codes of sites would."""
+    found, values = [], annotations.values
+    for each, start, stop in zip(
+        annotations.concepts, values.indptr, values.indptr[1:], strict=False
+    ):
+        if each.kind == "real":
+            some = values.data[start : stop : 1 + (stop - start) // 1000]
+            zero = [0] * int(stop - start < len(annotations))
+            some = np.unique(np.append(some[some == some], zero))
+            if 2 < len(some) <= _FEW_CODES and (some == np.rint(some)).all():
+                found.append(each.name)
+    return found
+
+
+def on_the_test(evidence: xr.Dataset, settings: dict[str, Any]) -> Iterator[str]:
+    """Which units were moved, and what the test withheld or could not tell."""
+    if not settings["permutations"]:
+        return
+    units = evidence["null"].to_series().loc[lambda each: each != ""]
+    if "by" in settings["automatic"]:
+        for unit, own in units[units != "item"].groupby(units):
+            yield (
+                f"The independent unit of {listing(own.index)} is {unit!r}, which largely fixes "
+                "the concept. Pass `by` to name another."
+            )
+    floors = evidence["smallest_p"].to_series()[units.index]
+    for unit, own in floors[floors > LEVEL].groupby(units):
+        yield (
+            f"There are too few of {unit!r} on a side to test {listing(own.index)}: p cannot fall "
+            f"below {own.min():.2g}, so no detector is listed. That is no evidence "
+            "against any."
+        )
+    withheld = evidence["candidates"].where(np.isinf(evidence["threshold"]), 0).sum("layer")
+    if len(left := withheld.to_series()[units.index].loc[lambda n: (n > 0) & (floors <= LEVEL)]):
+        yield (
+            f"For {listing(left.index)}, {left.sum():,} neurons pass the threshold and are not "
+            f"listed, as random concepts do too well for a false-discovery rate of "
+            f"{settings['fdr']:g}. `summary()` counts them as `candidates`."
+        )

@@ -1,0 +1,275 @@
+"""Random concepts that move whole independent units, in the way that suits each concept.
+
+Each null gives the centred products that its draws get, and a bound on them, by which most draws
+of large data sets need never be made.
+"""
+
+import zlib
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from scipy.special import gammaln
+
+from ncd.method.annotated.aligned import Aligned, Totals, parts_of
+from ncd.method.annotated.sheet import Measured, Rows, Sheet, membership
+from ncd.store.sources import TILE
+
+BUNDLES = 64
+_MOST_EXCHANGED = 1024
+_MOST_PIECES, _MOST_PLACED, _FEW_SAMPLES = 256, 20_000, 32
+# Units keep to a level if this share of the samples is in their unit's most common one.
+_NESTED = 0.75
+# A draw passes its bound with a probability of about exp(-_SURE), which is one in a billion.
+_SURE = 21
+
+
+class Drawing(NamedTuple):
+    """A null on one block.
+
+    Attributes:
+        reach: `concept × unit`: what no draw's absolute product exceeds.
+        products: Given some of the null's concepts and draws, `draw × concept × unit`.
+    """
+
+    reach: np.ndarray
+    products: Callable[[np.ndarray, slice], np.ndarray]
+
+
+class SampleNull(Protocol):
+    """Random versions of some of a sheet's columns, in the units of its weights.
+
+    Attributes:
+        smallest_p: Per column, the share of all possible draws that are the real concept again.
+    """
+
+    name: str
+    columns: np.ndarray
+    smallest_p: np.ndarray
+
+    def on(self, sheet: Sheet, measured: Measured, signed: bool) -> Drawing:
+        """Prepare for one block. A score that is not `signed` counts only positive products."""
+
+
+def tested_sheet(
+    aligned: Aligned,
+    concepts: np.ndarray,
+    samples: np.ndarray,
+    units: np.ndarray,
+    levels: np.ndarray,
+    *,
+    itemsize: int,
+    min_count: int,
+    draws: int,
+    seed: int,
+) -> tuple[Sheet, list[SampleNull]]:
+    """Lay some concepts out with their nulls. `units` and `levels` are those of `samples`."""
+    random = np.random.default_rng(seed)
+    units, levels = (np.unique(each, return_inverse=True)[1] for each in (units, levels))
+    count = int(units.max()) + 1
+    bundles = (random.permutation(count) % BUNDLES)[units]
+    order = np.lexsort((levels, units, bundles))
+    samples, units, levels = (each[order].astype(np.int32) for each in (samples, units, levels))
+    rows = Rows(samples, levels, np.append(0, np.cumsum(np.bincount(bundles))))
+    weights = aligned.weights(concepts, samples, itemsize)
+    segments = np.cumsum(
+        np.r_[False, (np.diff(units) != 0) | (np.diff(levels) != 0)], dtype=np.int32
+    )
+
+    exchanged, values = np.zeros(len(concepts), bool), np.zeros((len(concepts), 0))
+    if count <= _MOST_EXCHANGED:
+        exchanged, values = _values_of_units(Totals.of(weights, units), len(concepts), units)
+    entries = np.diff(weights.indptr)
+    few = np.flatnonzero(~exchanged & (entries <= _MOST_PLACED))
+    touched, pieces = (
+        np.bincount(Totals.of(weights[:, few], each).columns, minlength=len(few))
+        for each in (units, segments)
+    )
+    # A concept in most units may go with a neuron one way in this unit, and another way in that.
+    rare = (2 * touched <= count) | (entries[few] <= _FEW_SAMPLES)
+    placed = np.isin(
+        range(len(concepts)), few[rare & (pieces == touched) & (pieces <= _MOST_PIECES)]
+    )
+    flipped = ~exchanged & ~placed
+    sheet = Sheet(aligned, concepts, rows, weights, flipped, min_count)
+
+    nulls: list[SampleNull] = []
+    if len(own := np.flatnonzero(flipped & sheet.scored[0])):
+        nulls.append(Flips(sheet, own, draws, np.random.default_rng([seed, 1])))
+    if len(own := np.flatnonzero(exchanged & sheet.scored[0])):
+        nulls.append(
+            Exchanges(sheet, own, units, values[own], draws, np.random.default_rng([seed, 2]))
+        )
+    if len(own := np.flatnonzero(placed & sheet.scored[0])):
+        names = (f"{seed}/{aligned.concepts[concepts[column]].name}" for column in own)
+        nulls.append(Placements(sheet, own, segments, [zlib.crc32(n.encode()) for n in names]))
+    return sheet, nulls
+
+
+class Exchanges:
+    """For a concept that is constant in each unit: the units exchange their activations.
+
+    A small unit's mean is noisier than a large one's, so each mean is brought to the spread of the
+    unit that receives it. A concept may then go with the units' sizes.
+    """
+
+    name = "exchanged"
+
+    def __init__(
+        self,
+        sheet: Sheet,
+        columns: np.ndarray,
+        units: np.ndarray,
+        values: np.ndarray,
+        draws: int,
+        random: np.random.Generator,
+    ) -> None:
+        self.columns, self._units, self._sizes = columns, units, np.bincount(units)
+        count, levels = len(self._sizes), len(sheet.level_sizes)
+        self._levels = membership(units, count) @ membership(sheet.rows.levels, levels).T
+        strata = np.zeros(count, int)
+        if self._levels.max(axis=1).sum() >= _NESTED * len(units):
+            strata = np.unique(self._levels.argmax(axis=1), return_inverse=True)[1]
+        self._strata, self._by_stratum = strata, membership(strata, strata.max() + 1)
+        self._orders = np.tile(np.arange(count, dtype=np.int32), (draws, 1))
+        for own in (np.flatnonzero(strata == stratum) for stratum in range(strata.max() + 1)):
+            self._orders[:, own] = random.permuted(self._orders[:, own], axis=1)
+        self.smallest_p = np.array([_share_of_repeats(own, strata) for own in values])
+        self._weights = values * self._sizes
+        if levels > 1 or np.ptp(self._sizes):  # else centring would only fill the zeros in
+            centres = self._by_stratum @ self._weights.T / (self._by_stratum @ self._sizes)[:, None]
+            self._weights -= centres[strata].T * self._sizes
+
+    def on(self, sheet: Sheet, measured: Measured, signed: bool) -> Drawing:
+        """See `SampleNull`."""
+        from ncd.method.annotated.kernels import exchanged_sums
+
+        readings, sizes = measured.readings, self._sizes[:, None]
+        sums = readings.sums(self._units, len(sizes)) * readings.scale
+        means = (sums - self._levels @ measured.means) / sizes
+        noise = measured.squares.sum(axis=0) - (sizes * means**2).sum(axis=0)
+        noise = np.maximum(noise, 0) / max(sizes.sum() - len(sizes), 1)
+        between = np.maximum((means**2 - noise / sizes).mean(axis=0), 0)
+        spreads = np.sqrt(between + noise / sizes)
+        values = means / np.where(spreads > 0, spreads, np.inf)
+
+        members = self._by_stratum.sum(axis=1)[:, None]
+        first, second = ((self._by_stratum @ values**k / members)[self._strata] for k in (1, 2))
+        largest = np.abs(self._weights).max(axis=1)[:, None] * spreads.max(axis=0)
+        reach = _bound(
+            self._weights**2 @ (spreads**2 * second), largest * np.abs(values).max(axis=0)
+        )
+        reach += np.abs(self._weights @ (spreads * first))
+        lanes = [_in_lanes(each, sheet.weights.dtype) for each in (spreads, values)]
+
+        def products(own: np.ndarray, draws: slice) -> np.ndarray:
+            orders = self._orders[draws]
+            out = np.empty((len(orders), len(own), TILE), sheet.weights.dtype)
+            exchanged_sums(self._weights[own], *lanes, orders, out)
+            return out[..., : means.shape[1]]
+
+        return Drawing(reach, products)
+
+
+class Placements:
+    """For a rare concept: what each unit has of it moves to a random place in a random unit.
+
+    It keeps its shape there, since neighbouring samples are alike, and it keeps to its level.
+    """
+
+    name = "placed"
+
+    def __init__(
+        self, sheet: Sheet, columns: np.ndarray, segments: np.ndarray, seeds: list[int]
+    ) -> None:
+        self.columns, self._seeds, self.smallest_p = columns, seeds, np.zeros(len(columns))
+        starts, levels = np.append(0, np.cumsum(np.bincount(segments))), sheet.rows.levels
+        by_level = np.argsort(levels, kind="stable"), np.append(0, np.cumsum(sheet.level_sizes))
+        ground = segments, starts, levels[starts[:-1]], *by_level
+        self._ground = tuple(each.astype(np.int32) for each in ground)
+        pieces = Totals.of(abs(sheet.weights[:, columns]), segments)
+        self._squares = np.bincount(pieces.columns, pieces.sums**2)[:, None]
+        self._largest = np.zeros((len(columns), 1))
+        np.maximum.at(self._largest[:, 0], pieces.columns, pieces.sums)
+
+    def on(self, sheet: Sheet, measured: Measured, signed: bool) -> Drawing:
+        """See `SampleNull`."""
+        from ncd.method.annotated.kernels import placed_sums
+
+        flat, marks, rows, scale = measured.readings
+        origin = 0 if len(marks) else flat[: len(scale)] * scale
+        expected = sheet.level_sums[self.columns] @ (measured.means - origin)
+        variances = (measured.squares / sheet.level_sizes[:, None]).max(axis=0)
+        starts, places, weights = parts_of(sheet.weights)
+
+        def products(own: np.ndarray, draws: slice) -> np.ndarray:
+            out = np.zeros((len(own), draws.stop - draws.start, TILE), flat.dtype)
+            for index, sums in zip(own, out, strict=True):
+                entries = slice(*starts[self.columns[index] :][:2])
+                concept = places[entries], weights[entries], self._ground, self._seeds[index]
+                placed_sums(flat, marks, rows, len(scale), *concept, draws.start, sums)
+            return out[..., : len(scale)].swapaxes(0, 1) * scale - expected[own]
+
+        return Drawing(_bound(self._squares * variances, self._largest * measured.peaks), products)
+
+
+class Flips:
+    """For any other concept: the units form bundles, whose products get random signs."""
+
+    name = "flipped"
+
+    def __init__(
+        self, sheet: Sheet, columns: np.ndarray, draws: int, random: np.random.Generator
+    ) -> None:
+        bundles = len(sheet.rows.edges) - 1
+        self.columns, self.smallest_p = columns, np.full(len(columns), 2.0 ** (1 - bundles))
+        self._slots = sheet.slots[columns, None] + np.arange(bundles)
+        # Centring on the bundles' own mean has narrowed their spread.
+        self._widening = (1 - min(sheet.leverage(), 1 / 2)) ** -0.5
+        self._signs = random.choice([-self._widening, self._widening], (draws, bundles))
+
+    def on(self, sheet: Sheet, measured: Measured, signed: bool) -> Drawing:
+        """See `SampleNull`."""
+        terms = measured.terms[self._slots]
+        reach = np.minimum(np.abs(terms).sum(axis=1), _bound((terms**2).sum(axis=1), 0))
+
+        def products(own: np.ndarray, draws: slice) -> np.ndarray:
+            sums = (self._signs[draws] @ terms[own]).swapaxes(0, 1)
+            # A lucky overlap is positive, and half of the signs would hide it.
+            return sums if signed else np.abs(sums)
+
+        return Drawing(reach * self._widening, products)
+
+
+def _values_of_units(
+    totals: Totals, count: int, units: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Whether each concept is constant in every unit, and `concept × unit` its mean there."""
+    sizes = np.bincount(units)
+    values = np.zeros((count, len(sizes)))
+    values[totals.columns, totals.groups] = means = totals.sums / sizes[totals.groups]
+    varies = totals.squares - totals.sums * means > 1e-10 * totals.squares
+    return np.bincount(totals.columns, varies, count) == 0, values
+
+
+def _share_of_repeats(values: np.ndarray, strata: np.ndarray) -> float:
+    """The share of exchanges within strata that give the same split again, or its opposite."""
+    kinds, values = np.unique(values.astype(np.float32), return_inverse=True)
+    cells, counts = np.unique(strata * len(kinds) + values, return_counts=True)
+    sizes = np.bincount(strata)
+    share = np.exp(gammaln(counts + 1).sum() - gammaln(sizes + 1).sum())
+    of_stratum = counts / sizes[cells // len(kinds)]
+    balanced = len(kinds) == 2 and np.isin(of_stratum, (0.5, 1)).all()
+    return float(min(share * (1 + balanced), 1))
+
+
+def _bound(variance: np.ndarray, largest: np.ndarray | float) -> np.ndarray:
+    """Bernstein's bound on a sum with that variance, whose terms are at most so large."""
+    jump = largest * _SURE / 3
+    return jump + np.sqrt(jump**2 + 2 * _SURE * variance)
+
+
+def _in_lanes(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    lanes = np.zeros((len(values), TILE), dtype)
+    lanes[:, : values.shape[1]] = values
+    return lanes.ravel()
