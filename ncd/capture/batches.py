@@ -4,7 +4,7 @@ import difflib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -44,9 +44,11 @@ class Batch:
     labelled: bool = True
     annotations: dict[str, Mask] = field(default_factory=dict)
 
-    @cached_property
+    @property
     def grid(self) -> tuple[int, ...]:
         """The positions that have labels of their own; or else groups, or else annotations."""
+        if not self.annotations and all(each.ndim < 2 for each in self.groups.values()):
+            return self.labels.shape[1:]
         grids = [each.shape[1:] for each in (self.labels, *self.groups.values())]
         grids += [each.grid for each in self.annotations.values()]
         # An axis of 1 may be a sequence of one token.

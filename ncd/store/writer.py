@@ -45,7 +45,8 @@ def plan_store(
     """The manifest of a new, unfinished recording, whose rows have about `entries` annotations."""
     if (neurons := sum(widths.values())) > MAX_NEURONS:
         raise LimitError(f"These layers have {neurons:,} neurons; the limit is {MAX_NEURONS:,}.")
-    row_bytes = FLOAT.itemsize * neurons + 32 * (len(groups) + 1) + ENTRY_BYTES * entries
+    # Annotations count twice, as they are copied when they are joined and cut into shards.
+    row_bytes = FLOAT.itemsize * neurons + 32 * (len(groups) + 1) + 2 * ENTRY_BYTES * entries
     # Beside the buffers, a checkpoint holds two copies of one, and the batch needs room.
     copies = _BUFFERS + 3
     budget.require(copies * 16 * row_bytes, f"Recording {neurons:,} neurons", "record fewer layers")

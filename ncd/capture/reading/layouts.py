@@ -151,7 +151,8 @@ def unsettled(name: str, shape: tuple[int, ...], items: int, layouts: list[str])
 def no_item_axis(name: str, shape: tuple[int, ...], items: int) -> Misfit:
     """The error for a tensor that has no row per item."""
     return Misfit(
-        f"Layer {name!r} has the shape {shape}, and the batch has labels for {items} items, so "
-        "its rows cannot be matched to them. Labels need the items on their first axis. Record a "
-        "layer or an element that has rows of its own for every item."
+        f"Layer {name!r} has the shape {shape}, and the batch has {items} items, so "
+        "its rows cannot be matched to them. Labels need the items on their first axis; without "
+        "labels, the inputs do. Record a layer or an element that has rows of its own for every "
+        "item."
     )

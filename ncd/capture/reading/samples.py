@@ -29,7 +29,7 @@ class Samples:
 
     def __init__(self, batch: Batch) -> None:
         self.batch, self.items = batch, len(batch.labels)
-        self.labels = batch.labels
+        self.labels, self._described = batch.labels, batch.grid
         self.keep: np.ndarray | None = None
         self._first: tuple[Tap, tuple[int, ...]] | None = None
         self._covered: tuple[Fraction, ...] = ()
@@ -69,7 +69,8 @@ class Samples:
         elif covered and not self._covered:  # the convolution that cuts the patches came first
             self._covered = covered
             self._match_labels(tap, grid, mask, ragged=not layout.fold)
-        self._check_others(tap, grid, resampled=tap.resamples and not layout.mixes_axes)
+        if self._described:
+            self._check_others(tap, grid, resampled=tap.resamples and not layout.mixes_axes)
         if grid:
             self._check_real(tap, mask)
             values = values.flatten(0, -2)
@@ -98,11 +99,11 @@ class Samples:
         return found if self.keep is None else {key: v[self.keep] for key, v in found.items()}
 
     def _varies_within_items(self) -> bool:
-        return math.prod(self.batch.grid) > 1
+        return math.prod(self._described) > 1
 
     def _on_grid_of_labels(self, found: Arranged, *, ragged: bool) -> Arranged:
         """Lay the positions out as the labels are, where that is only a matter of form."""
-        (values, mask), grid = found, self.batch.grid
+        (values, mask), grid = found, self._described
         if ragged and len(grid) == 1 and mask is not None:
             # A ragged tensor is only as long as its longest item, and labels may be longer.
             extra, pad = max(0, grid[0] - values.shape[1]), torch.nn.functional.pad
@@ -140,7 +141,7 @@ class Samples:
             if self._varies_within_items():
                 raise NcdError(
                     f"Layer {tap.name!r} has one row per item, so it cannot give a sample per "
-                    f"position (the batch describes the positions {self.batch.grid}). Record it "
+                    f"position (the batch describes the positions {self._described}). Record it "
                     "apart, with one label per item, and no groups or annotations per position."
                 )
             return Arranged(result[:, 0].float())
