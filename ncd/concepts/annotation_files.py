@@ -16,6 +16,7 @@ from ncd.tables.numeric import decimal_marks, number_readings
 
 # What pandas calls a column without a header, also when it saves that column again.
 _UNNAMED = re.compile(r"Unnamed: \d+(\.\d+)?")
+_TOTAL = re.compile(r"(Grand )?([Tt]otals?|TOTALS?)|Sum|SUM|Mean|Average")
 _WHOLE = r"-?(?:0|[1-9][0-9]{0,17})"
 _NO_FRACTION = r"^(-?[0-9]+)[.,](?:00?|0{4,})$"
 
@@ -71,6 +72,9 @@ def read_frame(path: Path, asked: Request, sheet: str | None, encoding: str) -> 
 
 
 def _typed(table: pd.DataFrame, asked: Request) -> pd.DataFrame:
+    # A last row of totals would make a column of 0 and 1 real. Were it a key, the join would say.
+    if len(table) > 1 and _TOTAL.fullmatch(table[asked.on[0]].iloc[-1].rstrip(":")):
+        table = table.iloc[:-1]
     keys = pd.DataFrame({name: _key(table[name]) for name in asked.on}).set_index([*asked.on]).index
     check_keys(keys, asked.on, table.index)
     names = [name for name in table.columns if name not in asked.on]

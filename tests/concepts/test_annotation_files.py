@@ -49,6 +49,7 @@ def one_column(*cells):
         "item;negated;score;sex;has\n7,0;VRAI;0,5;f;a,b\n8,0;FAUX;1,25;m;-\n9,0;#N/A;NA;F ;b\n"
         "10,0;vrai;−3;n/a;NA\n",
         CLEAN.replace(",1,", ",Yes,").replace(",0,", ",FALSE,"),
+        CLEAN + "Total,2,-1.25,,\n",
         FRAME.to_csv(),
         pd.read_csv(io.StringIO(FRAME.to_csv())).to_csv(na_rep="NaN"),
     ],
