@@ -10,7 +10,7 @@ import pandas as pd
 import typer
 from matplotlib.figure import Figure
 
-from benchmarks import analysing, growth, libraries, recording, reducing
+from benchmarks import analysing, annotating, growth, libraries, recording, reducing
 from benchmarks.timing import Setup
 from ncd.core.threads import cores
 
@@ -20,6 +20,8 @@ SUITES = {
     "throughput": recording.throughput,
     "reducing": reducing.run,
     "analysing": analysing.run,
+    "annotating": annotating.run,
+    "annotating-growth": annotating.growth,
     "libraries": libraries.run,
     "growth": growth.run,
     "startup": growth.startup,

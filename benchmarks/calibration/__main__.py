@@ -10,9 +10,10 @@ import pandas as pd
 import typer
 
 import ncd
+from benchmarks.calibration import annotations
 from benchmarks.calibration import runs as measured
 
-_PARTS = ("alarms", "power", "bands", "intervals")
+_PARTS = ("alarms", "power", "bands", "intervals", "annotations")
 _STRENGTHS = (1.5, 3, 6, 24)
 
 
@@ -44,6 +45,11 @@ def main(
             "Groups below the healthy band: 2.5 is nominal, unless they keep a part of the signal",
             runs,
             {name: partial(measured.against_the_band, name) for name in measured.BANDS},
+        ),
+        "annotations": (
+            f"Annotations, without detectors (up to {5 + error:.1f} is nominal) and with",
+            runs,
+            {kind: partial(annotations.alarms_and_power, kind) for kind in annotations.KINDS},
         ),
         "intervals": (
             "Pearson's 95% interval in correlate",

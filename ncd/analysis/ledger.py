@@ -109,7 +109,7 @@ class Ledger:
         """Note that neither the real concepts nor any draw has a detector in some layers."""
         rows = np.arange(len(self._layers))[layers]
         for name in MEASURES:
-            self.by_concept[name][np.ix_(rows, concepts)] = name.startswith("p_")
+            self.by_concept[name][rows[:, None], concepts] = name.startswith("p_")
         for name in ("chance", "chance_low", "chance_high", "tested"):
             self.by_family[name][rows, family] = 0
 

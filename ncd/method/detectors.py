@@ -29,10 +29,16 @@ class Families(NamedTuple):
         return cls([names[index] for index in order], runs), order
 
     @property
+    def numbers(self) -> np.ndarray:
+        """Each concept's family, as a number."""
+        return np.arange(len(self.runs)).repeat(
+            [run.stop - run.start for run in self.runs.values()]
+        )
+
+    @property
     def of_concepts(self) -> np.ndarray:
         """Each concept's family."""
-        sizes = [run.stop - run.start for run in self.runs.values()]
-        return np.repeat(np.array(list(self.runs), object), sizes)
+        return np.array(list(self.runs), object)[self.numbers]
 
     def totals(self, per_side: np.ndarray) -> np.ndarray:
         """Sum `(..., concept, side)` to `(..., family)`."""

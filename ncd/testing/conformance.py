@@ -97,7 +97,7 @@ def _check_sample_score(method: Any) -> None:
     _require(score.reads in ("values", "ranks", "top"), "`reads` is 'values', 'ranks' or 'top'.")
     # A unit and a concept that are each 1 on half of 100 samples, and share from none to all.
     products = np.linspace(-25, 25, 11)[:, None, None]
-    sums = Sums(products, *np.reshape([25, 50, 25, 50, 25, 2500, 100.0], (-1, 1, 1, 1)))
+    sums = Sums(products, *np.reshape([25, 50, 25, 50, 25, 50, 100.0], (-1, 1, 1, 1)))
     scores = score.of_sums(sums)
     _require(np.shape(scores) == products.shape, "The scores must be shaped like the products.")
     _require(bool((np.diff(scores, axis=0) >= 0).all()), "Scores must rise with the products.")

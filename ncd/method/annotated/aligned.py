@@ -47,6 +47,7 @@ class Aligned:
     that nearly all samples have is as sparse as a rare one, and a large offset costs no precision.
 
     Attributes:
+        family_of: Each concept's family, as a number.
         sizes: Per concept, about how many weights are not 0.
         are_shares: Per concept, whether all its values lie between 0 and 1.
     """
@@ -54,6 +55,7 @@ class Aligned:
     def __init__(self, concepts: Sequence[Concept], values: sparse.csc_array) -> None:
         names, families = [each.name for each in concepts], [each.family for each in concepts]
         self.families, order = Families.sorting(names, families)
+        self.family_of = self.families.numbers
         self.concepts = [concepts[index] for index in order]
         self.samples, self._values, self._columns = values.shape[0], values, np.array(order)
         self.shifts, self.scales = np.zeros(len(order)), np.ones(len(order))

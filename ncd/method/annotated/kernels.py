@@ -8,12 +8,15 @@ import numpy as np
 from ncd.reduce.kernels.lanes import (
     LANES,
     as_bits,
+    as_flags,
     filled,
+    greater,
     kernel,
     load,
     lowest_bit,
     prefetch,
     store,
+    where,
 )
 
 # So many centred rows stay in the cache while every concept's weights go over them.
@@ -76,12 +79,12 @@ def rank_in_levels(
 def group_sums(
     flat: np.ndarray, marks: np.ndarray, rows: np.ndarray, groups: np.ndarray, out: np.ndarray
 ) -> None:
-    """Add each of `rows` to its group's row of `out`. Any `marks` take the place of `flat`."""
+    """Add each of `rows` to its group's row of `out`. Any `marks` take their place."""
     width = out.shape[1]
     for index in range(rows.size):
         group = np.uint64(groups[index])
         if marks.size:
-            bits = marks[rows[index]]
+            bits = marks[index]
             while bits:
                 out[group, lowest_bit(bits)] += 1
                 bits &= bits - 1
@@ -117,28 +120,35 @@ def weighted_sums(
     the sums per slot, the sums of squares per level, and the largest absolute values.
     """
     (starts, places, weights), width = columns, scale.size
-    sums, squares, peaks = np.zeros((slots[-1], width)), np.zeros(means.shape), np.zeros(width)
-    tile, total = np.zeros(_TILE_ROWS * LANES, weights.dtype), np.empty(LANES, weights.dtype)
-    raw, following = np.zeros(width), starts[:-1].copy()
+    sums, squares = np.zeros((slots[-1], width)), np.zeros(means.shape)
+    tile, total = np.zeros(_TILE_ROWS * LANES, flat.dtype), np.zeros(LANES, flat.dtype)
+    # A mean in two parts keeps double precision, where the rows have single.
+    centres = np.zeros((2, means.shape[0], LANES), flat.dtype)
+    centres[0, :, :width] = means
+    centres[1, :, :width] = means - centres[0, :, :width]
+    factors, peaks = np.zeros(LANES, flat.dtype), np.zeros(LANES, flat.dtype)
+    factors[:width], following = scale, starts[:-1].copy()
     for run in range(edges.size - 1):
         for first in range(edges[run], edges[run + 1], _TILE_ROWS):
             stop = min(first + _TILE_ROWS, edges[run + 1])
+            zero = power = peak = filled(tile, 0)
             for index in range(first, stop):
                 if marks.size:
-                    bits = marks[rows[index]]
-                    for unit in range(width):
-                        raw[unit] = (bits >> unit) & 1
+                    row = where(as_flags(marks[index]), filled(tile, 1), zero)
                 else:
                     _fetch_ahead(flat, width, rows, index)
-                    start = np.int64(rows[index]) * width
+                    row = load(flat, np.int64(rows[index]) * width)
+                level = levels[index]
+                row = row - load(centres, level * LANES)
+                row = (row - load(centres, (level + means.shape[0]) * LANES)) * load(factors, 0)
+                store(tile, (index - first) * LANES, row)
+                power, peak = power + row * row, greater(row * row, peak)
+                if index + 1 == stop or levels[index + 1] != level:
+                    store(total, 0, power)
+                    power = zero
                     for unit in range(width):
-                        raw[unit] = flat[np.uint64(start + unit)]
-                level, target = np.uint64(levels[index]), (index - first) * LANES
-                for unit in range(width):
-                    value = (raw[unit] - means[level, unit]) * scale[unit]
-                    tile[np.uint64(target + unit)] = value
-                    squares[level, unit] += value * value
-                    peaks[unit] = abs(value) if abs(value) > peaks[unit] else peaks[unit]
+                        squares[np.uint64(level), unit] += total[unit]
+            store(peaks, 0, greater(peak, load(peaks, 0)))
             for column in range(following.size):
                 entry, end = np.uint64(following[column]), np.uint64(starts[column + 1])
                 if entry == end or places[entry] >= stop:
@@ -153,7 +163,7 @@ def weighted_sums(
                 slot = np.uint64(min(slots[column] + run, slots[column + 1] - 1))
                 for unit in range(width):
                     sums[slot, unit] += total[unit]
-    return sums, squares, peaks
+    return sums, squares, np.sqrt(peaks[:width])
 
 
 @kernel
@@ -204,36 +214,72 @@ def placed_sums(
     """Sum one concept's weights over rows, with each of its pieces moved to a random place.
 
     A piece lies in one segment, and lands in one of the same level, around whose end it wraps.
-    Values count from those of row 0. `ground` has each row's segment, the segments' starts and
-    levels, and the rows by level with their starts.
+    Values count from those of row 0. `ground` has each row's segment and level; the landings by
+    level, each as its segment's start and size and its offset there; and where each level's begin.
     """
-    segments, starts, levels, by_level, level_starts = ground
-    cuts = np.flatnonzero(np.diff(segments[places])) + 1
-    cuts = np.concatenate((np.zeros(1, np.int64), cuts, np.full(1, places.size)))
+    segments, levels, landings, level_starts = ground
+    opens = np.ones(places.size, np.bool_)
+    opens[1:] = segments[places[1:]] != segments[places[:-1]]
+    pieces, leads = (np.cumsum(opens) - 1).astype(np.uint32), places[opens]
+    steps, firsts = places - leads[pieces], level_starts[levels[leads]]
+    choices = level_starts[levels[leads] + 1] - firsts
+    landed, targets = np.empty((leads.size, 3), np.int32), np.empty(places.size, np.uint32)
+    words, worth = np.empty(places.size, np.int64), np.empty_like(weights)
     for draw in range(out.shape[0]):
+        for piece in range(leads.size):
+            counter = (first_draw + draw) * leads.size + piece
+            landing = np.uint64(firsts[piece] + random_below(seed, counter, choices[piece]))
+            for part in range(3):
+                landed[piece, part] = landings[landing, part]
+        for entry in range(places.size):
+            size, offset = landed[pieces[entry], 1], landed[pieces[entry], 2] + steps[entry]
+            offset -= size * (offset >= size)
+            targets[entry] = landed[pieces[entry], 0] + (offset if offset < size else offset % size)
+        if marks.size:
+            for entry in range(places.size):
+                words[entry] = marks[targets[entry]]
+            _add_marks(words, weights, worth, out[draw])
+            continue
         total, origin = filled(flat, 0), load(flat, 0)
-        for piece in range(cuts.size - 1):
-            lead = places[cuts[piece]]
-            level = levels[segments[lead]]
-            choices = level_starts[level + 1] - level_starts[level]
-            counter = (first_draw + draw) * cuts.size + piece
-            landing = by_level[level_starts[level] + random_below(seed, counter, choices)]
-            start = starts[segments[landing]]
-            size = starts[segments[landing] + 1] - start
-            for entry in range(cuts[piece], cuts[piece + 1]):
-                offset = landing - start + places[np.uint64(entry)] - lead
-                offset -= size if offset >= size else 0
-                row = rows[np.uint64(start + (offset if offset < size else offset % size))]
-                if marks.size:
-                    bits = marks[np.uint64(row)]
-                    while bits:
-                        out[draw, np.uint64(lowest_bit(bits))] += weights[np.uint64(entry)]
-                        bits &= bits - 1
-                else:
-                    value = load(flat, np.int64(row) * width) - origin
-                    total = total + filled(flat, weights[np.uint64(entry)]) * value
-        if not marks.size:
-            store(out, draw * LANES, total)
+        for entry in range(places.size):
+            value = load(flat, np.int64(rows[targets[entry]]) * width) - origin
+            total = total + filled(flat, weights[entry]) * value
+        store(out, draw * LANES, total)
+
+
+@kernel
+def _add_marks(words: np.ndarray, weights: np.ndarray, worth: np.ndarray, out: np.ndarray) -> None:
+    """Add each weight to the units that its word marks, and use the words up.
+
+    Each round takes one bit from every word that has any left. A branch per word would be guessed
+    wrong, and take three times as long.
+    """
+    left = np.uint64(0)
+    for entry in range(words.size):
+        bits = words[entry]
+        words[left], worth[left] = bits, weights[entry]
+        left += np.uint64(bits != 0)
+    while left:
+        count, left = left, np.uint64(0)
+        for index in range(count):
+            bits, weight = words[index], worth[index]
+            out[np.uint64(lowest_bit(bits))] += weight
+            words[left], worth[left] = bits & (bits - 1), weight
+            left += np.uint64(bits & (bits - 1) != 0)
+
+
+@kernel
+def marked_values(flat: np.ndarray, width: int, marks: np.ndarray, out: np.ndarray) -> np.ndarray:
+    """Collect each unit's marked values in its row of `out`, as far as they fit, and count them."""
+    counts = np.zeros(LANES, np.int64)
+    for row in range(marks.size):
+        bits = marks[row]
+        while bits:
+            unit = lowest_bit(bits)
+            out[unit, min(counts[unit], out.shape[1] - 1)] = flat[row * width + unit]
+            counts[unit] += 1
+            bits &= bits - 1
+    return counts
 
 
 @kernel

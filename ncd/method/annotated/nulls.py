@@ -160,11 +160,11 @@ class Exchanges:
             self._weights**2 @ (spreads**2 * second), largest * np.abs(values).max(axis=0)
         )
         reach += np.abs(self._weights @ (spreads * first))
-        lanes = [_in_lanes(each, sheet.weights.dtype) for each in (spreads, values)]
+        lanes = [_in_lanes(each, readings.flat.dtype) for each in (spreads, values)]
 
         def products(own: np.ndarray, draws: slice) -> np.ndarray:
             orders = self._orders[draws]
-            out = np.empty((len(orders), len(own), TILE), sheet.weights.dtype)
+            out = np.empty((len(orders), len(own), TILE), readings.flat.dtype)
             exchanged_sums(self._weights[own], *lanes, orders, out)
             return out[..., : means.shape[1]]
 
@@ -184,9 +184,11 @@ class Placements:
     ) -> None:
         self.columns, self._seeds, self.smallest_p = columns, seeds, np.zeros(len(columns))
         starts, levels = np.append(0, np.cumsum(np.bincount(segments))), sheet.rows.levels
-        by_level = np.argsort(levels, kind="stable"), np.append(0, np.cumsum(sheet.level_sizes))
-        ground = segments, starts, levels[starts[:-1]], *by_level
-        self._ground = tuple(each.astype(np.int32) for each in ground)
+        rows = np.argsort(levels, kind="stable")
+        own = segments[rows]
+        landings = np.column_stack([starts[own], np.diff(starts)[own], rows - starts[own]])
+        ground = segments, levels, landings, np.append(0, np.cumsum(sheet.level_sizes))
+        self._ground = tuple(each.astype(np.int32, copy=False) for each in ground)
         pieces = Totals.of(abs(sheet.weights[:, columns]), segments)
         self._squares = np.bincount(pieces.columns, pieces.sums**2)[:, None]
         self._largest = np.zeros((len(columns), 1))

@@ -21,7 +21,7 @@ class Readings(NamedTuple):
 
     Attributes:
         flat: The rows, as in a `Block`.
-        marks: If there are any, a bit per unit for each row, in the place of `flat`.
+        marks: If there are any, a bit per unit for each of the sheet's rows, not `flat`.
         rows: Where each of a sheet's rows is.
         scale: Per unit, the factor that the readings get.
     """
@@ -35,7 +35,12 @@ class Readings(NamedTuple):
     def of_values(cls, block: Block, rows: np.ndarray) -> "Readings":
         """The activations, on the block's scale."""
         span = block.high - block.low
-        return cls(block.flat, _NO_MARKS, rows, 1 / np.where(span > 1e-300, span, np.inf))
+        return cls(
+            block.flat,
+            _NO_MARKS,
+            rows,
+            1 / np.where(span > np.finfo(block.flat.dtype).tiny, span, np.inf),
+        )
 
     @classmethod
     def of_ranks(cls, block: Block, rows: np.ndarray, levels: np.ndarray) -> "Readings":
@@ -203,7 +208,7 @@ class Sheet:
 
     def _mirrors(self, aligned: Aligned) -> np.ndarray:
         """Two levels that share all samples between them are each other's opposite."""
-        families, found = aligned.families.of_concepts[self.concepts], []
+        families, found = aligned.family_of[self.concepts], []
         starts = np.flatnonzero(np.r_[True, families[1:] != families[:-1]])
         pairs = np.add.reduceat(self.scored, starts, axis=1, dtype=int) == 2
         covered = np.add.reduceat(self.totals * self.scored, starts, axis=1) == self.samples

@@ -1,6 +1,7 @@
 """Counts what one family's random concepts get in one layer, a block of units at a time."""
 
 from collections.abc import Iterable
+from itertools import chain
 
 import numpy as np
 
@@ -18,7 +19,7 @@ class DrawTally:
         counts: `draw × concept`: the detectors past the threshold.
         squares: Per draw, the summed squared excess of the top scores over the level.
         concept_squares: The same per concept, against its real rivals.
-        highest: Each draw's best score, where that passes the threshold.
+        highest: Each draw's best score, or 0 where no draw near it passes the threshold.
     """
 
     def __init__(self, draws: int, concepts: int) -> None:
@@ -27,26 +28,34 @@ class DrawTally:
         self.concept_squares = np.zeros(self.counts.shape)
         self._pooled, self._beating = np.zeros(_STEPS + 1, np.int64), 0
 
+    @classmethod
+    def of_real(cls, scores: np.ndarray, limits: tuple[float, float]) -> "DrawTally":
+        """Count the real `concept × neuron` scores, as one draw."""
+        tally = cls(1, len(scores))
+        tally.add(scores, [(slice(1), scores[None].copy())], np.arange(len(scores)), limits, 0)
+        return tally
+
     def add(
         self,
         real: np.ndarray,
-        drawn: Iterable[np.ndarray],
+        drawn: Iterable[tuple[slice, np.ndarray]],
         own: np.ndarray,
         limits: tuple[float, float],
         fdr: float,
     ) -> None:
         """Count some neurons, given their `real` scores for all concepts.
 
-        `drawn` has runs of `draw × concept × neuron` scores for the `own` concepts, which are all
-        those whose draws can pass. `limits` are the threshold and the level.
+        `drawn` has runs of draws, with `draw × concept × neuron` scores for the `own` concepts.
+        What it leaves out does not pass. `limits` are the threshold and the level.
         """
         from ncd.method.annotated.kernels import pool_tops
         from ncd.method.kernels import sum_squares, tally_tops
 
-        rivals, best = rival_scores(real)[own], np.empty((len(self.squares), real.shape[1]))
-        singles, draws = np.zeros((len(best), len(own))), slice(0)
-        for scores in drawn:
-            draws = slice(draws.stop, draws.stop + len(scores))
+        if (first := next(drawn := iter(drawn), None)) is None:
+            return
+        rivals, best = rival_scores(real)[own], np.zeros((len(self.squares), real.shape[1]))
+        singles = np.zeros((len(best), len(own)))
+        for draws, scores in chain([first], drawn):
             tops, best[draws] = top_scores(scores)
             tops = own[tops] if len(real) > 1 else tops
             tally_tops(tops, best[draws], *limits, self.counts[draws], self.squares[draws])

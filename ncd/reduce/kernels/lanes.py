@@ -146,6 +146,16 @@ def as_bits(_typing: Any, flags: Any) -> Any:
 
 
 @intrinsic
+def as_flags(_typing: Any, bits: Any) -> Any:
+    """The opposite of `as_bits`."""
+
+    def build(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], context.get_value_type(_FLAGS))
+
+    return _FLAGS(types.int64), build
+
+
+@intrinsic
 def lowest_bit(_typing: Any, bits: Any) -> Any:
     """The index of the lowest bit that is set."""
 

@@ -1,0 +1,51 @@
+"""Shares the families of annotations out among passes over the activations."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from ncd.analysis.annotated.passes import Annotated
+from ncd.analysis.independence import groups_of
+from ncd.method.annotated.nulls import SampleNull, tested_sheet
+from ncd.method.annotated.sheet import Sheet
+
+_BYTES_PER_ROW = 64
+
+
+def passes(
+    annotated: Annotated,
+    units: np.ndarray,
+    draws: int,
+    seed: int,
+    per_concept: int,
+    room: Callable[[], float],
+) -> Iterator[list[tuple[Sheet, list[SampleNull]]]]:
+    """Sheets of whole families that share their samples and unit, as many as fit in a pass.
+
+    `units` has each family's. A concept takes `per_concept` bytes beside its weights, and `room`
+    tells how many bytes the next pass may take.
+    """
+    aligned, family_of = annotated.aligned, annotated.aligned.family_of
+    costs = aligned.sizes * (4 + annotated.itemsize) + per_concept
+    numbers = {name: groups_of(annotated.acts, name)[0] for name in set(units)}
+    options = {"itemsize": annotated.itemsize, "min_count": annotated.min_count}
+    waiting: list[tuple[Sheet, list[SampleNull]]] = []
+    used = 0
+    for concepts, known in aligned.by_known_samples():
+        samples, names = np.flatnonzero(known), units[family_of[concepts]]
+        for name in dict.fromkeys(names) if len(samples) else ():
+            left, columns = concepts[names == name], (numbers[name], annotated.levels)
+            while len(left):
+                needed = used + _BYTES_PER_ROW * len(samples) + np.cumsum(costs[left])
+                fitting = np.searchsorted(needed, room())
+                if not fitting and waiting:
+                    yield waiting
+                    waiting, used = [], 0
+                    continue
+                last = family_of[left[max(fitting - 1, 0)]]
+                own, left = left[family_of[left] <= last], left[family_of[left] > last]
+                rows = samples, *(each[samples] for each in columns)
+                waiting.append(tested_sheet(aligned, own, *rows, draws=draws, seed=seed, **options))
+                used = needed[len(own) - 1]
+    if waiting:
+        yield waiting
