@@ -10,9 +10,17 @@ from ncd.store.activations import Activations, require_activations
 
 
 def top_samples(
-    acts: Activations, layer: str, units: int | Sequence[int], n: int = 10, *, lowest: bool = False
+    acts: Activations,
+    layer: str,
+    units: int | Sequence[int],
+    n: int = 10,
+    *,
+    lowest: bool = False,
+    one_per_item: bool = False,
 ) -> pd.DataFrame:
     """The `n` samples with the highest (or `lowest`) activation, for one unit or for several.
+
+    With `one_per_item`, only the best sample of each image, sentence or clip takes part.
 
     Returns:
         `layer, unit, rank, activation, sample`, and the sample's row of `acts.samples`: its
@@ -20,6 +28,9 @@ def top_samples(
     """
     require_activations(acts)
     source, n = acts.source(layer), min(whole_number("n", n, 1), len(acts))
+    if one_per_item:
+        items, names = pd.factorize(acts.column("item"))
+        n = min(n, len(names))
     wanted = np.array([whole_number("unit", u, 0, source.units - 1) for u in np.ravel(units)], int)
     rows = acts.source_rows()
     order = np.argsort(rows, kind="stable")
@@ -35,8 +46,11 @@ def top_samples(
                 rivals = np.flatnonzero(column <= keys[index, -1])
                 merged = np.append(keys[index], column[rivals])
                 owners = np.append(samples[index], order[part][rivals])
-                best = np.lexsort((owners, merged))[:n]
-                keys[index], samples[index] = merged[best], owners[best]
+                best = np.lexsort((owners, merged))
+                if one_per_item:
+                    best = best[np.sort(np.unique(items[owners[best]], return_index=True)[1])]
+                best = best[:n]
+                keys[index, : len(best)], samples[index, : len(best)] = merged[best], owners[best]
     table = pd.DataFrame(
         {
             "layer": layer,

@@ -127,13 +127,19 @@ def legend(ax: Axes, entries: Sequence[tuple[str, Artist]]) -> None:
 
 
 def heat_map(
-    ax: Axes, values: np.ndarray, label: str, *, colours: str = "viridis", top: float = 1
+    ax: Axes,
+    values: np.ndarray,
+    label: str,
+    *,
+    colours: str = "viridis",
+    bottom: float = 0,
+    top: float = 1,
 ) -> AxesImage:
-    """Draw a matrix from 0 to `top`, with NaN in grey, and its colour bar."""
+    """Draw a matrix from `bottom` to `top`, with NaN in grey, and its colour bar."""
     palette = mpl.colormaps[colours].with_extremes(bad=NOTHING)
     # Nearest-neighbour sampling would drop columns once they are thinner than a pixel.
     sampling = "nearest" if values.shape[1] <= 500 else "antialiased"
-    image = ax.imshow(values, palette, vmin=0, vmax=top, aspect="auto", interpolation=sampling)
+    image = ax.imshow(values, palette, vmin=bottom, vmax=top, aspect="auto", interpolation=sampling)
     bar = ax.figure.colorbar(image, ax=ax, fraction=0.04, pad=0.02, aspect=25)
     if values.dtype.kind == "i":
         bar.locator = whole_numbers()

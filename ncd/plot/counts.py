@@ -8,7 +8,7 @@ from matplotlib.patches import Patch
 from ncd.analysis.dissection import Dissection, require_dissection
 from ncd.core.errors import unknown
 from ncd.plot import canvas
-from ncd.plot.selection import Names, detectors_in, narrow
+from ncd.plot.selection import Names, detectors_in, is_annotated, is_signed, narrow
 
 _MOST_ROWS = 30
 _MOST_COLUMNS = 6
@@ -47,7 +47,10 @@ def detectors(
     rows = owners[owners.isin(families)].to_frame("family").sort_index()
     rows["total"] = table[by].value_counts().reindex(rows.index, fill_value=0)
     top = rows.sort_values("total", ascending=False, kind="stable").head(_MOST_ROWS)
-    names = list((top.sort_values("family", kind="stable") if len(layers) > 1 else top).index)
+    if is_annotated(found) and len(top) < len(rows) and top["total"].any():
+        top = top[top["total"] > 0]
+    grouped = len(layers) > 1 and (by == "family" or not top["family"].is_unique)
+    names = list((top.sort_values("family", kind="stable") if grouped else top).index)
 
     cells = pd.MultiIndex.from_product([names, layers])
     presence, absence = (
@@ -74,7 +77,7 @@ def detectors(
         canvas.describe(ax, title + tested, "layer")
     else:
         ax = canvas.axes(ax, max(7.5, 4.2 + 1.2 * len(layers)), height)
-        _bars(ax, counts, chance, layers)
+        _bars(ax, counts, chance, layers, is_signed(found))
         if len(layers) == 1:
             canvas.describe(ax, f"{title} in layer {canvas.short(layers[0])}", "detectors")
         else:
@@ -83,7 +86,9 @@ def detectors(
     return ax
 
 
-def _bars(ax: Axes, counts: np.ndarray, chance: np.ndarray, layers: list[str]) -> None:
+def _bars(
+    ax: Axes, counts: np.ndarray, chance: np.ndarray, layers: list[str], signed: bool
+) -> None:
     """A column of bars per layer. `counts` is side × row × layer, `chance` is level × the same."""
     total = counts.sum(axis=0)
     reach = np.fmax(total, chance[2])
@@ -98,6 +103,8 @@ def _bars(ax: Axes, counts: np.ndarray, chance: np.ndarray, layers: list[str]) -
     for row, end, count in zip(y, x + total.ravel(), total.ravel(), strict=True):
         ax.text(end + column * 0.015, row - 0.08, f"{count:,}", va="center", fontsize="small")
     entries = [("presence", Patch(color=canvas.PRESENT)), ("absence", Patch(color=canvas.ABSENT))]
+    if not signed:
+        entries = [("detectors", Patch(color=canvas.PRESENT))]
     keys = []
     if np.isfinite(chance).any():
         mean, low, high = (x + level.ravel() for level in chance)

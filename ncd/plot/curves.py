@@ -10,10 +10,17 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
 from ncd.analysis.dissection import Dissection, require_dissection
-from ncd.concepts.grid import family_of
 from ncd.core.errors import unknown
 from ncd.plot import canvas
-from ncd.plot.selection import Names, cell_name, narrow, require_result
+from ncd.plot.selection import (
+    Names,
+    cell_name,
+    concepts_in,
+    is_annotated,
+    largest,
+    narrow,
+    require_result,
+)
 
 _MOST_CONCEPTS = 14
 
@@ -28,17 +35,21 @@ def thresholds(
 ) -> Axes:
     """Detector counts against the threshold, beside chance. A dot marks the threshold in use.
 
+    For annotations, a line counts all neurons past the threshold, whatever their rate of false
+    discoveries.
+
     Args:
         found: The dissection.
         layer: A layer or several. By default all, or evenly spaced ones if there are many.
-        family: A family or several. By default, all.
+        family: A family or several. By default all, or the seven with the most detectors.
         values: The thresholds to count at, as for `Dissection.threshold_curve`.
         ax: Where to draw.
     """
     require_dissection(found)
     evidence = narrow(found.evidence, layer=layer, family=family)
-    cells, left_out = _some_cells(evidence)
     curve, counts = found.threshold_curve(values), found.summary().set_index(["layer", "family"])
+    sizes = counts["detectors"].to_xarray()
+    cells, left_out = _some_cells(sizes.sel(layer=evidence["layer"], family=evidence["family"]))
     ax = canvas.axes(ax, 7.5)
     entries: list[tuple[str, Artist]] = []
     for (name, kind), colour in zip(cells, canvas.COLOURS, strict=False):
@@ -53,16 +64,23 @@ def thresholds(
             count = counts["detectors"][name, kind]
             ax.plot(used, count, "o", color=colour, markeredgecolor="white", zorder=3, gid="used")
         entries.append((cell_name(found.evidence, name, kind), line))
-    entries.append(("chance: mean", canvas.key(canvas.GREY, line="--")))
-    if len(cells) <= 4:
-        entries.append(("chance: 95% band", Patch(color=canvas.FAINT)))
-    if np.isfinite(evidence["threshold"]).any():
+    if any(np.isfinite(curve["chance"].loc[cell]).any() for cell in cells):
+        entries.append(("chance: mean", canvas.key(canvas.GREY, line="--")))
+        if len(cells) <= 4:
+            entries.append(("chance: 95% band", Patch(color=canvas.FAINT)))
+    if any(np.isfinite(evidence["threshold"].loc[cell]) for cell in cells):
         entries.append(("threshold in use", canvas.key(canvas.GREY, "o")))
     canvas.legend(ax, entries)
     _count_axis(ax)
     ax.margins(x=0)
-    title = "Detectors against the threshold" + left_out
-    return canvas.describe(ax, title, "threshold on |score|", "detectors")
+    title, counted = "Detectors against the threshold", "detectors"
+    if is_annotated(found):
+        title, counted = "Neurons past the threshold", "neurons"
+        # All neurons pass near 0, which would flatten the few that matter.
+        ax.set_yscale("symlog", linthresh=1, linscale=0.4)
+        ax.set_ylim(0, 1.3 * ax.get_ylim()[1])
+        ax.yaxis.set_major_formatter("{x:,.0f}")
+    return canvas.describe(ax, title + left_out, "threshold on |score|", counted)
 
 
 def track(
@@ -90,7 +108,7 @@ def track(
     numbered = data["run"].dtype.kind in "iuf"
     data = data.sortby("run") if numbered else data
     if by == "family":
-        cells, left_out = _some_cells(data)
+        cells, left_out = _some_cells(data["detectors"].sum("run"))
         lines = [
             (cell_name(tracked, *cell), *(data[v].loc[:, *cell] for v in ("detectors", "chance")))
             for cell in cells
@@ -100,10 +118,10 @@ def track(
             data[name].sum("layer", skipna=False)
             for name in ("concept_detectors", "concept_chance")
         )
-        names = [c for c in data["concept"].values if family_of(c) in data["family"].values]
-        top = sorted(names, key=lambda name: -float(real.sel(concept=name).sum()))[:_MOST_CONCEPTS]
+        totals = real.sum("run").to_series()[concepts_in(tracked, family)]
+        top = totals.sort_values(ascending=False, kind="stable").index[:_MOST_CONCEPTS]
         lines = [(canvas.short(c), real.sel(concept=c), chance.sel(concept=c)) for c in top]
-        left_out = canvas.part(len(top), len(names), "concepts")
+        left_out = canvas.part(len(top), len(totals), "concepts")
 
     ax = canvas.axes(ax, 7.5)
     x = data["run"].values if numbered else np.arange(data.sizes["run"])
@@ -124,14 +142,18 @@ def track(
     return canvas.describe(ax, "Detectors over runs" + left_out, "run", "detectors")
 
 
-def _some_cells(data: xr.Dataset) -> tuple[list[tuple[str, str]], str]:
+def _some_cells(counts: xr.DataArray) -> tuple[list[tuple[str, str]], str]:
     """As many layers and families as there are colours, and what a title says of the rest."""
-    layers, families = data["layer"].values, data["family"].values
-    kinds = families[: len(canvas.COLOURS)]
-    # Counted from the end, so that a single layer is the last one.
-    some = layers[::-1][canvas.spread(len(layers), len(canvas.COLOURS) // len(kinds))][::-1]
-    left_out = canvas.part(len(some), len(layers), "layers")
-    return list(product(some, kinds)), left_out + canvas.part(len(kinds), len(families), "families")
+    layers, families = counts["layer"].values, counts["family"].values
+    sizes = counts.transpose("layer", "family").values
+    kept = largest(sizes.sum(axis=0), len(canvas.COLOURS))
+    left_out = canvas.part(len(kept), len(families), "families")
+    if len(canvas.COLOURS) // len(kept) == 1 and len(layers) > 1:
+        cells = zip(layers[sizes[:, kept].argmax(axis=0)], families[kept], strict=True)
+        return list(cells), left_out + "\neach family in its layer with the most detectors"
+    some = layers[::-1][canvas.spread(len(layers), len(canvas.COLOURS) // len(kept))][::-1]
+    left_out = canvas.part(len(some), len(layers), "layers") + left_out
+    return list(product(some, families[kept])), left_out
 
 
 def _count_axis(ax: Axes) -> None:

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from ncd.analysis.dissection import Dissection, require_dissection
 from ncd.core.checks import whole_number
 from ncd.plot import canvas
-from ncd.plot.selection import Names, detectors_in, pick
+from ncd.plot.selection import Names, detectors_in, is_annotated, is_signed, pick
 
 _MOST_CONCEPTS = 14
 _COMPONENTS = 50
@@ -26,9 +26,10 @@ def tsne(
 
     Live neurons are coloured by their strongest detected concept. Each class's histogram is
     divided by its count, so that classes weigh the same, and PCA keeps 50 dimensions for t-SNE.
+    For annotations, a neuron's vector is its scores, so the map groups like detectors by design.
 
     Args:
-        found: The dissection. It needs histograms.
+        found: The dissection. For traits of classes, it needs histograms.
         layer: The layer.
         family: The family or families to colour by. It does not move the points.
         seed: Seeds the map.
@@ -39,16 +40,16 @@ def tsne(
     (layer,) = pick("layer", [layer], found.layers)
     table = detectors_in(found, layer, family)
     seed, most = whole_number("seed", seed, 0), whole_number("most", most, 4)
-    vectors, profile, run = found.representation_vectors(), found.profile, found.layers[layer]
+    profile, run = found.profile, found.layers[layer]
     live = run.start + np.flatnonzero(~profile["dead"].values[run])
     neurons = np.sort(np.random.default_rng(seed).permutation(live)[:most])
-    counts = profile["counts"].values.repeat(profile.sizes["bin"])
-    usable = counts >= found.settings["min_count"]
-    shares = (vectors.values[neurons][:, usable] / counts[usable]).astype(np.float32)
+    vectors = _vectors(found, neurons).astype(np.float32)
     ax = canvas.axes(ax, 7.5, 5)
-    if len(neurons) < 4 or not np.ptp(shares, axis=0).any():
+    if len(neurons) < 4 or not np.ptp(vectors, axis=0).any():
         return canvas.nothing(ax, "Too few distinct live neurons for a map")
-    points = _map(shares, seed)
+    if vectors.shape[1] < 2:
+        return canvas.nothing(ax, "A map of scores needs at least two concepts")
+    points = _map(vectors, seed)
 
     strongest = table.sort_values("score", key=abs).drop_duplicates("neuron", keep="last")
     own = strongest.set_index("neuron").reindex(neurons)
@@ -75,13 +76,24 @@ def tsne(
             x, y = points[rest].T
             ax.scatter(x, y, size * 0.7, colour, linewidths=0, zorder=1, gid=name)
             entries.append((name, canvas.key(colour, "o")))
-    if named:
+    if named and is_signed(found):
         entries.append(("filled: presence", canvas.key(canvas.GREY, "o")))
         entries.append(("hollow: absence", canvas.key(canvas.GREY, "o", markerfacecolor="none")))
     canvas.legend(ax, entries)
     ax.set(xticks=[], yticks=[])
     title = f"Neurons of layer {canvas.short(layer)}" + canvas.part(len(neurons), len(live), "live")
+    title += ", by their scores" * is_annotated(found)
     return canvas.describe(ax, title, "t-SNE 1", "t-SNE 2")
+
+
+def _vectors(found: Dissection, neurons: np.ndarray) -> np.ndarray:
+    if is_annotated(found):
+        scores = found.scores.values[neurons]
+        return np.nan_to_num(scores[:, ~np.isnan(scores).all(axis=0)])
+    vectors = found.representation_vectors().values[neurons]
+    counts = found.profile["counts"].values.repeat(found.profile.sizes["bin"])
+    usable = counts >= found.settings["min_count"]
+    return vectors[:, usable] / counts[usable]
 
 
 def _map(vectors: np.ndarray, seed: int) -> np.ndarray:

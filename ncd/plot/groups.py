@@ -9,15 +9,24 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
-from ncd.concepts.grid import family_of
 from ncd.core.errors import unknown
 from ncd.plot import canvas
-from ncd.plot.selection import Names, Order, cell_name, narrow, ordered, require_result
+from ncd.plot.selection import (
+    Names,
+    Order,
+    cell_name,
+    concepts_in,
+    largest,
+    narrow,
+    ordered,
+    require_result,
+)
 
 _DICE = {"dice": "Dice", "concept_dice": "Concept Dice"}
 _MOST_SERIES = 4
 _MOST_POINTS = 160
 _MOST_NUMBERS = 12
+_MOST_ROWS = 40
 _BELOW = "\ndot: below the healthy 95% band"
 
 
@@ -33,7 +42,8 @@ def dice(
     """Each group's Dice with the reference, beside chance and, if there is one, the healthy band.
 
     More than four layers and families, or more than 160 points in several of them, become a heat
-    map with a dot where a group is below the band.
+    map with a dot where a group is below the band. Of more than four families, it has the 40 rows
+    with the most detectors in the reference.
 
     Args:
         comparison: The result of `ncd.compare`.
@@ -57,6 +67,13 @@ def dice(
     if np.isnan(values).all():
         return canvas.nothing(canvas.axes(ax, 7, 2), "No detectors to compare")
     title = f"{_DICE[measure]} with the reference's detectors"
+    if data.sizes["family"] > _MOST_SERIES:
+        sizes = np.nan_to_num(_rows(data, "reference_detectors", "layer", "family")).max(axis=1)
+        kept = np.flatnonzero(np.isfinite(values).any(axis=1))
+        kept = kept[largest(sizes[kept], _MOST_ROWS)]
+        title += canvas.part(len(kept), len(names), "shown")
+        names = [names[row] for row in kept]
+        values, chance, low, high = (each[kept] for each in (values, chance, low, high))
     if len(names) > _MOST_SERIES or (len(names) > 1 and values.size > _MOST_POINTS):
         ax = _group_map(ax, values, low, names, _DICE[measure])
         canvas.name_ticks(ax, "x", data["group"].values)
@@ -99,7 +116,7 @@ def anps(
     """Signed concepts × groups, as a heat map of local ANPS. Darker is more lost.
 
     A dot marks a value below the healthy band, if there is one. Grey cells have no value, and
-    signed concepts without any are left out.
+    signed concepts without any are left out. Of more than 40, those with the lowest mean are shown.
 
     Args:
         comparison: The result of `ncd.compare`.
@@ -110,17 +127,17 @@ def anps(
     """
     require_result(comparison, "ncd.compare", "group", "anps")
     data, label = ordered(narrow(comparison, family=family, sign=sign), order)
-    data = data.isel(
-        concept=[family_of(name) in data["family"].values for name in data["concept"].values]
-    )
+    data = data.isel(concept=concepts_in(comparison, family))
     names = [canvas.signed(*row) for row in product(data["concept"].values, data["sign"].values)]
     values, low = (_rows(data, name, "concept", "sign") for name in ("anps", "anps_healthy_low"))
     kept = np.flatnonzero(np.isfinite(values).any(axis=1))
     if not len(kept):
         return canvas.nothing(canvas.axes(ax, 7, 2), "No detectors to compare")
+    total, kept = len(kept), kept[largest(-np.nanmean(values[kept], axis=1), _MOST_ROWS)]
     ax = _group_map(ax, values[kept], low[kept], [names[row] for row in kept], "ANPS")
     canvas.name_ticks(ax, "x", data["group"].values)
     title = "ANPS: the share of its detectors' response that a concept keeps"
+    title += f"\nthe lowest {len(kept)} of {total:,} signed concepts" * (len(kept) < total)
     return canvas.describe(ax, title + _BELOW * int(np.isfinite(low).any()), label)
 
 

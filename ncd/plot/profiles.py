@@ -1,6 +1,9 @@
-"""What neurons do on each class: one neuron's histograms, and many neurons' medians."""
+"""What neurons do on each class or annotation: one neuron in detail, and many as a heat map."""
+
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
@@ -9,27 +12,43 @@ from matplotlib.patches import Patch
 
 from ncd.analysis.dissection import Dissection, require_dissection
 from ncd.core.checks import whole_number
-from ncd.plot import canvas
-from ncd.plot.selection import Names, detectors_in, pick, sides
+from ncd.core.errors import NcdError
+from ncd.plot import annotated, canvas
+from ncd.plot.selection import Names, detectors_in, is_annotated, is_signed, pick, sides
+from ncd.plot.values import ConceptValues
+from ncd.store.activations import Activations
 
 _MOST_OUTLINES = 60
 _MOST_ROWS = 2000
+_MOST_CONCEPTS = 24
 _SIDES = (("present", canvas.PRESENT), ("absent", canvas.ABSENT), ("not applicable", canvas.GREY))
 
 
 def neuron(
-    found: Dissection, layer: str, unit: int, *, concept: str | None = None, ax: Axes | None = None
+    found: Dissection,
+    layer: str,
+    unit: int,
+    *,
+    concept: str | None = None,
+    acts: Activations | None = None,
+    annotations: Any = None,
+    ax: Axes | None = None,
 ) -> Axes:
     """A neuron's histogram and median per class (the 2022 paper's Fig. 1), by side of a concept.
 
     Each histogram is scaled to its own fullest bin. Past 60 classes they become shaded strips.
     If the dissection kept no histograms, the medians are drawn alone.
 
+    For annotations, it draws the neuron's twelve strongest concepts, each with its threshold.
+
     Args:
         found: The dissection.
         layer: The neuron's layer.
         unit: Its index in the layer.
         concept: The concept whose sides to mark. By default, the neuron's top one.
+        acts: For annotations, a recording of the model. The plot then shows the neuron's
+            activations there, on each side of the concept or against its values.
+        annotations: Those of `acts`, as for `ncd.compare`.
         ax: Where to draw.
     """
     require_dissection(found)
@@ -39,6 +58,28 @@ def neuron(
     scores = found.scores.isel(neuron=index).to_series()
     wanted = scores.abs().idxmax() if concept is None else concept
     (concept,) = pick("concept", [wanted], scores.index)
+    score = (
+        "not scored"
+        if np.isnan(scores[concept])
+        else f"score {scores[concept]:+.2f}".replace("-", "−")
+    )
+    where = f"Layer {canvas.short(layer)}, unit {unit}"
+    dead = " (dead)" * bool(found.profile["dead"][index])
+    title = f"{where}: {canvas.short(concept)}, {score}{dead}"
+    if acts is not None and is_annotated(found):
+        values = ConceptValues(found, acts, annotations)
+        return annotated.activations(ax, found, layer, unit, concept, title, values)
+    if acts is not None or annotations is not None:
+        raise NcdError(
+            "`acts` goes with a dissection of annotations, and `annotations` with `acts`. "
+            "Leave them out."
+        )
+    if is_annotated(found):
+        return annotated.strongest_concepts(ax, found, layer, unit, concept, where + dead)
+    return _by_class(ax, found, index, concept, title)
+
+
+def _by_class(ax: Axes | None, found: Dissection, index: int, concept: str, title: str) -> Axes:
     profile, cells = found.profile.isel(neuron=index), sides(found)[concept]
     side = cells.map({1: 0, 0: 1}).fillna(2).to_numpy(int)
     order = np.lexsort((-profile["medians"].values[cells.index], side))
@@ -65,13 +106,6 @@ def neuron(
     canvas.legend(ax, entries)
     ax.set(xlim=(-0.6, len(x) - 0.4), ylim=(min(0, middles.min()), max(1, middles.max())))
     canvas.name_ticks(ax, "x", profile["label"].values)
-    score = (
-        "not scored"
-        if np.isnan(scores[concept])
-        else f"score {scores[concept]:+.2f}".replace("-", "−")
-    )
-    title = f"Layer {canvas.short(layer)}, unit {unit}: {canvas.short(concept)}, {score}"
-    title += " (dead)" * bool(profile["dead"])
     return canvas.describe(ax, title, "class", "normalised activation")
 
 
@@ -103,6 +137,9 @@ def medians(
     with the same concepts stand together. Of more than 2,000 detectors, evenly spaced rows are
     shown.
 
+    For annotations, it is detectors × concepts, as a heat map of scores. Of more than 24 concepts,
+    it has those with the most detectors, and then those on which these neurons score highest.
+
     Args:
         found: The dissection.
         layer: A layer or several. By default, all.
@@ -116,27 +153,58 @@ def medians(
     table = table.assign(strength=table["score"].abs()).sort_values(
         ["family", "concept", "sign", "strength"], ascending=[True, True, False, False]
     )
-    rows = table.iloc[canvas.spread(len(table), _MOST_ROWS)]
-    cells = sides(found)[list(rows["concept"].unique())].dropna(how="all")
-    classes = cells.sort_values(list(cells.columns), ascending=False, kind="stable").index
+    rows, look = table, dict[str, Any]()
+    if is_annotated(found):
+        sizes = table["concept"].value_counts()
+        rows = table[table["concept"].isin(sizes.index[:_MOST_CONCEPTS])]
+    rows = rows.iloc[canvas.spread(len(rows), _MOST_ROWS)]
+    if is_annotated(found):
+        source, columns = found.scores, _concepts_of(found, rows, family)
+        label, axis = f"score: {canvas.short(found.settings['method'])}", "concept"
+        axis += canvas.part(len(columns), source.sizes["concept"], "shown")
+        look = {"top": rows["strength"].max(), "colours": "Blues"}
+        if is_signed(found):
+            look |= {"bottom": -look["top"], "colours": "RdBu"}
+    else:
+        cells = sides(found)[list(rows["concept"].unique())].dropna(how="all")
+        cells = cells.sort_values(list(cells.columns), ascending=False, kind="stable")
+        source, columns = found.profile["medians"], cells.index.to_numpy()
+        label, axis = "median of the normalised activation", "class"
 
     blocks = rows.groupby(["concept", "sign"], sort=False).size()
-    sizes = blocks.to_numpy()
+    heights = blocks.to_numpy()
     # A small block's rows are drawn taller, so that there is room for its name.
-    stretch = np.ceil(0.7 * sizes.mean() / sizes).astype(int)
-    neurons = rows["neuron"].to_numpy().repeat(stretch.repeat(sizes))
-    values = found.profile["medians"].values[np.ix_(neurons, classes.to_numpy())]
-    ends = (sizes * stretch).cumsum() - 0.5
-    width = float(np.clip(4 + 0.18 * len(classes), 7, 11))
+    stretch = np.ceil(0.7 * heights.mean() / heights).astype(int)
+    neurons = rows["neuron"].to_numpy().repeat(stretch.repeat(heights))
+    values = source.values[np.ix_(neurons, columns)]
+    ends = (heights * stretch).cumsum() - 0.5
+    width = float(np.clip(4 + 0.18 * len(columns), 7, 11))
     ax = canvas.axes(ax, width, float(np.clip(1.5 + 0.33 * len(blocks), 4, 9)))
-    canvas.heat_map(ax, values, "median of the normalised activation")
+    canvas.heat_map(ax, values, label, **look)
     if len(blocks) <= _MOST_OUTLINES:
-        ax.hlines(ends[:-1], -0.5, len(classes) - 0.5, "white", linewidth=1)
-    canvas.name_ticks(ax, "x", found.profile["label"].values[classes])
+        ax.hlines(
+            ends[:-1], -0.5, len(columns) - 0.5, canvas.GREY if look else "white", linewidth=1
+        )
+    canvas.name_ticks(ax, "x", source[source.dims[1]].values[columns])
     totals = table.groupby(["concept", "sign"]).size()
     names = [f"{canvas.signed(*block)} ({totals[block]:,})" for block in blocks.index]
-    canvas.name_ticks(ax, "y", names, ends - sizes * stretch / 2)
+    if not is_signed(found):
+        names = [name.removeprefix("+ ") for name in names]
+    canvas.name_ticks(ax, "y", names, ends - heights * stretch / 2)
     layers = rows["layer"].unique()
     where = f"layer {canvas.short(layers[0])}" if len(layers) == 1 else f"{len(layers)} layers"
     title = f"Detectors in {where}, one per row" + canvas.part(len(rows), len(table), "shown")
-    return canvas.describe(ax, title, "class")
+    return canvas.describe(ax, title, axis)
+
+
+def _concepts_of(found: Dissection, rows: pd.DataFrame, family: Names) -> np.ndarray:
+    """The places of some detectors' concepts, and then of the others on which they score best."""
+    scores = found.scores
+    own = scores.indexes["concept"].get_indexer(rows["concept"].unique())
+    best = np.fmax.reduce(np.abs(scores.values[rows["neuron"].unique()]), axis=0)
+    wanted = pd.Index(scores["family"].values).isin(
+        pick("family", family, found.evidence["family"].values)
+    )
+    others = np.argsort(-best)
+    others = others[(wanted & np.isfinite(best))[others] & ~np.isin(others, own)]
+    return np.append(own, others)[:_MOST_CONCEPTS]

@@ -9,6 +9,8 @@ import xarray as xr
 
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.ratings import grouped_by, ratings_for
+from ncd.concepts import Annotations
+from ncd.concepts.grid import family_of
 from ncd.core.errors import NcdError, listing, unknown
 from ncd.core.names import class_name
 from ncd.plot.canvas import short
@@ -95,6 +97,49 @@ def detectors_in(found: Dissection, layer: Names, family: Names) -> pd.DataFrame
     ]
     starts = table["layer"].map({name: run.start for name, run in found.layers.items()})
     return table.assign(neuron=starts.astype(int) + table["unit"])
+
+
+def concepts_in(data: xr.Dataset, family: Names) -> np.ndarray:
+    """Which concepts of a comparison or a series are in some families. Only names tell."""
+    names, families = data["concept"].values, set(data["family"].values)
+    owners = [family_of(name) for name in names]
+    if not families <= set(owners):
+        # An annotation is its own family, or a level of a column, whose name may hold colons.
+        owners = list(names)
+        for place, name in enumerate(names):
+            while name and name not in families:
+                name = name.rpartition(":")[0]
+            owners[place] = name
+    return pd.Index(owners).isin(pick("family", family, data["family"].values))
+
+
+def largest(sizes: np.ndarray, most: int) -> np.ndarray:
+    """The places of the `most` largest sizes, in their own order."""
+    return np.sort(np.argsort(-sizes, kind="stable")[:most])
+
+
+def is_annotated(found: Dissection) -> bool:
+    """Whether the concepts are annotations of samples, and not traits of classes."""
+    return isinstance(found.concepts, Annotations)
+
+
+def is_signed(found: Dissection) -> bool:
+    """Whether the score has a side of absence, which an overlap of top samples lacks."""
+    return "cutoffs" not in found.profile or bool((found.scores.values < 0).any())
+
+
+def kinds_of(found: Dissection) -> dict[str, str]:
+    """Each concept's kind, as in `Annotations`. Traits of classes are `"binary"`."""
+    if isinstance(found.concepts, Annotations):
+        return {each.name: each.kind for each in found.concepts.concepts}
+    return dict.fromkeys(found.concepts.names, "binary")
+
+
+def cutoff_of(found: Dissection, layer: str, unit: int) -> float | None:
+    """The activation over which samples are a neuron's top ones, if it is the same for all."""
+    if "cutoffs" not in found.profile or found.settings["within"]:
+        return None
+    return float(found.profile["cutoffs"].values[found.layers[layer].start + unit])
 
 
 def sides(found: Dissection) -> pd.DataFrame:

@@ -3,6 +3,7 @@
 found.report("report.html", acts=acts, show=lambda item, position: images[item])
 """
 
+from ncd.report.audio import Audio
 from ncd.report.page import write_report
 
-__all__ = ["write_report"]
+__all__ = ["Audio", "write_report"]

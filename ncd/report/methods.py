@@ -5,11 +5,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from ncd._version import __version__
 from ncd.analysis.dissection import Dissection
+from ncd.concepts import Concepts
 from ncd.method.significance import LEVEL
+from ncd.plot.selection import is_annotated
 from ncd.reduce.reducers import QuantileScale
+from ncd.report import annotated
 from ncd.report.extras import Extras
 from ncd.report.words import count, how_drawn, series
 
@@ -43,17 +47,24 @@ _ANPS = (
     "V. (2024). Interpretable assessment of speech intelligibility using deep learning: A case "
     "study on speech disorders due to head and neck cancers."
 )
+_IOU = (
+    "Bau, D., Zhou, B., Khosla, A., Oliva, A. and Torralba, A. (2017). Network Dissection: "
+    "Quantifying interpretability of deep visual representations. CVPR 2017."
+)
 
 
 def paragraph(found: Dissection, extras: Extras) -> str:
     """A paragraph for a paper."""
-    return " ".join([*_detection(found), *_chance(found), *_checks(extras), *_groups(extras)])
+    detection = annotated.detection(found) if is_annotated(found) else _detection(found)
+    parts = (_data(found), detection, _chance(found), _checks(extras), _groups(found, extras))
+    return " ".join(sentence for part in parts for sentence in part)
 
 
 def citations(found: Dissection, extras: Extras) -> list[str]:
     """The works that the paragraph cites."""
     software = f"ncd, version {found.settings['ncd']} [computer software]."
-    return [_METHOD, *[_ANPS] * (extras.comparison is not None), software]
+    by_overlap = is_annotated(found) and annotated.top_share(found) is not None
+    return [_METHOD, *[_IOU] * by_overlap, *[_ANPS] * (extras.comparison is not None), software]
 
 
 def settings(found: Dissection) -> dict[str, str]:
@@ -63,7 +74,12 @@ def settings(found: Dissection) -> dict[str, str]:
     rows = {
         name: used[name] for name in (*names, "null", "by", "min_count", "permutations", "seed")
     }
-    rows["chosen by ncd"] = series(used["automatic"])
+    automatic = used["automatic"]
+    if is_annotated(found):
+        rows = {"threshold": used["threshold"]} | rows | {"within": used["within"]}
+        rows["by"] = series(annotated.units(found.evidence["null"].to_series())) or used["by"]
+        automatic = [name for name in automatic if name in ("by", "method")]
+    rows["chosen by ncd"] = series(automatic)
     rows |= {
         "model": made.model,
         "weights' checksum": made.weights,
@@ -77,32 +93,44 @@ def settings(found: Dissection) -> dict[str, str]:
     return {name: str(value) for name, value in rows.items() if value not in (None, "")}
 
 
-def _detection(found: Dissection) -> Iterator[str]:
+def _scored_families(found: Dissection) -> pd.Index:
+    """The family of each concept that has scores."""
+    return pd.Index(found.scores["family"].values[~np.isnan(found.scores.values).all(axis=0)])
+
+
+def _data(found: Dissection) -> Iterator[str]:
     used, counts = found.settings, found.profile["counts"].values
-    scored = found.scores["family"].values[~np.isnan(found.scores.values).all(axis=0)]
+    scored = _scored_families(found)
     families = len(set(scored))
+    classes = f" of {count((counts > 0).sum(), 'class', 'classes')}"
+    if is_annotated(found):
+        families, classes = families * (families < len(scored)), ""
     yield (
         f"We searched {count(found.profile.sizes['neuron'], 'neuron')} in "
         f"{count(len(found.layers), 'layer')} ({series(found.layers, 8)}) for detectors of "
         f"{count(len(scored), 'concept')}{f' in {families} families' * (families > 1)}, with "
         f"ncd {used['ncd']}, which builds on the method of Abderrazek et al. (2022). The data "
-        f"were {count(counts.sum(), 'sample')} of {count((counts > 0).sum(), 'class', 'classes')}."
+        f"were {count(counts.sum(), 'sample')}{classes}."
     )
     if found.provenance.check_rows is False:
         yield "The activations were recorded with ncd's checks of the rows turned off."
+    if extreme := len(found.extreme_samples):
+        yield f"We had left out {count(extreme, 'sample')}, extreme for most neurons at once."
+
+
+def _detection(found: Dissection) -> Iterator[str]:
+    assert isinstance(found.concepts, Concepts)
+    used, counts = found.settings, found.profile["counts"].values
+    families = len(_scored_families(found).unique())
     if rare := ((counts > 0) & (counts < used["min_count"])).sum():
         yield (
             f"The scores leave out {count(rare, 'class', 'classes')} with fewer than "
             f"{used['min_count']} samples."
         )
-    if unlisted := len(
-        set(found.profile["label"].values[counts > 0]) - {*found.concepts.to_frame().index}
-    ):
+    if unlisted := len(set(found.profile["label"].values[counts > 0]) - {*found.concepts.classes}):
         yield f"The concept table does not cover {count(unlisted, 'class', 'classes')}."
     scale = _SCALES.get(used["scale"], f"with the scale {used['scale']}")
     score = _SCORES.get(used["method"], f"computed by {used['method']}")
-    if extreme := len(found.extreme_samples):
-        yield f"We had left out {count(extreme, 'sample')}, extreme for most neurons at once."
     if used["uses_scale"]:
         yield f"Each neuron was normalised {scale}."
     yield f"A neuron's score for a concept was {score}."
@@ -124,6 +152,15 @@ def _chance(found: Dissection) -> Iterator[str]:
     if not tested.any():
         yield "The counts were not tested against chance."
         return
+    yield from annotated.chance(found) if is_annotated(found) else _dealing(found, tested)
+    correction = "Westfall and Young's step-down method"
+    if "tested" not in found.evidence:  # saved in format 1
+        correction = "Holm's method"
+    if (tests := int(tested.sum())) > 1:
+        yield f"The {tests:,} p-values were corrected by {correction}, at a level of {LEVEL}."
+
+
+def _dealing(found: Dissection, tested: xr.DataArray) -> Iterator[str]:
     evidence, used = found.evidence.isel(family=tested.any("layer").values), found.settings
     ways: dict[str, list[str]] = {}
     facts = evidence[["null", "tables", "exact"]].to_dataframe()
@@ -136,7 +173,6 @@ def _chance(found: Dissection) -> Iterator[str]:
     yield f"Detectors were tested, one-sided, against random concepts made by {how}."
     if "tested" in evidence:
         level = "the best score of a typical draw" if used["fdr"] else "the threshold"
-        correction = "Westfall and Young's step-down method"
         yield (
             f"Concepts were ranked by the summed squared excess of the scores over {level}. The "
             f"independent unit was the {used['by']} ({used['units']:,} in all). Where classes or "
@@ -144,10 +180,7 @@ def _chance(found: Dissection) -> Iterator[str]:
             f"{series(f'{size:,}' for size in evidence['test_samples'].values)} samples."
         )
     else:  # saved in format 1
-        correction = "Holm's method"
         yield "Concepts were ranked by their number of detectors."
-    if (tests := int(tested.sum())) > 1:
-        yield f"The {tests:,} p-values were corrected by {correction}, at a level of {LEVEL}."
 
 
 def _checks(extras: Extras) -> Iterator[str]:
@@ -173,21 +206,28 @@ def _checks(extras: Extras) -> Iterator[str]:
         )
 
 
-def _groups(extras: Extras) -> Iterator[str]:
+def _groups(found: Dissection, extras: Extras) -> Iterator[str]:
     if (comparison := extras.comparison) is not None:
         by = f" (by {comparison.attrs['by']})" if comparison.attrs.get("by") else ""
+        shared, size = "on the classes that both had", "class counts"
+        response = (
+            "a neuron's class medians on its side of the concept or, if it went below 0, its "
+            "contrast between the sides"
+        )
+        if is_annotated(found):
+            shared, size = "as if each concept were as common as in the reference", "size"
+            response = "the slope of a neuron's normalised activation on its concept"
         yield (
             f"We compared {count(comparison.sizes['group'], 'group')} of other inputs{by} with "
-            "this reference, on the reference's scale and on the classes that both had, by the "
+            f"this reference, on the reference's scale and {shared}, by the "
             "Dice overlap of their detectors and by ANPS (Abderrazek et al., 2024), computed as "
             "the ratio of the detectors' summed responses to the reference's, capped at 0 and 1. A "
-            "response was a neuron's class medians on its side of the concept or, if it went below "
-            "0, its contrast between the sides."
+            f"response was {response}."
         )
         if "anps_healthy_low" in comparison and comparison["anps_healthy_low"].notnull().any():
             yield (
                 "The 95% healthy bands came from whole units of the reference, set aside and cut "
-                f"to each group's class counts{_given(comparison, 'stand_ins', 'draws', 'seed')}."
+                f"to each group's {size}{_given(comparison, 'stand_ins', 'draws', 'seed')}."
             )
     if extras.correlations is not None:
         ratings = series(pd.unique(extras.correlations["rating"]))

@@ -1,5 +1,4 @@
 // The table of detectors. Names reach the page only as text nodes, never as markup.
-"use strict";
 
 const PAGE_ROWS = 15;
 const byId = (id) => document.getElementById(id);
@@ -11,7 +10,9 @@ const layerOf = (row) => data.layers[cells.layer[row]];
 const conceptOf = (row) => data.concepts[cells.concept[row]];
 const sideOf = (row) => (cells.sign[row] > 0 ? "presence" : "absence");
 const neuronKey = (row) => cells.unit[row] * data.layers.length + cells.layer[row];
-const decimal = (value) => (value === null ? "–" : value.toFixed(2).replace("-", "−"));
+const isSigned = !byId("sign").hidden;
+// Overlaps are small, so they get another decimal.
+const decimal = (value) => (value === null ? "–" : value.toFixed(isSigned ? 2 : 3).replace(/^-(?=[0.]+$)/, "").replace("-", "−"));
 const whole = (value) => value.toLocaleString("en");
 const folded = (text) => text.normalize("NFC").toLowerCase();
 
@@ -31,7 +32,7 @@ const columns = [
   { name: "held_out_score", title: "Held out", signed: true },
   { name: "confirmed", title: "Confirmed", text: (row) => (cells.confirmed[row] ? "yes" : "no") },
 ]
-  .filter((column) => column.name in cells)
+  .filter((column) => column.name in cells && (isSigned || column.name !== "sign"))
   .map((column) =>
     column.text
       ? { style: () => "", ...column }
@@ -109,6 +110,12 @@ function tableRow(row) {
   return line;
 }
 
+function detected(row) {
+  if (!isSigned) return conceptOf(row);
+  const isReal = data.kinds?.[cells.concept[row]] === "real";
+  return `${isReal ? (cells.sign[row] > 0 ? "high values" : "low values") : `the ${sideOf(row)}`} of ${conceptOf(row)}`;
+}
+
 function choose(row) {
   state.chosen = row;
   for (const line of byId("list").tBodies[0].rows) line.ariaCurrent = String(Number(line.dataset.row) === row);
@@ -117,51 +124,10 @@ function choose(row) {
   const place = neuronPlaces.get(neuronKey(row));
   byId("detail").replaceChildren(
     element("h3", "", `Layer ${layerOf(row)}, unit ${cells.unit[row]}`),
-    element("p", "quiet", `Detects the ${sideOf(row)} of ${conceptOf(row)}, with a score of ${decimal(cells.score[row])}.`),
-    ...profile(data.medians[place], data.sides[cells.concept[row]]),
-    ...(data.top ? topSamples(data.top.neurons[place]) : []),
+    element("p", "quiet", `Detects ${detected(row)}, with a score of ${decimal(cells.score[row])}.`),
+    ...(data.scores ? strongest(data.scores[place], row) : profile(data.medians[place], data.sides[cells.concept[row]])),
+    ...(data.top ? topSamples(data.top.neurons[place], cells.concept[row]) : []),
   );
-}
-
-function profile(medians, sides) {
-  if (!medians) return [element("h4", "", "This neuron's class profile was left out for size.")];
-  const wide = data.classes.some((name) => name.length > 4);
-  const order = medians.map((_, index) => index).sort((a, b) => medians[b] - medians[a]);
-  const kinds = [
-    ["+", "present", "Median response to classes with the concept"],
-    ["-", "absent", "To classes without it"],
-    [".", "neither", "To classes where it does not apply"],
-  ];
-  return kinds.flatMap(([mark, style, title]) => {
-    const bars = order.filter((index) => sides[index] === mark).map((index) => bar(data.classes[index], medians[index]));
-    const list = element("div", wide ? "bars wide" : "bars", ...bars);
-    return bars.length ? element("div", `side ${style}`, element("h4", "", `${title} (${whole(bars.length)})`), list) : [];
-  });
-}
-
-function bar(name, percent) {
-  const [label, fill] = [element("span", "name", name), element("div", "")];
-  label.title = name;
-  fill.style.width = `${Math.max(0, Math.min(percent, 100))}%`;
-  return element("div", "bar", label, element("div", "track", fill), element("span", "number", decimal(percent / 100)));
-}
-
-function topSamples(top) {
-  if (!top) return [element("h4", "", "This neuron's top samples were left out for size.")];
-  const list = element("div", "samples");
-  for (const [place, activation] of top) {
-    const [label, item, position, content = {}] = data.top.samples[place];
-    const where = `item ${item}` + (position < 0 ? "" : `, position ${position}`);
-    const figure = element("figure", "", element("figcaption", "", element("b", "", data.top.labels[label]), ` · ${where}`));
-    figure.title = `Activation ${activation}`;
-    if (content.image) figure.prepend(Object.assign(new Image(), { src: content.image, alt: where }));
-    if (content.text) {
-      figure.prepend(element("blockquote", "", content.text));
-      list.classList.add("texts");
-    }
-    list.append(figure);
-  }
-  return [element("h4", "", "Samples that drive it most, with their class"), list];
 }
 
 // As in ncd.tables.write_csv, an apostrophe keeps a spreadsheet from running a name as a formula,
@@ -177,7 +143,7 @@ function csvCell(value) {
 }
 
 function saveCsv() {
-  const numbers = columns.map((column) => column.name).slice(3);
+  const numbers = [...new Set(["sign", ...columns.map((column) => column.name).slice(3)])];
   const lines = state.rows.map((row) =>
     [layerOf(row), cells.unit[row], data.families[cells.concept[row]], conceptOf(row), ...numbers.map((name) => cells[name][row])]
       .map(csvCell)

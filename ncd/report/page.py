@@ -5,21 +5,22 @@ import hashlib
 import os
 from collections.abc import Sequence
 from importlib import resources
+from typing import Any
 
 import jinja2
 import pandas as pd
 import xarray as xr
 
-from ncd.analysis.belonging import model_faults
 from ncd.analysis.dissection import Dissection, require_dissection
 from ncd.core.errors import NcdError
 from ncd.core.files import check_target, write_file
-from ncd.plot.selection import Order, ordered
-from ncd.report import methods, sections
+from ncd.plot.selection import Order, is_annotated, is_signed, ordered
+from ncd.plot.values import ConceptValues
+from ncd.report import annotated, methods, sections
+from ncd.report.content import Show
 from ncd.report.explorer import explorer
 from ncd.report.extras import Extras
 from ncd.report.figures import figures
-from ncd.report.samples import Show
 from ncd.report.verdict import verdict
 from ncd.store.activations import Activations
 
@@ -32,6 +33,7 @@ def write_report(
     title: str | None = None,
     acts: Activations | None = None,
     show: Show | None = None,
+    annotations: Any = None,
     comparison: xr.Dataset | None = None,
     order: Order = None,
     ablation: pd.DataFrame | None = None,
@@ -48,9 +50,10 @@ def write_report(
         overwrite: Whether to replace an existing file.
         title: The page's heading.
         acts: Activations of the same model, from which each detector's top samples are listed.
-        show: `show(item, position)` gives a top sample as text, as an image (array, tensor or
-            PIL) or None. Both numbers are those of `acts.samples`. What it gives goes into the
-            file, for everyone who receives it.
+        show: `show(item, position)` gives a top sample as text, as a list of its item's
+            tokens, as an image (array, tensor or PIL), as an `Audio`, or None. Both arguments are
+            those of `acts.samples`. What it gives goes into the file, for everyone who receives it.
+        annotations: Those of `acts`, as for `ncd.compare`.
         comparison: The result of `ncd.compare`.
         order: Its groups in the order to show, or a rating per group to sort them by.
         ablation: The result of `ncd.ablate`.
@@ -65,17 +68,17 @@ def write_report(
         raise NcdError("`show` is a function of (item, position), and needs `acts` beside it.")
     if order is not None and comparison is None:
         raise NcdError("`order` sorts the groups of a `comparison`. Pass that too.")
-    if acts is not None:
-        for fault in model_faults(dissection.provenance, dissection.layers, acts).values():
-            raise NcdError(f"{fault} Pass as `acts` a recording of the dissected model.")
+    if annotations is not None and acts is None:
+        raise NcdError("`annotations` are those of `acts`. Pass that too.")
+    on = None if acts is None else ConceptValues(dissection, acts, annotations)
     listed = [controls] if isinstance(controls, pd.DataFrame) else list(controls or ())
     extras = Extras(comparison, ablation, stability, confirmation, listed, correlations)
     extras.require_of(dissection)
     groups = None if comparison is None else ordered(comparison, order)[0]
 
-    data, cuts = explorer(dissection, extras, acts, show)
+    data, cuts = explorer(dissection, extras, on, show)
     judged = verdict(dissection, extras)
-    style, script = _asset("page.css"), _asset("page.js")
+    style, script = _asset("page.css"), _asset("detail.js") + _asset("page.js")
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -87,6 +90,10 @@ def write_report(
         style_hash=_hash(style),
         script_hash=_hash(script),
         verdict=judged,
+        annotated=is_annotated(dissection),
+        signed=is_signed(dissection),
+        score=annotated.score(dissection) if is_annotated(dissection) else None,
+        used=dissection.settings,
         data=data,
         cuts=cuts,
         figures=figures(dissection, extras, order),

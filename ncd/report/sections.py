@@ -9,10 +9,18 @@ import xarray as xr
 
 from ncd.analysis.dissection import Dissection
 from ncd.plot.canvas import signed
-from ncd.plot.selection import sides
+from ncd.plot.selection import is_annotated, kinds_of, largest, sides
 from ncd.report.words import figure, p_value, series
 
 MOST_ROWS = 500
+_MOST_FAMILIES = 4
+_KINDS = {
+    "binary": "true or false",
+    "real": "real",
+    "share": "share of a cell",
+    "level": "level of a category",
+    "tag": "one of several labels",
+}
 
 
 class Table(NamedTuple):
@@ -30,12 +38,17 @@ class Table(NamedTuple):
 
 
 def tests(table: pd.DataFrame) -> Table:
-    """Each layer and family beside chance."""
-    rows = table.head(MOST_ROWS)
+    """Each layer and family beside chance. For annotations, those with most detectors lead."""
+    rows, by_sample = table, "candidates" in table
+    if by_sample:
+        rows = rows.sort_values(["detectors", "candidates"], ascending=False, kind="stable")
+    rows = rows.head(MOST_ROWS)
     columns = {
         "Layer": list(rows["layer"]),
         "Family": list(rows["family"]),
+        **({"Independent unit": [name or "–" for name in rows["null"]]} if by_sample else {}),
         "Result": list(rows["result"]),
+        **({"Candidates": _figures(rows["candidates"], ",.0f")} if by_sample else {}),
         "Detectors": _figures(rows["detectors"], ",.0f"),
         "Chance": _figures(rows["chance"], ",.1f"),
         "95% band": _bands(rows, "chance", ",.0f"),
@@ -43,12 +56,12 @@ def tests(table: pd.DataFrame) -> Table:
         "Corrected p": _each(p_value, rows["p_adjusted"]),
         "Threshold": ["none" if np.isinf(t) else f"{t:.3g}" for t in rows["threshold"]],
     }
-    return Table(columns, 3, len(table))
+    return Table(columns, 3 + by_sample, len(table))
 
 
 def control(table: pd.DataFrame) -> Table:
     """A control's counts. One with too few repeats for a p-value has a range, not a band."""
-    rows, tested = table.head(MOST_ROWS), "p_value" in table
+    rows, tested = table.iloc[largest(table["detectors"].to_numpy(), MOST_ROWS)], "p_value" in table
     columns = {
         "Layer": list(rows["layer"]),
         "Family": list(rows["family"]),
@@ -77,9 +90,12 @@ def groups(comparison: xr.Dataset) -> Table:
         "Mean Dice": _figures(rows["dice"].mean(["layer", "family"]).values),
         "Mean concept Dice": _figures(rows["concept_dice"].mean(["layer", "family"]).values),
     }
-    for family in rows["family"].values:
-        name = "Global ANPS" + f", {family}" * (rows.sizes["family"] > 1)
-        columns[name] = _figures(rows["anps_global"].sel(family=family).values)
+    if rows.sizes["family"] > _MOST_FAMILIES:
+        columns["Mean global ANPS"] = _figures(rows["anps_global"].mean("family").values)
+    else:
+        for family in rows["family"].values:
+            name = "Global ANPS" + f", {family}" * (rows.sizes["family"] > 1)
+            columns[name] = _figures(rows["anps_global"].sel(family=family).values)
     return Table(columns, 2, comparison.sizes["group"])
 
 
@@ -117,12 +133,34 @@ def correlations(table: pd.DataFrame) -> Table:
 
 
 def concepts(found: Dissection) -> Table:
-    """Each concept's two sides, on the classes that were scored."""
+    """Each concept's two sides, on the classes that were scored; or the annotations."""
+    if is_annotated(found):
+        return _annotations(found)
     cells, labels = sides(found).iloc[:, :MOST_ROWS], found.profile["label"].values
     columns = {"Concept": list(cells.columns)}
     for name, side in (("Present in", 1), ("Absent in", 0)):
         columns[name] = [series(labels[cells.index[cells[c] == side]], 30) or "–" for c in cells]
     return Table(columns, 3, len(found.concepts.names))
+
+
+def _annotations(found: Dissection) -> Table:
+    """Each concept's kind and frequency. Those with the most detectors come first."""
+    table = found.profile[["concept_known", "concept_mean"]].to_dataframe()
+    table["detectors"] = (
+        found.detectors["concept"].value_counts().reindex(table.index, fill_value=0)
+    )
+    rows = table.sort_values("detectors", ascending=False, kind="stable").head(MOST_ROWS)
+    kinds = kinds_of(found)
+    columns = {
+        "Concept": list(rows.index),
+        "Kind": [_KINDS[kinds[name]] for name in rows.index],
+        "Samples where known": _figures(rows["concept_known"], ",.0f"),
+        "Mean, or share present": _figures(
+            rows["concept_mean"].where(rows["concept_known"] > 0), ".4g"
+        ),
+        "Detectors": _figures(rows["detectors"], ",.0f"),
+    }
+    return Table(columns, 2, len(table))
 
 
 def _cell(row: dict[str, Any]) -> str:

@@ -9,7 +9,8 @@ import pandas as pd
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.notes import has_enough_draws
 from ncd.method.significance import LEVEL
-from ncd.report import words
+from ncd.plot.selection import is_annotated
+from ncd.report import annotated, words
 from ncd.report.extras import Extras
 from ncd.report.words import count, series
 
@@ -36,24 +37,37 @@ def verdict(found: Dissection, extras: Extras) -> Verdict:
     tests, detectors = _tests(found), found.detectors
     tested, passed = tests["p_value"].count(), tests[tests["result"] == "beats chance"]
     neurons, active = found.profile.sizes["neuron"], len(detectors.groupby(["layer", "unit"]))
+    by_sample, chance = is_annotated(found), tests["chance"].sum()
     sentences = [
         f"Of {count(neurons, 'neuron')} in {count(len(found.layers), 'layer')}, "
         f"{f'{active:,}' if active else 'none'} detect{'s' * (active <= 1)} a concept.",
         "A detector is a neuron that responds more to the classes on one side of a concept "
         "than to those on the other, by a set margin.",
     ]
+    if by_sample:
+        sentences[1] = annotated.definition(found)
+        # A row that lists no detector counts chance at a threshold that was given up.
+        chance = tests.loc[tests["detectors"] > 0, "chance"].sum()
     if len(detectors) > active:
         sentences.append(f"Counted once in each family, they make {len(detectors):,} detectors.")
     if detectors.empty:
         tone, headline = "no", "No detectors were found"
+        if by_sample and tested:
+            sentences[0] = sentences[0].replace("detects a concept", "is listed as a detector")
+            sentences += [*annotated.beside_chance(tests), *_limits(found, tests)]
+            if not tests["reachable"].any():
+                tone, headline = "open", "This test cannot tell whether there are detectors"
     elif not tested:
         tone, headline = "open", "Detectors were found, but not tested against chance"
         sentences.append("Random concepts get detectors too, so the count alone shows nothing.")
     else:
-        sentences.append(
-            f"Random concepts, made by {words.how_drawn(tests['null'], found.settings['by'])}, get "
-            f"{tests['chance'].sum():,.1f} detectors on average."
-        )
+        if by_sample:
+            sentences += annotated.beside_chance(tests)
+        else:
+            how = words.how_drawn(tests["null"], found.settings["by"])
+            sentences.append(
+                f"Random concepts, made by {how}, get {chance:,.1f} detectors on average."
+            )
         if len(passed):
             tone, headline = "yes", "More detectors than chance would give"
             if len(passed) < tested:
@@ -66,7 +80,8 @@ def verdict(found: Dissection, extras: Extras) -> Verdict:
 
     tiles = [(f"{neurons:,}", "neurons"), (f"{len(detectors):,}", "detectors")]
     if tested:
-        tiles.append((f"{tests['chance'].sum():,.1f}", "expected by chance"))
+        if len(detectors) or not by_sample:
+            tiles.append((f"{chance:,.1f}", "expected by chance"))
         tiles.append((f"{len(passed):,} of {tested:,}", "tests beat chance"))
     unchecked = [_UNCHECKED] * (found.provenance.check_rows is False)
     return Verdict(tone, headline, sentences, tiles, [*unchecked, *_further(found, extras)], tests)
@@ -77,18 +92,31 @@ def _tests(found: Dissection) -> pd.DataFrame:
     facts = found.evidence[["chance_low", "chance_high", "threshold", "smallest_p"]]
     tests = found.summary()[[*keys, "detectors", "chance", "p_value", "p_adjusted", "null"]]
     tests = tests.join(facts.to_dataframe(keys), on=keys)
-    tests["reachable"] = (tests["smallest_p"] <= LEVEL) & tests["p_value"].notna()
-    tests["result"] = np.select(
-        [
-            tests["p_value"].isna(),
-            tests["detectors"] == 0,
-            tests["p_adjusted"] <= LEVEL,
-            ~tests["reachable"],
-        ],
-        ["not tested", "no detectors", "beats chance", "cannot tell"],
-        "not significant",
-    )
+    tests["reachable"] = (tests["smallest_p"] <= _level(found)) & tests["p_value"].notna()
+    empty, significant = tests["detectors"] == 0, tests["p_adjusted"] <= LEVEL
+    results = {
+        "no detectors": empty,
+        "beats chance": significant,
+        "cannot tell": ~tests["reachable"],
+    }
+    if is_annotated(found):
+        # Here the test decides what is listed, so a count of 0 may mean several things.
+        counted = found.evidence["candidates"].values.ravel()  # 0 without a test
+        tests["candidates"] = np.maximum(counted, tests["detectors"])
+        results = {
+            "cannot tell": ~tests["reachable"],
+            "no detectors": tests["candidates"] == 0,
+            "rate not met": empty & significant,
+            "beats chance": significant,
+        }
+    results = {"not tested": tests["p_value"].isna()} | results
+    tests["result"] = np.select(list(results.values()), list(results), "not significant")
     return tests
+
+
+def _level(found: Dissection) -> float:
+    """The p that a test must be able to reach. Annotations list nothing above their rate."""
+    return min(LEVEL, found.settings["fdr"] or LEVEL) if is_annotated(found) else LEVEL
 
 
 def _outcome(tests: pd.DataFrame, passed: pd.DataFrame) -> str:
@@ -106,6 +134,8 @@ def _outcome(tests: pd.DataFrame, passed: pd.DataFrame) -> str:
     if len(passed) == tested:
         return opening + ("both." if tested == 2 else "all of them.")
     if len(passed):
+        if passed["family"].nunique() > 5:
+            return f"{opening}{len(passed):,} of them."
         names = passed["layer"] + (" (" + passed["family"] + ")" if several else "")
         return f"{opening}layer{'s' * (len(passed) > 1)} {series(names)}."
     alone = (tests["p_value"] <= LEVEL).sum()
@@ -160,7 +190,7 @@ def _further(found: Dissection, extras: Extras) -> Iterator[str]:
         overlap = extras.comparison["concept_dice"].mean(["layer", "family"]).to_series().dropna()
         if len(overlap):
             ends = f"is {overlap.min():.2f}"
-            if len(overlap) > 1:
+            if overlap.nunique() > 1:
                 by = extras.comparison.attrs.get("by") or "group"
                 ends = (
                     f"runs from {overlap.min():.2f} ({by} {overlap.idxmin()}) to "

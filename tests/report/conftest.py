@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -34,3 +36,25 @@ def found(acts):
 def undrawn(monkeypatch):
     """Skip the plots, which take most of a report's time."""
     monkeypatch.setattr("ncd.report.page.figures", lambda *_: {})
+
+
+@pytest.fixture
+def write(tmp_path):
+    def written(found, **options):
+        found.report(tmp_path / "report.html", overwrite=True, **options)
+        return (tmp_path / "report.html").read_text(encoding="utf-8")
+
+    return written
+
+
+@pytest.fixture(scope="session")
+def scenes():
+    """30 images of 3 × 4 cells. Unit 0 follows the sky, which is a class and a column."""
+    random = np.random.default_rng(0)
+    labels, values = random.choice(["sky", "tree", "road"], 360), random.normal(size=(360, 4))
+    values[:, 0] += 9 * (labels == "sky")
+    items, positions = np.divmod(np.arange(360), 12)
+    acts = ncd.from_arrays(
+        {"x": values}, labels, groups={"sky": labels == "sky"}, items=items, positions=positions
+    )
+    return dataclasses.replace(acts, provenance=dataclasses.replace(acts.provenance, grid=(3, 4)))

@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import shutil
 
@@ -43,9 +44,9 @@ def browser():
         yield driver.chromium.launch(executable_path=CHROMIUM, args=QUIET)
 
 
-@pytest.fixture
-def page(browser, address):
-    """The open report. Whatever a test does there must log nothing and request nothing."""
+@contextlib.contextmanager
+def opened(browser, address):
+    """An open report. Whatever a test does there must log nothing and request nothing."""
     page, trouble = browser.new_page(offline=True), []
     page.on("console", lambda message: trouble.append(message.text))
     page.on("pageerror", lambda event: trouble.append(event))
@@ -54,6 +55,12 @@ def page(browser, address):
     yield page
     page.close()
     assert trouble == []
+
+
+@pytest.fixture
+def page(browser, address):
+    with opened(browser, address) as page:
+        yield page
 
 
 def listed(page):
@@ -139,3 +146,44 @@ def test_the_page_fits_its_window(page, width):
     page.click("#list tbody tr >> nth=1")
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert page.locator("#detail").bounding_box()["y"] < 800
+
+
+@pytest.fixture
+def showing(browser, scenes, tmp_path, undrawn):
+    def written(show):
+        found = ncd.dissect(scenes, ["sky"], method=ncd.Iou(0.1), threshold=0.2, permutations=0)
+        found.report(tmp_path / "r.html", acts=scenes, show=show)
+        return opened(browser, (tmp_path / "r.html").as_uri())
+
+    return written
+
+
+def test_the_veil_is_clear_where_the_neuron_fires_and_on_the_mask(showing, scenes):
+    raw = scenes["x"].values[:, 0]
+    cells = scenes.column("item") == raw.argmax() // 12
+    clear = """veils => veils.slice(0, 2).map(veil => [...Array(12).keys()].map(cell => {
+        const [x, y] = [cell % 4 + 0.5, (cell >> 2) + 0.5].map(at => at * veil.width / 4);
+        const copy = new OffscreenCanvas(1, 1).getContext("2d");
+        copy.drawImage(veil, -x, -y);
+        return copy.getImageData(0, 0, 1, 1).data[3] === 0;
+    }))"""
+    with showing(lambda *_: np.eye(6, 8)) as page:
+        lit, mask = page.eval_on_selector_all("#detail canvas", clear)
+        assert "sky = yes" in page.inner_text("#detail figcaption >> nth=0")
+        assert page.is_hidden("#sign")
+    assert lit == list(raw[cells] > np.quantile(raw, 0.9))
+    assert mask == list(scenes.column("sky")[cells])
+
+
+def test_the_top_token_is_marked_and_stays_text(showing, scenes):
+    words = [f"<em>{index}" for index in range(12)]
+    with showing(lambda *_: words) as page:
+        assert page.text_content("#detail blockquote") == " ".join(words)
+        assert page.text_content("#detail mark") == words[scenes["x"].values[:, 0].argmax() % 12]
+
+
+def test_audio_plays_offline(showing):
+    with showing(lambda *_: ncd.report.Audio(np.ones(40_000), 8000, (2, 2.5))) as page:
+        page.click("#detail h3")  # browsers play only after a gesture
+        played = "audio => audio.play().then(() => audio.duration)"
+        assert page.eval_on_selector("#detail audio", played) == pytest.approx(1.5)

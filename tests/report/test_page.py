@@ -1,7 +1,5 @@
 import base64
-import html
 import io
-import json
 import re
 import subprocess
 import sys
@@ -11,27 +9,10 @@ import pytest
 from PIL import Image
 
 import ncd
-from ncd.report import explorer, samples
+from ncd.report import content, explorer, samples
+from tests.report.reading import data, text
 
 pytestmark = pytest.mark.usefixtures("undrawn")
-
-
-@pytest.fixture
-def write(tmp_path):
-    def written(found, **options):
-        found.report(tmp_path / "report.html", overwrite=True, **options)
-        return (tmp_path / "report.html").read_text(encoding="utf-8")
-
-    return written
-
-
-def text(page, section):
-    inner = re.search(rf'<section id="{section}".*?</section>', page, re.S)[0]
-    return " ".join(html.unescape(re.sub("<[^>]*>", " ", inner)).split())
-
-
-def data(page):
-    return json.loads(re.search(r'type="application/json">(.*?)</script>', page)[1])
 
 
 def simulated(options=None, **simulation):
@@ -212,7 +193,7 @@ def test_images_in_every_form_give_the_same_pixels(form):
         "pil": Image.fromarray(pixels),
         "grey": pixels[..., 0].astype(int),
     }[form]
-    source = samples._content(lambda *_: given, 0, -1)["image"]
+    source = content.content_of(lambda *_: given, 0, -1)["image"]
     image = Image.open(io.BytesIO(base64.b64decode(source.split(",")[1])))
     np.testing.assert_array_equal(image.convert("RGB"), pixels)
 

@@ -1,0 +1,51 @@
+"""A dissection's concepts on the samples of a recording."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ncd.analysis.annotated.reference import values_on
+from ncd.analysis.belonging import model_faults, relabelled_like
+from ncd.analysis.dissection import Dissection
+from ncd.concepts import Annotations
+from ncd.core.errors import NcdError
+from ncd.plot.selection import kinds_of
+from ncd.store.activations import Activations
+
+
+class ConceptValues:
+    """Looks concepts up on `acts`, which must be a recording of the dissected model.
+
+    Attributes:
+        acts: The recording. For traits of classes, it has the dissection's merges.
+        kinds: Each concept's kind.
+    """
+
+    def __init__(self, found: Dissection, acts: Activations, annotations: Any = None) -> None:
+        for fault in model_faults(found.provenance, found.layers, acts).values():
+            raise NcdError(f"{fault} Pass as `acts` a recording of the dissected model.")
+        ours = found.concepts
+        self._places = {name: place for place, name in enumerate(ours.names)}
+        self.acts, self.kinds, self._table = acts, kinds_of(found), None
+        if isinstance(ours, Annotations):
+            self._values = values_on(found, acts, annotations).tocsr()
+            self._families = pd.factorize(pd.Index(ours.families))[0]
+        elif annotations is not None:
+            raise NcdError("`annotations` go with a dissection of annotations. Leave them out.")
+        else:
+            self.acts = relabelled_like(found.provenance, acts)
+            self._table = ours.to_frame().reindex(self.acts.classes).to_numpy(float)
+
+    def of(self, concepts: list[str], samples: np.ndarray) -> np.ndarray:
+        """`concept × sample`, with NaN where a concept is unknown or does not apply."""
+        places = [self._places[name] for name in concepts]
+        if self._table is not None:
+            return self._table[np.ix_(self.acts.codes[samples], places)].T
+        rows = self._values[samples]
+        values, entries = rows[:, places].toarray().T.astype(float), rows.tocoo()
+        # One NaN makes a sample unknown for its whole family.
+        gaps = np.isnan(entries.data)
+        for own, family in zip(values, self._families[places], strict=True):
+            own[entries.row[gaps][self._families[entries.col[gaps]] == family]] = np.nan
+        return values
