@@ -19,7 +19,7 @@ from ncd.store.sources import read_cells
 
 Allow = str | Sequence[str]
 
-_KINDS = ("weights", "views", "settings", "overlap")
+_KINDS = ("weights", "views", "bases", "settings", "overlap")
 _MOST_FINGERPRINTS = 2**16
 _FINGERPRINTED_UNITS = 32
 # A unit whose normalised mean is above this is often active.
@@ -45,16 +45,17 @@ def model_faults(
     require_activations(acts)
     if missing := [layer for layer in layers if layer not in acts.layers]:
         raise NcdError(f"The activations lack the dissected layers {listing(missing)}.")
+    differences = made.differences(acts.provenance, layers)
     for layer, run in layers.items():
         if (units := acts.source(layer).units) != run.stop - run.start:
             raise NcdError(
                 f"Layer {layer!r} has {units} units here, and {run.stop - run.start} in the "
-                "dissection."
+                "dissection." + " Project both by the same basis." * ("bases" in differences)
             )
     return {
-        kind: f"These activations were recorded with other {kind} than the dissection's, so a "
+        kind: f"These activations were made with other {kind} than the dissection's, so a "
         "difference between them need not come from the inputs."
-        for kind in made.differences(acts.provenance, layers)
+        for kind in differences
     }
 
 

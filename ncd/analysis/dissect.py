@@ -1,6 +1,7 @@
 """`dissect`: the whole method in one call."""
 
 from concurrent.futures import Executor
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -69,7 +70,7 @@ def dissect(
             annotations it holds beside `threshold`, and is 0.05 by default.
         method: `"median_contrast"` (the paper's), `"pearson"`, `"auroc"`, `"iou"`, or a plugin.
             The default is the paper's where that applies. It is `"pearson"` for annotations, if a
-            layer goes below 0, or if the classes are too small for medians.
+            layer goes below 0 or has sparse features, or if the classes are too small for medians.
         scale: `"max"` (the paper's), `"quantile"`, or a plugin. The default is `"max"`, after
             leaving out the few samples, if any, that are extreme for most neurons at once.
         null: How random concepts are made: `"classes"`, `"units"`, or a plugin. The default is
@@ -106,7 +107,8 @@ def dissect(
         raise NcdError(f"fdr={rate} needs at least {round(1 / rate)} permutations.")
     if per_sample:
         annotations, settings["within"] = as_annotations(concepts, acts), within
-        return dissect_annotations(acts, annotations, given, settings, executor)
+        found = dissect_annotations(acts, annotations, given, settings, executor)
+        return replace(found, _objects=found._objects | {"bases": acts._bases})
     settings["threshold"] = THRESHOLD if threshold is None else settings["threshold"]
     check_unit(acts, "item" if by is None else by)
     resolve_null(null)
@@ -148,7 +150,7 @@ def dissect(
         extreme_samples=extreme,
         _curve=evidence.curve,
         _fingerprints=fingerprints(acts, statistics, units),
-        _objects={"method": chosen, "scale": used_scale},
+        _objects={"method": chosen, "scale": used_scale, "bases": acts._bases},
     )
 
 
@@ -173,6 +175,8 @@ def _profiled(
         return run(method)
     if not _medians_apply(acts, traits, min_count):
         return run(_GENERAL, 1)
+    if any(basis.sparse for basis in acts.provenance.bases.values()):
+        return run(_GENERAL)
     # The first rows nearly always tell, which saves a second pass.
     guess, statistics = run(_GENERAL if _starts_below_zero(acts) else _PAPERS)
     right = _GENERAL if (statistics["low"].values < 0).any() else _PAPERS

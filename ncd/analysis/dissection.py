@@ -68,13 +68,20 @@ class Dissection:
     # Chance against the threshold, and checksums of the data. Format 1 kept neither.
     _curve: xr.Dataset | None
     _fingerprints: xr.Dataset | None
-    # The score and the scale as they were passed. A loaded dissection has only their specs.
+    # The score, the scale and the bases as they were passed. A loaded one has only their specs.
     _objects: dict[str, Any] = field(default_factory=dict)
 
     @property
     def detectors(self) -> pd.DataFrame:
-        """A row per detector: `layer, unit, family, concept, sign, score`. A copy."""
-        return detector_table(self._detected, self.scores)
+        """A row per detector: `layer, unit, family, concept, sign, score`. A copy.
+
+        If a basis names its features, `feature` has each unit's name.
+        """
+        table = detector_table(self._detected, self.scores)
+        if names := {k: basis.names for k, basis in self.provenance.bases.items() if basis.names}:
+            units = zip(table["layer"], table["unit"], strict=True)
+            table["feature"] = [names[k][unit] if k in names else "" for k, unit in units]
+        return table
 
     @cached_property
     def layers(self) -> dict[str, slice]:
@@ -97,7 +104,7 @@ class Dissection:
         return [
             *notes.left_out(self.profile, self._traits, self.concepts),
             *notes.unused(self.profile, self.extreme_samples),
-            *notes.choices(self.profile, self.settings),
+            *notes.choices(self.profile, self.settings, self.provenance),
             *notes.on_the_test(self.profile, self._traits, self.evidence, self.settings),
         ]
 

@@ -11,6 +11,7 @@ import xarray as xr
 from ncd.analysis.steps import usable_classes
 from ncd.concepts import Concepts
 from ncd.core.errors import listing
+from ncd.core.provenance import Provenance
 from ncd.method.scoring import Traits
 from ncd.method.significance import LEVEL
 
@@ -52,13 +53,18 @@ def unused(profile: xr.Dataset, extreme: pd.DataFrame) -> Iterator[str]:
         )
 
 
-def choices(profile: xr.Dataset, settings: dict[str, Any]) -> Iterator[str]:
+def choices(profile: xr.Dataset, settings: dict[str, Any], made: Provenance) -> Iterator[str]:
     """What ncd chose where the call left it open."""
     automatic = settings["automatic"]
+    sparse = [layer for layer, basis in made.bases.items() if basis.sparse]
+    blind = f"medians are blind to sparse features ({listing(sparse, 3)})"
+    if sparse and settings["method"] == "median_contrast":
+        yield f"This score misses detectors, because {blind}. Leave `method` out."
     if "method" in automatic and settings["method"] == "pearson":
         signed = pd.unique(profile["layer"].values[profile["low"].values < 0])
         cause = f"some layers go below 0 ({listing(signed, 3)})"
         cause = cause if len(signed) else "the classes have too few samples for medians"
+        cause = blind if sparse else cause
         yield f"The score is Pearson's correlation, and not the paper's, because {cause}."
     if "by" in automatic and settings["by"] != "item":
         yield (

@@ -27,7 +27,7 @@ def track(
 
     Args:
         dissections: A list, or `{name: dissection}`, with the same concept table.
-        allow: `"settings"`, `"views"` or both, to accept dissections that differ so.
+        allow: Any of `"settings"`, `"views"` and `"bases"`, to accept dissections that differ so.
             `attrs["allowed"]` records it.
 
     Returns:
@@ -95,8 +95,9 @@ def _faults(name: Any, found: Dissection, first: Dissection) -> dict[str, str]:
             f"Run {name!r} has {other[0]}={ours[other[0]]!r}, and the first has "
             f"{theirs[other[0]]!r}, so their counts cannot be compared. Dissect them alike."
         )
-    if "views" in first.provenance.differences(found.provenance, found.layers):
-        faults["views"] = f"Run {name!r} was recorded with other views than the first."
+    for kind in first.provenance.differences(found.provenance, found.layers.keys() & first.layers):
+        if kind != "weights":
+            faults[kind] = f"Run {name!r} was made with other {kind} than the first."
     return faults
 
 

@@ -49,6 +49,11 @@ def untrained_control(
     require_dissection(dissection)
     repeats, seed = whole_number("repeats", repeats, 1, MAX_DRAWS), whole_number("seed", seed, 0)
     made = dissection.provenance
+    if made.bases:
+        raise NcdError(
+            "These are features of a basis, which means nothing in a model with other weights. "
+            "Record an untrained model, fit a basis to it in the same way, and dissect that."
+        )
     options: dict[str, Any] = {
         "classes": made.classes,
         "groups": made.groups,

@@ -1,6 +1,6 @@
 """`Provenance`: how some activations were made."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
@@ -16,6 +16,25 @@ class ViewSpec:
 
     def __str__(self) -> str:
         return f"{self.plugin}:{self.layout}" if self.layout else str(self.plugin)
+
+
+@dataclass(frozen=True)
+class BasisSpec:
+    """The basis that turned a layer's neurons into features. Two are equal by their fingerprints.
+
+    Attributes:
+        kind: `"matrix"`, `"transformer"` or `"autoencoder"`.
+        fingerprint: A checksum of what it has learnt.
+        units: How many neurons it takes.
+        sparse: Whether it is an autoencoder, or a transformer whose features are mostly 0.
+        names: The features' names, if they have any.
+    """
+
+    kind: str
+    fingerprint: str
+    units: int
+    sparse: bool = field(default=False, compare=False)
+    names: tuple[str, ...] | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -43,6 +62,7 @@ class Provenance(Mapping[str, Any]):
             None for arrays, and for stores that do not say.
         recording: A random name, which selections of one recording share.
         relabelled: For each recorded class, its name after `relabel`, or None if it was dropped.
+        bases: The basis of each layer that was projected.
     """
 
     created: str | None = None
@@ -60,6 +80,7 @@ class Provenance(Mapping[str, Any]):
     check_rows: bool | None = None
     recording: str | None = None
     relabelled: Mapping[str, str | None] = field(default_factory=dict)
+    bases: Mapping[str, BasisSpec] = field(default_factory=dict)
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Self:
@@ -70,15 +91,20 @@ class Provenance(Mapping[str, Any]):
             layer: _view(text, specs.get(layer)) for layer, text in known.get("views", {}).items()
         }
         known["annotations"] = {k: tuple(v) for k, v in known.get("annotations", {}).items()}
+        known["bases"] = {
+            layer: BasisSpec(**(spec | {"names": spec["names"] and tuple(spec["names"])}))
+            for layer, spec in known.get("bases", {}).items()
+        }
         known |= {key: tuple(value) for key, value in known.items() if isinstance(value, list)}
         return cls(**known)
 
-    def differences(self, other: "Provenance", layers: Iterable[str]) -> list[str]:
-        """Which of `"weights"` and `"views"` are known to differ, on some layers."""
+    def differences(self, other: "Provenance", layers: Collection[str]) -> list[str]:
+        """Which of `"weights"`, `"views"` and `"bases"` are known to differ, on some layers."""
         both = [layer for layer in layers if layer in self.views and layer in other.views]
         differs = {
             "weights": self.weights and other.weights and self.weights != other.weights,
             "views": not all(self.views[k].plugin.agrees_with(other.views[k].plugin) for k in both),
+            "bases": any(self.bases.get(layer) != other.bases.get(layer) for layer in layers),
         }
         return [name for name, found in differs.items() if found]
 
@@ -87,6 +113,8 @@ class Provenance(Mapping[str, Any]):
         values = {k: list(v) if isinstance(v, tuple) else v for k, v in values.items()}
         values["views"] = {layer: str(view) for layer, view in self.views.items()}
         values["annotations"] = {key: list(names) for key, names in self.annotations.items()}
+        if values.pop("bases"):
+            values["bases"] = {layer: asdict(basis) for layer, basis in self.bases.items()}
         values["view_specs"] = {
             layer: asdict(view.plugin)
             for layer, view in self.views.items()

@@ -1,8 +1,9 @@
 """`Activations`: labelled rows of units, read on demand."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from ncd.core.errors import NcdError, listing, unknown
 from ncd.core.names import class_name, class_names, printable
 from ncd.core.provenance import Provenance
 from ncd.store import columns
+from ncd.store.bases import Basis
 from ncd.store.sources import ArraySource, Source, read_cells
 
 
@@ -45,6 +47,9 @@ class Activations:
     provenance: Provenance
     # The names of what was recorded beside the activations, and its `stored row × name` values.
     _read_annotations: Callable[[], tuple[tuple[str, ...], Any]] | None = None
+    _bases: Mapping[str, Basis] = field(default_factory=dict)
+    # Temporary stores of features last as long as these.
+    _owners: tuple[object, ...] = ()
 
     @property
     def layers(self) -> list[str]:
@@ -130,6 +135,21 @@ class Activations:
         result = replace(self, codes=codes, classes=names, provenance=provenance)
         return result.select(codes >= 0) if None in renamed.values() else result
 
+    def project(self, bases: Mapping[str, Any]) -> "Activations":
+        """The same samples, with directions or features in the place of some layers' neurons.
+
+        The features are computed now. Sparse ones are kept sparsely, in memory. Dense ones go to
+        a temporary folder if they outgrow half of the memory budget.
+
+        Args:
+            bases: For each layer to keep, its basis: a `units × features` matrix, whose columns
+                may be named as a DataFrame's; a fitted scikit-learn transformer; an autoencoder
+                with `encode` and `decode`; or None, for the layer as it is.
+        """
+        # Looked up here, since that module builds on this one.
+        result: Activations = import_module("ncd.store.projection").projected(self, bases)
+        return result
+
     def __getitem__(self, layer: str) -> xr.DataArray:
         source = self.source(layer)
         if (
@@ -142,7 +162,10 @@ class Activations:
         else:
             data = indexing.LazilyIndexedArray(_LazyLayer(self, source))
         variable = xr.Variable(("sample", "unit"), data)
-        return xr.DataArray(variable, {"unit": np.arange(source.units)}, name=layer)
+        coordinates: dict[str, Any] = {"unit": np.arange(source.units)}
+        if (basis := self.provenance.bases.get(layer)) and basis.names:
+            coordinates["feature"] = ("unit", np.array(basis.names, object))
+        return xr.DataArray(variable, coordinates, name=layer)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._sources)
@@ -154,6 +177,7 @@ class Activations:
         widths = [f"{printable(name)} ({each.units:,})" for name, each in self._sources.items()]
         more = f" and {len(widths) - 12} more" if len(widths) > 12 else ""
         lines = [f"layers (units): {', '.join(widths[:12])}{more}"]
+        lines += [f"projected: {listing(self.provenance.bases)}"] * bool(self.provenance.bases)
         lines += [f"classes: {listing(self.classes, 12)}"] * self.provenance.labelled
         lines += [f"groups: {listing(self.groups)}"]
         if names := [name for own in self.provenance.annotations.values() for name in own]:
@@ -201,9 +225,8 @@ class Activations:
     @property
     def nbytes(self) -> int:
         """The memory that counts against the budget: labels, selection, and recorded values."""
-        arrays = [each for each in self._sources.values() if isinstance(each, ArraySource)]
         # A budget that was lowered after recording must still leave room to work.
-        values = min(sum(each.array.nbytes for each in arrays if each.owned), budget() // 2)
+        values = min(sum(each.nbytes for each in self._sources.values()), budget() // 2)
         return values + self.codes.nbytes + (0 if self._rows is None else self._rows.nbytes)
 
     def _columns(self) -> tuple[str, ...]:

@@ -79,6 +79,7 @@ class StoredLayer:
     start: int
     units: int
     itemsize: int = FLOAT.itemsize
+    nbytes: int = 0
 
     @property
     def tile(self) -> int:

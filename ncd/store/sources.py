@@ -11,7 +11,7 @@ import numpy as np
 TILE = 64
 MAX_SAMPLES = 2**31 - 1
 MAX_NEURONS = 10_000_000
-_BAND_ROWS = 8192
+BAND_ROWS = 8192
 
 Band = tuple[int, np.ndarray, slice]
 
@@ -34,6 +34,10 @@ class Source(Protocol):
     @property
     def buffer_bytes(self) -> int:
         """The memory that reading takes."""
+
+    @property
+    def nbytes(self) -> int:
+        """The memory of the values that ncd itself holds."""
 
     def of_units(self, units: slice) -> "Source":
         """The same rows of a run of units, with no more data than that to pickle."""
@@ -110,7 +114,12 @@ class ArraySource:
     @property
     def buffer_bytes(self) -> int:
         """See `Source`."""
-        return min(_BAND_ROWS, self.array.shape[0]) * min(TILE, self.units) * self.itemsize
+        return min(BAND_ROWS, self.array.shape[0]) * min(TILE, self.units) * self.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        """See `Source`."""
+        return int(self.array.nbytes) if self.owned else 0
 
     def of_units(self, units: slice) -> "ArraySource":
         """See `Source`."""
@@ -122,5 +131,5 @@ class ArraySource:
     def bands(self, start: int, stop: int, rows: np.ndarray) -> Iterator[Band]:
         """See `Source`."""
         units = slice(self.start + start, self.start + stop)
-        for first, wanted in occupied_bands(rows, 0, self.array.shape[0], _BAND_ROWS):
-            yield first, np.asarray(self.array[first : first + _BAND_ROWS, units]), wanted
+        for first, wanted in occupied_bands(rows, 0, self.array.shape[0], BAND_ROWS):
+            yield first, np.asarray(self.array[first : first + BAND_ROWS, units]), wanted
