@@ -10,7 +10,7 @@ import pandas as pd
 import typer
 from matplotlib.figure import Figure
 
-from benchmarks import analysing, annotating, growth, libraries, recording, reducing
+from benchmarks import analysing, annotating, explaining, growth, libraries, recording, reducing
 from benchmarks.timing import Setup
 from ncd.core.threads import cores
 
@@ -22,6 +22,7 @@ SUITES = {
     "analysing": analysing.run,
     "annotating": annotating.run,
     "annotating-growth": annotating.growth,
+    "explaining": explaining.run,
     "libraries": libraries.run,
     "growth": growth.run,
     "startup": growth.startup,

@@ -10,6 +10,7 @@ from .analysis.controls import shuffled_control as shuffled_control
 from .analysis.dissect import dissect as dissect
 from .analysis.dissection import Dissection as Dissection
 from .analysis.dissection import load as load
+from .analysis.explain import explain as explain
 from .analysis.ratings import correlate as correlate
 from .analysis.series import track as track
 from .analysis.stability import confirm as confirm

@@ -1,0 +1,1 @@
+"""Formulas of and, or and not that describe where a neuron is active."""
