@@ -10,7 +10,16 @@ import pandas as pd
 import typer
 from matplotlib.figure import Figure
 
-from benchmarks import analysing, annotating, explaining, growth, libraries, recording, reducing
+from benchmarks import (
+    analysing,
+    annotating,
+    explaining,
+    growth,
+    libraries,
+    probing,
+    recording,
+    reducing,
+)
 from benchmarks.timing import Setup
 from ncd.core.threads import cores
 
@@ -23,6 +32,7 @@ SUITES = {
     "annotating": annotating.run,
     "annotating-growth": annotating.growth,
     "explaining": explaining.run,
+    "probing": probing.run,
     "libraries": libraries.run,
     "growth": growth.run,
     "startup": growth.startup,

@@ -11,6 +11,8 @@ from .analysis.dissect import dissect as dissect
 from .analysis.dissection import Dissection as Dissection
 from .analysis.dissection import load as load
 from .analysis.explain import explain as explain
+from .analysis.probing.probe import probe as probe
+from .analysis.probing.result import Probes as Probes
 from .analysis.ratings import correlate as correlate
 from .analysis.series import track as track
 from .analysis.stability import confirm as confirm

@@ -11,6 +11,7 @@ from ncd.plot.curves import thresholds, track
 from ncd.plot.damage import ablation
 from ncd.plot.embedding import tsne
 from ncd.plot.groups import anps, dice
+from ncd.plot.probes import probe_depth, probe_sizes
 from ncd.plot.profiles import medians, neuron
 from ncd.plot.scatter import ratings
 
@@ -21,6 +22,8 @@ __all__ = [
     "dice",
     "medians",
     "neuron",
+    "probe_depth",
+    "probe_sizes",
     "ratings",
     "thresholds",
     "track",

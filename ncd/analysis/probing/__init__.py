@@ -1,0 +1,1 @@
+"""`probe`: is a concept encoded, where, and over how many neurons?"""

@@ -1,0 +1,1 @@
+"""Linear probes on plain arrays: folds, passes over the rows, fits and scores."""
