@@ -102,12 +102,18 @@ def run(scenario: Scenario, seed: int, effect: float = 0) -> dict[str, float]:
         "1 neuron": 100.0 * (one["p_value"] <= 0.05),
         "all": 100.0 * (widest["p_value"] <= 0.05),
         "adjusted": 100.0 * (table["p_adjusted"] <= 0.05).any(),
-        "interval misses": 100.0 * (not widest["low"] <= widest["chance"] <= widest["high"]),
+        "low": widest["low"] - widest["chance"],
+        "high": widest["high"] - widest["chance"],
     }
 
 
+def _misses(runs: pd.DataFrame, lead: float) -> float:
+    """The percentage of intervals that do not hold this lead over chance."""
+    return float(100 * ((runs["low"] > lead) | (runs["high"] < lead)).mean())
+
+
 def main(
-    runs: int = typer.Option(400, min=1, help="Runs per scenario. Power gets a quarter as many."),
+    runs: int = typer.Option(300, min=1, help="Runs per scenario. Power gets a quarter as many."),
     only: str = typer.Option("", help="Only the scenarios whose names have this text."),
     first_seed: int = typer.Option(1000, help="The tests use the seeds below 1,000."),
 ) -> None:
@@ -116,11 +122,15 @@ def main(
     for name, scenario in SCENARIOS.items():
         if only in name:
             seeds = range(first_seed, first_seed + runs)
-            null = pd.DataFrame([run(scenario, seed) for seed in seeds]).mean()
-            real = pd.DataFrame(
-                [run(scenario, seed, scenario.effect) for seed in seeds[::4]]
-            ).mean()
-            rows[name] = {**null, "planted lead": real["score - chance"], "power": real["adjusted"]}
+            null = pd.DataFrame([run(scenario, seed) for seed in seeds])
+            real = pd.DataFrame([run(scenario, seed, scenario.effect) for seed in seeds[::4]])
+            lead = real["score - chance"].mean()
+            rows[name] = null.drop(columns=["low", "high"]).mean().to_dict() | {
+                "misses chance": _misses(null, 0),
+                "planted lead": lead,
+                "power": real["adjusted"].mean(),
+                "misses the lead": _misses(real, lead),
+            }
     error = 196 * math.sqrt(0.05 * 0.95 / runs)
     print(f"False alarms: 5 is nominal, and shows as up to {5 + error:.1f}")
     print(pd.DataFrame(rows).T.to_string(float_format="%.3g"))

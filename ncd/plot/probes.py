@@ -1,6 +1,7 @@
 """Probes' held-out scores as lines: against depth, and against the number of neurons."""
 
 from collections.abc import Mapping
+from os.path import commonprefix
 
 import numpy as np
 import pandas as pd
@@ -10,10 +11,11 @@ from matplotlib.patches import Patch
 
 from ncd.analysis.probing.result import METRICS, Probes, require_probes
 from ncd.core.errors import unknown
+from ncd.core.names import printable
 from ncd.plot import canvas
 from ncd.plot.selection import Names, pick
 
-_MOST_CONCEPTS, _MOST_BANDS = 14, 4
+_MOST_CONCEPTS, _MOST_BANDS, _SHORT_NAME = 14, 4, 12
 
 
 def probe_depth(
@@ -42,16 +44,19 @@ def probe_depth(
         table = table[table["size"] == np.minimum(size, widths)]
     table = table[table["layer"].isin(layers)].drop_duplicates(["layer", "concept"], keep="last")
     table = table.assign(x=table["layer"].map({name: i for i, name in enumerate(layers)}))
-    names, left_out = _some_concepts(table, concept)
-    longest = max(len(canvas.short(name)) for name in layers)
+    names, left_out = _some_concepts(probes, table, concept)
+    ticks, pattern = _own_parts(layers)
+    longest = max(map(len, ticks))
     ax = canvas.axes(ax, np.clip(4 + 0.35 * len(layers), 7.5, 13), 4.6 + 0.05 * longest)
     if not names:
         return canvas.nothing(ax, "Too few units to tell")
     y = _draw(ax, table, {name: canvas.short(name) for name in names})
     ax.set_xlim(-0.5, len(layers) - 0.5)
-    canvas.name_ticks(ax, "x", layers)
+    canvas.name_ticks(ax, "x", ticks)
     neurons = "all neurons" if size is None else f"the best {size:,} neuron{'s' * (size > 1)}"
-    return canvas.describe(ax, f"Probes on {neurons}, by depth{left_out}", "layer", y)
+    return canvas.describe(
+        ax, f"Probes on {neurons}, by depth{left_out}", f"layer {pattern}".strip(), y
+    )
 
 
 def probe_sizes(
@@ -73,24 +78,39 @@ def probe_sizes(
         best["layer"] = layer
     table = probes.summary().merge(best)
     table = table.assign(x=np.log2(table["size"]))
-    names, left_out = _some_concepts(table, concept)
+    names, left_out = _some_concepts(probes, table, concept)
     table, layers = table[table["concept"].isin(names)], best.set_index("concept")["layer"][names]
     labels = {name: canvas.short(name) for name in names}
     if layers.nunique() > 1:
-        labels = {name: f"{text}\n  {canvas.short(layers[name])}" for name, text in labels.items()}
-    ax = canvas.axes(ax, 9, max(4.6, 2 + 0.33 * len(names) * (layers.nunique() > 1)))
+        parts = dict(zip(probes.layers, _own_parts(probes.layers)[0], strict=True))
+        labels = {name: f"{text} · layer {parts[layers[name]]}" for name, text in labels.items()}
+    ax = canvas.axes(ax, 6.5 + 0.07 * max(map(len, labels.values()), default=0), 4.6)
     if not names:
         return canvas.nothing(ax, "Too few units to tell")
     y, sizes = _draw(ax, table, labels), np.unique(table["size"])
     ax.set_xlim(np.log2(sizes[0]) - 0.5, np.log2(sizes[-1]) + 0.5)
     canvas.name_ticks(ax, "x", (f"{each:,}" for each in sizes), np.log2(sizes))
-    place = "each concept's best layer" if layers.nunique() > 1 else canvas.short(layers.iloc[0])
+    place = "each concept's best layer" if layers.nunique() > 1 else printable(layers.iloc[0])
     return canvas.describe(ax, f"Probes in {place}{left_out}", "neurons", y)
 
 
-def _some_concepts(table: pd.DataFrame, concept: Names) -> tuple[list[str], str]:
+def _own_parts(layers: list[str]) -> tuple[list[str], str]:
+    """Long names without the dotted start and end that all share, and a pattern with those."""
+    paths = [printable(name).split(".") for name in layers]
+    if len(layers) < 2 or max(map(len, layers)) <= _SHORT_NAME:
+        return list(map(canvas.short, layers)), ""
+    start = len(commonprefix([path[:-1] for path in paths]))
+    end = len(commonprefix([path[:start:-1] for path in paths]))
+    own = [canvas.short(".".join(path[start : len(path) - end])) for path in paths]
+    if len(set(own)) < len(own):  # what tells them apart was cut out of the middle
+        own = [f"#{place} {name}" for place, name in enumerate(own)]
+    pattern = ".".join([*paths[0][:start], "*", *paths[0][len(paths[0]) - end :]])
+    return own, f"({pattern})" * bool(start or end)
+
+
+def _some_concepts(probes: Probes, table: pd.DataFrame, concept: Names) -> tuple[list[str], str]:
     """The concepts that have scores, the best of them if need be, and what a title admits."""
-    asked = pick("concept", concept, table["concept"].unique())
+    asked = pick("concept", concept, probes.concepts["concept"])
     leads = (table["score"] - table["chance"]) / (1 - table["chance"])
     best = leads.groupby(table["concept"]).max()[asked].dropna().nlargest(_MOST_CONCEPTS)
     return [name for name in asked if name in best], canvas.part(len(best), len(asked), "concepts")

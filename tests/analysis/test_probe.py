@@ -177,6 +177,7 @@ def test_too_few_classes_or_units_are_told():
     probes = probed(values, groups, ["first", "flag"], by="site")
     assert probes.summary("concept")["score"].isna().tolist() == [True, False]
     assert "cannot tell" in repr(probes)
+    assert "here 'site'" in probes.notes[0]
     with pytest.raises(ncd.NcdError, match="No concept can be probed"):
         probed(values, groups, ["first"], by="site")
 
@@ -213,6 +214,16 @@ def test_offsets_dead_units_and_copies_change_nothing():
     assert probed(np.ones((500, 3)), groups).summary()["score"].tolist() == [0.5] * 3
     copies = probed(values[:, [0] * 70], groups).summary()["score"]
     np.testing.assert_allclose(copies, copies[0], atol=1e-3)
+
+
+def test_a_loud_sample_is_left_out():
+    values, groups = tokens()
+    expected = probed(values, groups).summary("layer")["score"].item()
+    values[5] *= 1e6
+    probes = probed(values, groups)
+    assert probes.summary("layer")["score"].item() == pytest.approx(expected, abs=0.02)
+    assert probes.settings["extreme_samples"] == [5]
+    assert "samples '5' are extreme" in probes.notes[0]
 
 
 def test_wide_layers_are_narrowed_inside_the_folds(monkeypatch):
@@ -263,9 +274,9 @@ def test_bad_arguments_are_refused(options, message):
 
 
 def test_a_nan_is_named():
-    values, groups = tokens()
+    values, groups = tokens(20)
     values[7, 3] = np.nan
-    with pytest.raises(ncd.NcdError, match="NaN or infinite at sample 7"):
+    with pytest.raises(ncd.NcdError, match="at sample 7"):
         probed(values, groups)
 
 

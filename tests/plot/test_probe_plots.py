@@ -10,7 +10,7 @@ from ncd.plot import canvas
 @pytest.fixture(scope="module")
 def probes():
     made = ncd.testing.simulate(layers=3, units=8, planted=5, concepts=5, samples=240)
-    arrays = {f"$\\bad{{{name}$": made.acts[name].values for name in made.acts}
+    arrays = {f"model.$\\bad{{$.{name}.output": made.acts[name].values for name in made.acts}
     acts = ncd.from_arrays(arrays, made.acts.codes, classes=made.acts.classes)
     return ncd.probe(acts, made.concepts)
 
@@ -28,6 +28,7 @@ def test_depth_has_each_concepts_scores_intervals_and_chance(probes):
     bars = [each.get_segments() for each in ax.collections if each.get_gid() == "interval"]
     np.testing.assert_allclose(np.array(bars)[..., 1].reshape(-1, 2), table[["low", "high"]])
     assert drawn(ax, "chance") == [[0.5, 0.5]]
+    assert [each.get_text() for each in ax.get_xticklabels()] == ["layer0", "layer1", "layer2"]
 
 
 def test_sizes_shows_the_best_layer(probes):

@@ -45,7 +45,8 @@ class Plan:
     """The concepts on the samples, and the folds that test them.
 
     Attributes:
-        concepts: The concepts, sorted by family and name.
+        concepts: The concepts.
+        by: Per concept, the name of its independent unit.
         real: Per concept, whether it is scored by r.
     """
 
@@ -58,8 +59,12 @@ class Plan:
     ) -> None:
         self._acts, self._settings, self._values = acts, settings, joined(annotations, acts)
         self._aligned = aligned = Aligned(annotations.concepts, self._values)
-        self.concepts, places = aligned.concepts, {n: i for i, n in enumerate(annotations.names)}
-        self._columns = [places[each.name] for each in self.concepts]
+        self.concepts, places = (
+            annotations.concepts,
+            {n: i for i, n in enumerate(annotations.names)},
+        )
+        # `Aligned` sorts the concepts, and the result keeps them as they were given.
+        self._given = np.array([places[each.name] for each in aligned.concepts])
         self.real = np.array([each.kind == "real" for each in self.concepts])
         by, within = settings["by"], settings["within"]
         self._numbers = {CLASSES: acts.codes}
@@ -69,17 +74,17 @@ class Plan:
         if by is None and table is not None:
             traits = Traits.of(table, acts.classes)
             by = Units.coarsest(acts, traits, acts.class_counts() > 0).name
-        self._by = np.full(len(self.concepts), by, object)
+        self.by = np.full(len(self.concepts), by, object)
         if by is None:
             names = coarsest_units(acts, annotations, aligned, within)
-            self._by = names.repeat(
+            self.by[self._given] = names.repeat(
                 [run.stop - run.start for run in aligned.families.runs.values()]
             )
-        self._numbers |= {name: groups_of(acts, name)[0] for name in set(self._by)}
+        self._numbers |= {name: groups_of(acts, name)[0] for name in set(self.by)}
 
     def values(self, concept: int, samples: np.ndarray) -> np.ndarray:
         """A concept's values on some samples."""
-        return np.asarray(self._values[:, [self._columns[concept]]].toarray()[samples, 0], float)
+        return np.asarray(self._values[:, [concept]].toarray()[samples, 0], float)
 
     def batches(self) -> Iterator[Batch]:
         """All concepts that have both sides in at least two units."""
@@ -90,7 +95,7 @@ class Plan:
             units = {name: _renumbered(each[samples]) for name, each in self._numbers.items()}
             levels = self._levels[samples]
             waiting: dict[Holdout, list[tuple[int, list[np.ndarray]]]] = {}
-            for concept in concepts:
+            for concept in self._given[concepts]:
                 holdout, kinds = self._holdout(concept, samples, units)
                 if holdout.folds < 2:
                     continue
@@ -101,11 +106,11 @@ class Plan:
                 yield from self._dealt(own, samples, holdout, units, levels)
 
     def targets(self, batch: Batch) -> np.ndarray:
-        """`sample × concept`, centred within levels and of unit length."""
+        """`sample × concept`, centred within levels and with a range of 1."""
         targets = np.empty((len(batch.samples), len(batch.concepts)))
         for column, concept in zip(targets.T, batch.concepts, strict=True):
             column[:] = centred(self.values(concept, batch.samples), self._levels[batch.samples])
-            column /= np.linalg.norm(column) or 1
+            column /= np.ptp(column) or 1
         return targets
 
     def judge(self, batch: Batch, concept: int) -> Judge:
@@ -124,7 +129,7 @@ class Plan:
     ) -> tuple[Holdout, list[np.ndarray]]:
         """What a concept's folds hold out, and the kinds of those units."""
         values, levels = self.values(concept, samples), self._levels[samples]
-        by, within, folds = self._by[concept], self._settings["within"], self._settings["folds"]
+        by, within, folds = self.by[concept], self._settings["within"], self._settings["folds"]
 
         def kinds(name: str) -> np.ndarray:
             return kinds_of(values, levels, units[name], self.real[concept])

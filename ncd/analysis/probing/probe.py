@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from ncd._version import __version__
+from ncd.analysis.annotated.passes import stray_samples
 from ncd.analysis.independence import Units, check_unit
 from ncd.analysis.probing.layer import Probed, probe_layer, sizes_of
 from ncd.analysis.probing.plan import CLASSES, Plan
@@ -17,7 +18,7 @@ from ncd.core.errors import NcdError, listing
 from ncd.core.progress import progress_bar
 from ncd.method.probes.judging import Verdict, holm
 from ncd.store.activations import Activations, require_activations
-from ncd.store.joining import as_annotations, names_annotations
+from ncd.store.joining import as_annotations, joined, names_annotations
 
 _MOST_FOLDS = 20
 _UNTOLD = Verdict(np.nan, np.nan, np.nan, np.nan)
@@ -38,7 +39,8 @@ def probe(
 
     Ridge probes are fitted on the best 1, 2, 4, … and all neurons of each layer. Their neurons and
     penalties are chosen inside the training folds, and folds keep independent units whole. A trait
-    of classes is tested on classes that the probe has not seen.
+    of classes is tested on classes that the probe has not seen. As in `dissect`, the few samples
+    that are extreme for most neurons at once are left out, and the result names them.
 
     Args:
         acts: The activations.
@@ -82,6 +84,10 @@ def probe(
     settings["recorded_samples"], used = len(acts), Units.of(acts, "item").samples
     if len(used) < len(acts):
         acts = acts.select(np.bincount(used, minlength=len(acts)) > 0)
+    # One loud clip would outweigh all other samples in a least-squares fit. This pass also
+    # refuses values that are not finite.
+    stray = stray_samples(acts, list(widths), joined(annotations, acts), acts.codes, None)
+    settings["extreme_samples"], acts = used[stray].tolist(), acts.without(stray)
     settings["samples"] = len(acts)
 
     plan = Plan(acts, annotations, table, settings)
@@ -124,7 +130,7 @@ def _concepts(plan: Plan, facts: dict[int, dict[str, Any]], *, is_table: bool) -
     untold = {"held_out": "cannot tell", "units": 0, "folds": 0, "samples": 0, "least_p": np.nan}
     return pd.DataFrame(
         {"concept": each.name, "kind": "trait" if is_table else each.kind}
-        | {"metric": "r" if real else "auroc"}
+        | {"metric": "r" if real else "auroc", "by": plan.by[index]}
         | facts.get(index, untold)
         for index, (each, real) in enumerate(zip(plan.concepts, plan.real, strict=True))
     )

@@ -32,13 +32,15 @@ class Probes:
     """How well linear probes read each concept from each layer. It comes from `ncd.probe`.
 
     Attributes:
-        concepts: A row per concept: its `kind`, its `metric`, what was `held_out`, the numbers of
-            those `units`, of `folds` and of `samples`, and the `least_p` that the units allow.
+        concepts: A row per concept: its `kind`, its `metric`, the independent unit `by`, what was
+            `held_out`, the numbers of those `units`, of `folds` and of `samples`, and the `least_p`
+            that the units allow.
         neurons: For each `layer` and `concept`, the best `unit` of each `rank`, chosen on all
             samples. The probe of size k has the ranks 1 to k.
         directions: For each layer, a `unit × concept` frame of the widest probes' weights, fitted
             on all samples. `activations @ frame` is their prediction, up to a constant.
-        settings: The arguments, the numbers of `samples` and `recorded_samples`, and the version.
+        settings: The arguments, the version, the numbers of `samples` and `recorded_samples`, and
+            the `extreme_samples` that were left out, as rows of `acts.samples`.
         provenance: How the activations were made.
     """
 
@@ -103,8 +105,6 @@ class Probes:
         concepts, settings = self.concepts, self.settings
         told = concepts["folds"] > 0
         cases = {
-            "Cannot tell for {}: a probe needs at least two independent units on each side, that "
-            "can be compared within a fold.": ~told,
             "No class could be held out for {}, as a side has only one, or each class lies in one "
             "unit. Where classes were seen in training, a high score says only that they can be "
             "told apart.": told
@@ -119,6 +119,11 @@ class Probes:
             ),
         }
         notes = [
+            f"Cannot tell for {listing(own['concept'])}: a probe needs both sides of a concept in at "
+            f"least two independent units, here {by!r}, that it can compare within a fold."
+            for by, own in concepts[~told].groupby("by")
+        ]
+        notes += [
             text.format(listing(concepts["concept"][found]))
             for text, found in cases.items()
             if found.any()
@@ -137,7 +142,12 @@ class Probes:
                 f"fold kept the {narrowed['offered'].min():,} or more neurons that correlate best "
                 "with a concept on its training samples."
             )
-        if settings["samples"] < settings["recorded_samples"]:
+        if stray := settings["extreme_samples"]:
+            notes.append(
+                f"The samples {listing(stray)} are extreme for most neurons at once, and were left "
+                "out. Check their inputs."
+            )
+        if settings["samples"] + len(stray) < settings["recorded_samples"]:
             notes.append(
                 f"The probes use {settings['samples']:,} of the {settings['recorded_samples']:,} "
                 "samples, evenly spaced within each class."

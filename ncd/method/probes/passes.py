@@ -58,7 +58,7 @@ class Moments(NamedTuple):
     def scale(self) -> np.ndarray:
         """Per unit, a factor that keeps its products well inside the range of float32."""
         spread = np.sqrt(self.squares.sum(axis=0))
-        return 1 / np.where(spread > 1e-36, spread, np.inf)
+        return 1 / np.where(spread > 0, spread, np.inf)
 
 
 def moments(columns: Columns, split: Split, targets: np.ndarray, *, means: bool = True) -> Moments:
@@ -82,7 +82,11 @@ def moments(columns: Columns, split: Split, targets: np.ndarray, *, means: bool 
     def add(own: slice) -> None:
         squares, sums = found.squares[:, own], np.zeros((len(sizes), len(units[own])))
         # A common value, so that a large offset costs no precision.
-        shift = np.median(read(np.arange(min(len(targets), 9)), units[own]), axis=0).astype(float)
+        first = read(np.arange(min(len(targets), 9)), units[own])
+        shift, least = (
+            np.median(first.astype(float), axis=0),
+            float(np.finfo(first.dtype).tiny) ** 2,
+        )
         for band, runs, strata, members in bands:
             values = read(band, units[own]).astype(float, copy=False)
             values -= shift
@@ -91,7 +95,7 @@ def moments(columns: Columns, split: Split, targets: np.ndarray, *, means: bool 
                 squares[part] += np.einsum("ij,ij->j", values[run], values[run])
                 found.products[part, :, own] += targets[band[run]].T @ values[run]
         left = squares - by_part @ (sums**2 / sizes)
-        squares[:] = np.where(left > _ROUNDING * squares, left, 0)
+        squares[:] = np.where(left > _ROUNDING * squares + least, left, 0)
         if means:
             found.means[:, own] = sums / sizes + shift
 
