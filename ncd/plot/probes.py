@@ -1,7 +1,7 @@
 """Probes' held-out scores as lines: against depth, and against the number of neurons."""
 
 from collections.abc import Mapping
-from os.path import commonprefix
+from itertools import takewhile
 
 import numpy as np
 import pandas as pd
@@ -99,13 +99,18 @@ def _own_parts(layers: list[str]) -> tuple[list[str], str]:
     paths = [printable(name).split(".") for name in layers]
     if len(layers) < 2 or max(map(len, layers)) <= _SHORT_NAME:
         return list(map(canvas.short, layers)), ""
-    start = len(commonprefix([path[:-1] for path in paths]))
-    end = len(commonprefix([path[:start:-1] for path in paths]))
+    start = _shared([path[:-1] for path in paths])
+    end = _shared([path[:start:-1] for path in paths])
     own = [canvas.short(".".join(path[start : len(path) - end])) for path in paths]
     if len(set(own)) < len(own):  # what tells them apart was cut out of the middle
         own = [f"#{place} {name}" for place, name in enumerate(own)]
     pattern = ".".join([*paths[0][:start], "*", *paths[0][len(paths[0]) - end :]])
     return own, f"({pattern})" * bool(start or end)
+
+
+def _shared(paths: list[list[str]]) -> int:
+    """How many steps all paths start with."""
+    return len(list(takewhile(lambda steps: len(set(steps)) == 1, zip(*paths, strict=False))))
 
 
 def _some_concepts(probes: Probes, table: pd.DataFrame, concept: Names) -> tuple[list[str], str]:

@@ -85,6 +85,15 @@ def test_directions_are_the_ridge_on_all_samples_in_raw_units(within):
         np.testing.assert_allclose(apart @ directions[name], expected / expected.std(), atol=1e-4)
 
 
+def test_directions_are_a_basis():
+    values, groups = tokens()
+    acts = ncd.from_arrays({"a": values}, groups=groups)
+    directions = ncd.probe(acts, ["real", "flag"]).directions
+    projected = acts.project(directions)
+    np.testing.assert_allclose(projected["a"], values @ directions["a"], atol=1e-4)
+    assert ncd.probe(projected, ["real"]).best_neurons("a", "real", 1) == [0]
+
+
 def test_the_widest_probe_is_as_good_as_logistic_regression():
     values, concepts = probing.layer(5000, 96)
     acts = ncd.from_arrays({"a": values[:4000]})

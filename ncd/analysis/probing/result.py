@@ -119,8 +119,8 @@ class Probes:
             ),
         }
         notes = [
-            f"Cannot tell for {listing(own['concept'])}: a probe needs both sides of a concept in at "
-            f"least two independent units, here {by!r}, that it can compare within a fold."
+            f"Cannot tell for {listing(own['concept'])}: a probe needs both sides of a concept in "
+            f"at least two independent units, here {by!r}, that it can compare within a fold."
             for by, own in concepts[~told].groupby("by")
         ]
         notes += [
