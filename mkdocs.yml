@@ -26,6 +26,7 @@ nav:
       - The right rows, or a refusal: rows.md
       - Concept tables: concepts.md
       - Annotations: annotations.md
+      - Probes: probes.md
       - Formulas: formulas.md
       - Can I trust these detectors?: trust.md
       - Comparing groups: comparing.md

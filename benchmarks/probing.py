@@ -46,23 +46,27 @@ def layer(samples: int, units: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def run(setup: Setup) -> Iterator[Row]:
-    """Each rival runs once. The peer fits one fold of one concept, and its time is scaled up."""
+    """Each rival runs once. The peer fits one fold of three concepts, and its time is scaled."""
     values, concepts = layer(setup.samples(data.SAMPLES), 3072)
     batches = [(each, np.zeros(len(each), int)) for each in np.array_split(values, 40)]
     acts, work = data.record(batches, setup.folder / "probing.zarr", 1), "probe, 11 concepts"
     names = [f"{index:02}" for index in range(_CONCEPTS)]
+    ncd.probe(ncd.from_arrays({"a": values[:400, :8]}), ncd.Annotations(concepts[:400]))  # imports
     started = time.perf_counter()
     probes = ncd.probe(acts, ncd.Annotations(concepts, names, on="sample"), folds=_FOLDS)
     ours = time.perf_counter() - started
     scores = probes.summary("layer")["score"]
     # The peer's time and score change with how common a concept is.
-    for index in (0, _CONCEPTS // 2, _CONCEPTS - 1):
-        seconds, score, steps = _logistic(values, concepts[:, index])
-        seconds *= _FOLDS * _CONCEPTS
-        own = {"work": f"{work}; AUROC of one in {concepts[:, index].mean():.0%} of samples"}
-        yield own | _row("ncd, from disk, all sizes", ours, ours) | {"auroc": scores[index]}
-        rival = f"scikit-learn, in RAM, one fit of {steps} steps × {_FOLDS * _CONCEPTS}"
-        yield own | _row(rival, seconds, ours) | {"auroc": score}
+    peers = {i: _logistic(values, concepts[:, i]) for i in (0, _CONCEPTS // 2, _CONCEPTS - 1)}
+    seconds, _, steps = np.mean(list(peers.values()), axis=0)
+    fits = _FOLDS * _CONCEPTS
+    peer = f"scikit-learn in RAM: {fits} × the mean of {len(peers)} fits ({steps:.0f} steps)"
+    for rival, own in (("ncd from disk, all sizes", ours), (peer, fits * seconds)):
+        yield {"work": work, "rival": rival, "seconds": own, "ratio": own / ours}
+    for index, (_, theirs, _) in peers.items():
+        work = f"a concept in {concepts[:, index].mean():.0%} of samples"
+        for rival, score in (("ncd", scores[index]), ("scikit-learn", theirs)):
+            yield {"work": work, "rival": rival, "auroc": score}
     if find_spec("neurox"):
         values, concepts = layer(setup.samples(10_000), 768)
         yield from against_neurox(values, concepts[:, ::5])
@@ -83,10 +87,6 @@ def against_neurox(values: np.ndarray, concepts: np.ndarray) -> Iterator[Row]:
     for size, both in zip(_SIZES, np.mean(scores, axis=0), strict=True):
         for rival, score in zip(("ncd", "NeuroX"), both, strict=True):
             yield {"work": f"best {size} of {values.shape[1]:,}", "rival": rival, "auroc": score}
-
-
-def _row(rival: str, seconds: float, ours: float) -> Row:
-    return {"rival": rival, "seconds": seconds, "ratio": seconds / ours}
 
 
 def _logistic(values: np.ndarray, concept: np.ndarray) -> tuple[float, float, int]:

@@ -283,8 +283,8 @@ def test_bad_arguments_are_refused(options, message):
 
 
 def test_a_nan_is_named():
-    values, groups = tokens(20)
-    values[7, 3] = np.nan
+    values, groups = tokens(20, 300)
+    values[7, 299] = np.nan
     with pytest.raises(ncd.NcdError, match="at sample 7"):
         probed(values, groups)
 

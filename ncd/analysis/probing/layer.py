@@ -63,7 +63,9 @@ def probe_layer(
     at_once = _check_memory(acts, layer, batch, most, sizes, threads)
 
     def read(places: np.ndarray, units: np.ndarray) -> np.ndarray:
-        return read_cells(source, rows[places], units)
+        if not np.isfinite(values := read_cells(source, rows[places], units)).all():
+            acts.require_finite(layer, values, rows[places])
+        return values
 
     with ThreadPoolExecutor(threads) as pool, nullcontext() if threaded else one_blas_thread():
         columns = Columns(read, np.arange(source.units), source.tile, pool.map if threaded else map)

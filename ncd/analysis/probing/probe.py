@@ -1,5 +1,6 @@
 """`probe`: linear probes on each layer, scored on units that they have not seen."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,17 @@ from ncd.analysis.independence import Units, check_unit
 from ncd.analysis.probing.layer import Probed, probe_layer, sizes_of
 from ncd.analysis.probing.plan import CLASSES, Plan
 from ncd.analysis.probing.result import Probes
-from ncd.concepts import as_concepts
+from ncd.concepts import Annotations, as_concepts
 from ncd.core import budget
 from ncd.core.checks import as_list, whole_number
 from ncd.core.errors import NcdError, listing
 from ncd.core.progress import progress_bar
 from ncd.method.probes.judging import Verdict, holm
+from ncd.reduce.extremes import extreme_samples
 from ncd.store.activations import Activations, require_activations
 from ncd.store.joining import as_annotations, joined, names_annotations
 
-_MOST_FOLDS = 20
+_MOST_FOLDS, _SCREENED = 20, 256
 _UNTOLD = Verdict(np.nan, np.nan, np.nan, np.nan)
 
 
@@ -84,9 +86,7 @@ def probe(
     settings["recorded_samples"], used = len(acts), Units.of(acts, "item").samples
     if len(used) < len(acts):
         acts = acts.select(np.bincount(used, minlength=len(acts)) > 0)
-    # One loud clip would outweigh all other samples in a least-squares fit. This pass also
-    # refuses values that are not finite.
-    stray = stray_samples(acts, list(widths), joined(annotations, acts), acts.codes, None)
+    stray = _stray(acts, annotations, widths)
     settings["extreme_samples"], acts = used[stray].tolist(), acts.without(stray)
     settings["samples"] = len(acts)
 
@@ -124,6 +124,15 @@ def probe(
         settings=settings,
         provenance=acts.provenance,
     )
+
+
+def _stray(acts: Activations, annotations: Annotations, widths: dict[str, int]) -> np.ndarray:
+    """The few samples, such as a loud clip, that would outweigh all others in a fit."""
+    # What is extreme for most neurons is so for some, and that nearly always saves a whole pass.
+    some = {k: acts.source(k).of_units(slice(0, min(n, _SCREENED))) for k, n in widths.items()}
+    if not extreme_samples(replace(acts, _sources=some), list(widths), acts.codes, None):
+        return np.zeros(0, int)
+    return stray_samples(acts, list(widths), joined(annotations, acts), acts.codes, None)
 
 
 def _concepts(plan: Plan, facts: dict[int, dict[str, Any]], *, is_table: bool) -> pd.DataFrame:
