@@ -28,6 +28,7 @@ nav:
       - Annotations: annotations.md
       - Probes: probes.md
       - Formulas: formulas.md
+      - Does my model encode a confound?: confounds.md
       - Can I trust these detectors?: trust.md
       - Comparing groups: comparing.md
       - Plots and the report: plots-and-report.md

@@ -25,6 +25,14 @@ def check_empty(out: Path) -> None:
         raise ncd.NcdError(f"{out} is not an empty folder. Name another with --out.")
 
 
+def pretrained(kind: Any, name: str) -> Any:
+    """Load a model or a tokenizer from Hugging Face or from a folder."""
+    try:
+        return kind.from_pretrained(name)
+    except OSError as error:
+        raise ncd.NcdError(f"Cannot load the model {name}: {error}") from error
+
+
 def show(title: str, table: pd.DataFrame) -> None:
     """Print a titled table."""
     print(f"\n{title}\n{table.to_string(index=False, float_format='%.3g', na_rep='-')}")

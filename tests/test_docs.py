@@ -29,6 +29,9 @@ def loader():
     labels = torch.arange(30) % 3
     return [(torch.eye(3)[labels], labels, {"speaker": "a"})]
 patients = loader
+def scenes():
+    masks = (torch.arange(480).reshape(30, 4, 4) % 7 < 2).long()
+    return [(masks[:, None].float(), {"masks": masks})]
 """
 
 
@@ -79,6 +82,7 @@ def test_the_commands_run(capsys):
     Path("lab.py").write_text(LAB)
     Path("traits.csv").write_text(TRAITS)
     Path("labels.csv").write_text("label\n" + "cat\ndog\nfox\n" * 10)
+    Path("photos.csv").write_text("item,dark\n" + "".join(f"{i},{i % 2}\n" for i in range(30)))
     np.save("dense.npy", np.tile(np.eye(3), (10, 1)))
     for line in "".join(snippets(ROOT / "docs/command-line.md", "sh")).splitlines():
         assert main(shlex.split(line.partition(" > ")[0])[1:]) == 0, capsys.readouterr().err

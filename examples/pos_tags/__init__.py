@@ -1,1 +1,1 @@
-"""A pretrained multilingual transformer, dissected by traits of parts of speech."""
+"""A pretrained multilingual transformer, dissected by the features and parts of speech of words."""

@@ -2,6 +2,7 @@
 
 import random
 from pathlib import Path
+from typing import Any
 
 import typer
 from transformers import AutoModel, AutoTokenizer
@@ -30,28 +31,18 @@ def main(
         sorted(part, key=lambda sentence: len(sentence.words))
         for part in (drawn[: len(drawn) // 3], drawn[len(drawn) // 3 :])
     )
-    try:
-        tokenizer, network = AutoTokenizer.from_pretrained(model), AutoModel.from_pretrained(model)
-    except OSError as error:
-        raise ncd.NcdError(f"Cannot load the model {model}: {error}") from error
+    tokenizer, network = (running.pretrained(kind, model) for kind in (AutoTokenizer, AutoModel))
     batches = treebank.batches(reference, tokenizer)
-    acts = ncd.record(network, batches, layer, classes=treebank.TAGS)
-    concepts = ncd.Concepts.read(Path(__file__).with_name("traits.csv"))
+    options: dict[str, Any] = {"classes": treebank.TAGS, "groups": treebank.FEATURES}
+    acts = ncd.record(network, batches, layer, **options)
 
-    rules = {
-        "The default": {},
-        "The paper's rule": {"method": "median_contrast"},
-        "AUROC above 0.75": {"method": "auroc", "threshold": 0.5},
-        "Pearson above 0.5": {"threshold": 0.5},
-        "Pearson at FDR 0.05": {"fdr": 0.05},
-    }
-    results = {
-        title: ncd.dissect(acts, concepts, min_count=20, seed=seed, **rule)  # type: ignore[arg-type]
-        for title, rule in rules.items()
-    }
-    for title, result in results.items():
-        running.show(title, result.summary())
-    found = results["Pearson above 0.5"]
+    traits = ncd.dissect(acts, Path(__file__).with_name("traits.csv"), min_count=20, seed=seed)
+    running.show("Traits of parts of speech", traits.summary())
+    # An item is a sentence, so the test moves whole sentences.
+    plain = ncd.dissect(acts, treebank.FEATURES, min_count=20, seed=seed)
+    running.show("Features", plain.summary())
+    # Past forms are mostly participles, so a neuron for a part of speech could pass for one.
+    found = ncd.dissect(acts, treebank.FEATURES, within="label", min_count=20, seed=seed)
     print(f"\n{found}")
 
     controls = [
@@ -61,24 +52,18 @@ def main(
         ),
     ]
     stability = ncd.stability(found, acts, seed=seed)
-    others = ncd.record(
-        network, treebank.batches(held_out, tokenizer), layer, classes=treebank.TAGS
-    )
+    others = ncd.record(network, treebank.batches(held_out, tokenizer), layer, **options)
     confirmation = ncd.confirm(found, others)
     running.show("Evidence", running.evidence(found, controls, stability, confirmation))
 
-    def in_context(item: int, position: int) -> str:
-        words = reference[item].words
-        word = tokenizer(words, is_split_into_words=True, truncation=True).word_ids()[position]
-        return " ".join(
-            [*words[max(0, word - 4) : word], f"[{words[word]}]", *words[word + 1 : word + 5]]
-        )
+    def in_context(item: int, _position: int) -> list[str]:
+        return tokenizer(reference[item].words, is_split_into_words=True, truncation=True).tokens()
 
     out.mkdir(parents=True, exist_ok=True)
     found.save(out / "dissection.ncd")
     found.report(
         out / "report.html",
-        title=f"Part-of-speech traits in {model}",
+        title=f"Number, tense and gender in {model}",
         acts=acts,
         show=in_context,
         stability=stability,

@@ -1,4 +1,4 @@
-"""Reads a CoNLL-U file into words and tags, and batches them for a transformer."""
+"""Reads a CoNLL-U file into words, tags and features, and batches them for a transformer."""
 
 import unicodedata
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import conllu
+import numpy as np
 
 import ncd
 
@@ -27,14 +28,21 @@ TAGS = [
     "SYM",
     "VERB",
 ]
+FEATURES = ["Number", "Tense", "Gender"]
 _BATCH = 32
 
 
 class Sentence(NamedTuple):
-    """The words as they are written, and for each its index in `TAGS`, or -100."""
+    """The words as they are written.
+
+    Attributes:
+        tags: Each word's index in `TAGS`, or -100.
+        features: Each word's values of `FEATURES`, with "" where it has none.
+    """
 
     words: list[str]
     tags: list[int]
+    features: list[list[str]]
 
 
 def read(path: Path) -> list[Sentence]:
@@ -56,7 +64,7 @@ def read(path: Path) -> list[Sentence]:
         raise ncd.NcdError(f"{path} is not CoNLL-U: {error}") from error
     sentences = []
     for number, tokens in enumerate(parsed, 1):
-        sentence, covered = Sentence([], []), 0
+        sentence, covered = Sentence([], [], []), 0
         for token in tokens:
             place, tag = token["id"], (token.get("upos") or "").upper()
             if isinstance(place, tuple) and place[1] == "-":
@@ -70,6 +78,8 @@ def read(path: Path) -> list[Sentence]:
                 raise ncd.NcdError(f"{path}, sentence {number}: {tag!r} is no Universal POS tag.")
             sentence.words.append(token["form"])
             sentence.tags.append(TAGS.index(tag) if tag in TAGS else ncd.labels.DROP)
+            own = token.get("feats") or {}
+            sentence.features.append([own.get(name) or "" for name in FEATURES])
         if sentence.words:
             sentences.append(sentence)
     if len(sentences) < 3:
@@ -78,10 +88,10 @@ def read(path: Path) -> list[Sentence]:
 
 
 def batches(sentences: Sequence[Sentence], tokenizer: Any) -> list[dict[str, Any]]:
-    """Tokenise. Each word's first piece carries its tag."""
+    """Tokenise. Each word's first piece carries its tag and its features."""
     made = []
     for start in range(0, len(sentences), _BATCH):
-        words, tags = zip(*sentences[start : start + _BATCH], strict=True)
+        words, tags, features = zip(*sentences[start : start + _BATCH], strict=True)
         encoded = tokenizer(
             list(words),
             is_split_into_words=True,
@@ -90,5 +100,13 @@ def batches(sentences: Sequence[Sentence], tokenizer: Any) -> list[dict[str, Any
             return_tensors="pt",
         )
         labels = ncd.labels.from_word_ids(encoded, tags, words=words)
-        made.append({**encoded, "labels": labels})
+        places = ncd.labels.from_word_ids(
+            encoded, [list(range(len(w))) for w in words], words=words
+        )
+        # Tokens without a label are dropped, so any word's values will do for them.
+        values = np.array(
+            [np.array(f)[p] for f, p in zip(features, np.maximum(places, 0), strict=True)]
+        )
+        groups = dict(zip(FEATURES, np.moveaxis(values, 2, 0), strict=True))
+        made.append({**encoded, "labels": labels, **groups})
     return made

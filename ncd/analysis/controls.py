@@ -33,6 +33,7 @@ def shuffled_control(
     """Count the detectors that sampling noise alone gives, by dealing labels to other units.
 
     This is the null `"units"`, with the dissection's independent unit, scales and thresholds.
+    For annotations, it is the dissection's own null, with other draws.
 
     Returns:
         Per `layer` and `family`: the real `detectors`, the mean `control` count, its 95% band
@@ -41,13 +42,13 @@ def shuffled_control(
     reference = dissected(dissection, acts, executor)
     repeats, seed = whole_number("repeats", repeats, 1, MAX_DRAWS), whole_number("seed", seed, 0)
     if isinstance(reference, AnnotatedReference):
-        evidence = _moved_units(reference, repeats, seed)
+        name, evidence = "shuffled annotations", _moved_units(reference, repeats, seed)
     else:
-        evidence = _dealt_labels(reference, repeats, seed)
+        name, evidence = "shuffled labels", _dealt_labels(reference, repeats, seed)
     names = ("chance", "chance_low", "chance_high", "p_value", "p_adjusted")
-    columns = {name.replace("chance", "control"): evidence[name].values for name in names}
+    columns = {key.replace("chance", "control"): evidence[key].values for key in names}
     settings = {
-        "control": "shuffled labels",
+        "control": name,
         "by": dissection.settings["by"],
         "repeats": repeats,
         "seed": seed,

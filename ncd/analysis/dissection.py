@@ -40,7 +40,7 @@ class Dissection:
         profile: The per-class statistics, as from `ncd.profile`, with `outlier_scaled (neuron)`.
             For annotations, it has `contrasts (neuron, concept)`, the slope of the normalised
             activation on each concept; `low`, `high`, `dead`, `means` and any `cutoffs (neuron)`;
-            and `concept_known`, `concept_mean` and `concept_variance (concept)`.
+            and `concept_known`, `concept_mean`, `concept_variance` and `concept_units`.
         concepts: The concept table, or the annotations.
         scores: As from `ncd.score`.
         evidence: Per `(layer, family)`: `threshold`, `chance`, its 95% band `chance_low` to
@@ -99,7 +99,7 @@ class Dissection:
             return [
                 *annotated_notes.on_the_concepts(self.profile, self.concepts, self.settings),
                 *notes.unused(self.profile, self.extreme_samples),
-                *annotated_notes.on_the_test(self.evidence, self.settings),
+                *annotated_notes.on_the_test(self.profile, self.evidence, self.settings),
             ]
         return [
             *notes.left_out(self.profile, self._traits, self.concepts),

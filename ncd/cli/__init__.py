@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from ncd.core.errors import NcdError
 from ncd.core.names import printable
 
-_SAME_NAME = "absent by classes draws fdr permutations scale seed threshold view"
+_SAME_NAME = "absent by classes draws fdr permutations scale seed threshold view within"
 # What the library's messages name, and what it is called here.
 _OPTIONS = {
     "overwrite=True": "--overwrite",
@@ -23,6 +23,12 @@ _OPTIONS = {
     "`stand_ins`": "--stand-ins",
     "sheet=": "--sheet",
     "view=": "--view",
+    "on=": "--on",
+    "columns=": "--column",
+    "categorical=": "--categorical",
+    "multi_label=": "--multi-label",
+    "missing=": "--missing",
+    "ncd.record_by_grid": "--by-grid",
     **{f"`{name}`": f"--{name}" for name in _SAME_NAME.split()},
 }
 

@@ -8,32 +8,23 @@ import typer
 from typer import Argument, Option
 
 import ncd
-
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-Model = Annotated[
-    str, Argument(help="module:function (or file.py:function) that returns the model.")
-]
-Loader = Annotated[str, Argument(help="module:function that returns the batches.")]
-Forward = Annotated[str | None, Option(help="module:function to call as forward(model, inputs).")]
-Store = Annotated[str, Argument(help="A store's folder or URL.")]
-Source = Annotated[str, Argument(help="A store, or a .npy or .npz file of samples × units.")]
-Saved = Annotated[Path, Argument(help="A dissection, from `ncd dissect --out`.")]
-Labels = Annotated[
-    Path | None,
-    Option(help="For .npy or .npz: a label per line, or a table with a column 'label'."),
-]
-Classes = Annotated[
-    str | None,
-    Option(help="The names that integer labels index: a,b,c or a file with one per line."),
-]
-By = Annotated[str | None, Option(help="The group to split by, such as speaker.")]
-Allow = Annotated[
-    list[str] | None, Option(help="weights or views: accept others than the dissection's.")
-]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is already there.")]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
-Csv = Annotated[bool, Option("--csv", help="Print CSV.")]
+from ncd.cli import questions
+from ncd.cli.options import (
+    Allow,
+    By,
+    Classes,
+    Csv,
+    Forward,
+    Json,
+    Labels,
+    Loader,
+    Model,
+    Overwrite,
+    Saved,
+    Source,
+    Store,
+    app,
+)
 
 
 def _print_version(asked: bool) -> None:
@@ -91,6 +82,13 @@ def record(
     store: Annotated[str, Option("--store", "--out", "-o", help="The folder or URL to write.")],
     classes: Classes = None,
     group: Annotated[list[str] | None, Option(help="A group to keep. Repeat it for more.")] = None,
+    annotation: Annotated[
+        list[str] | None,
+        Option(help="A key of the batches, such as masks, with its names: KEY=a,b,c or KEY=FILE."),
+    ] = None,
+    by_grid: Annotated[
+        bool, Option("--by-grid", help="Give each grid among the layers a recording of its own.")
+    ] = False,
     view: Annotated[str | None, Option(help="mean, max, first, last, positions or pixels.")] = None,
     forward: Forward = None,
     check_rows: Annotated[
@@ -102,12 +100,16 @@ def record(
     """Run a model over a loader, and store some layers' activations."""
     from ncd.cli import inputs
 
-    acts = ncd.record(
+    keys = dict(each.partition("=")[::2] for each in annotation or ())
+    if not all(keys.values()):
+        raise ncd.NcdError("--annotation is KEY=a,b,c or KEY=FILE, with a name on each line.")
+    made = (ncd.record_by_grid if by_grid else ncd.record)(
         inputs.built(model),
         inputs.built(loader),
         layers,
         classes=inputs.class_list(classes),
         groups=group or (),
+        annotations={key: inputs.class_list(names) or () for key, names in keys.items()},
         store=store,
         view=view,
         forward=inputs.named(forward) if forward else None,
@@ -115,7 +117,7 @@ def record(
         resume=resume,
         overwrite=overwrite,
     )
-    print(acts)
+    print(*(made if isinstance(made, list) else [made]), sep="\n")
 
 
 @app.command()
@@ -126,9 +128,9 @@ def info(
     from ncd.cli import output
 
     if Path(path).is_file():
-        output.show_dissection(ncd.load(path), None, json, False)
+        output.show_dissections([ncd.load(path)], None, json, False)
     else:
-        output.show_recording(ncd.open(path), json)
+        output.show_recordings(ncd.open_by_grid(path), json)
 
 
 @app.command()
@@ -143,73 +145,8 @@ def verify(store: Store, json: Json = False) -> None:
         print(f"Intact. Files that match their checksums: {files:,}.")
 
 
-@app.command()
-def dissect(
-    source: Source,
-    concepts: Annotated[str, Argument(help="A concept table's file, or a plugin's name.")],
-    labels: Labels = None,
-    classes: Classes = None,
-    threshold: Annotated[float, Option(help="What abs(score) must exceed.")] = 0.25,
-    fdr: Annotated[float | None, Option(help="Calibrate thresholds to this rate instead.")] = None,
-    method: Annotated[
-        str | None,
-        Option(help="median_contrast, pearson, auroc or a plugin. By default, chosen by the data."),
-    ] = None,
-    scale: Annotated[
-        str | None,
-        Option(help="max, quantile or a plugin. By default, max without extreme samples."),
-    ] = None,
-    null: Annotated[
-        str | None, Option(help="classes, units or a plugin. By default, classes if they suffice.")
-    ] = None,
-    by: Annotated[str | None, Option(help="The independent unit, such as speaker.")] = None,
-    min_count: Annotated[int, Option(help="Leave out classes with fewer samples.")] = 5,
-    permutations: Annotated[int, Option(help="Random tables for the chance level.")] = 999,
-    seed: Annotated[int, Option(help="Seeds the random tables.")] = 0,
-    sheet: Annotated[str | None, Option(help="The concept table's sheet in a workbook.")] = None,
-    absent: Annotated[
-        str | None, Option(help="What marks absence in an ambiguous table: 0, -, no, or 0,-.")
-    ] = None,
-    encoding: Annotated[str, Option(help="Of the tables, if not UTF-8 or UTF-16.")] = "utf-8",
-    out: Annotated[Path | None, Option("--out", "-o", help="Save the dissection here.")] = None,
-    report: Annotated[Path | None, Option(help="Write an HTML report here.")] = None,
-    table: Annotated[
-        str | None, Option(help="Print one table: family, concept or detectors.")
-    ] = None,
-    overwrite: Overwrite = False,
-    json: Json = False,
-    csv: Csv = False,
-) -> None:
-    """Find the neurons that detect each concept, beside chance."""
-    from ncd.cli import inputs, output
-
-    inputs.check_outputs([out, report], overwrite, [source, concepts, labels, classes])
-    output.check_choice(table, json, csv)
-    is_file = Path(concepts).is_file()
-    traits = (
-        ncd.Concepts.read(concepts, sheet=sheet, encoding=encoding, absent=absent)
-        if is_file
-        else concepts
-    )
-    acts = inputs.activations(source, labels, inputs.class_list(classes), encoding, by=by)
-    found = ncd.dissect(
-        acts,
-        traits,
-        by=by,
-        null=null,
-        threshold=threshold,
-        fdr=fdr,
-        method=method,
-        scale=scale,
-        min_count=min_count,
-        permutations=permutations,
-        seed=seed,
-    )
-    if out:
-        found.save(out, overwrite=overwrite)
-    if report:
-        found.report(report, overwrite=overwrite, acts=acts)
-    output.show_dissection(found, table, json, csv)
+for command in questions.COMMANDS:
+    app.command()(command)
 
 
 @app.command()

@@ -13,11 +13,13 @@ import numpy as np
 import pandas as pd
 
 import ncd
+from ncd.concepts.annotation_files import Request, typed_columns
 from ncd.core.errors import NcdError, listing
 from ncd.store.columns import OWN_COLUMNS
-from ncd.tables import Row, check_target, read_rows, read_table
+from ncd.tables import Row, about, check_target, read_rows, read_table
 from ncd.tables.rows import HEADER_ROWS
 
+OWN_LABELS = "--labels and --classes go with .npy or .npz. A store has its own."
 _LABEL_HEADERS = ("label", "labels", "class")
 # As Python, pandas, numpy.savetxt and spreadsheets write integers. "007" and "1e5" are names.
 _INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,14})([.,]0+)?|-?[0-9]([.,][0-9]+)?[eE]\+[0-9]{2}")
@@ -75,6 +77,11 @@ def class_list(text: str | None) -> list[str] | None:
     return names
 
 
+def is_array(source: str) -> bool:
+    """Whether a source is a file of arrays, and not a store."""
+    return Path(source).suffix.lower() in (".npy", ".npz")
+
+
 def activations(
     source: str,
     labels: Path | None,
@@ -83,14 +90,20 @@ def activations(
     like: "ncd.Dissection | None" = None,
     by: str | None = None,
     needs_by: bool = True,
+    concepts: Request | None = None,
 ) -> "ncd.Activations":
     """Open a store, or wrap `.npy` or `.npz` arrays. A lone array is the layer of `like`.
 
-    Every column beside the labels is a group, since any may be the independent unit.
+    Every column beside the labels is a group, since any may be the independent unit. With
+    `concepts`, labels are optional, and the columns that it names are read as annotations are.
     """
-    if Path(source).suffix.lower() not in (".npy", ".npz"):
+    if like and isinstance(like.concepts, ncd.Annotations):
+        kept = like.concepts.concepts if like.concepts.origin == "columns" else ()
+        levels = [each.column for each in kept if each.kind == "level"]
+        concepts = Request.of("item", [each.column for each in kept], levels, (), None)
+    if not is_array(source):
         if labels or (classes and not like):
-            raise NcdError("--labels and --classes go with .npy or .npz. A store has its own.")
+            raise NcdError(OWN_LABELS)
         return ncd.open(source)
     arrays = _arrays(Path(source))
     if Path(source).suffix.lower() == ".npy":
@@ -108,14 +121,14 @@ def activations(
         raise NcdError(f"{source} holds no array of samples × units.")
     own = [columns.pop(key) for key in list(columns) if key.casefold() in _LABEL_HEADERS]
     if labels:
-        columns |= _label_table(labels, samples, encoding)
-        own = [columns.pop("label")]
-    if len(own) != 1:
+        columns |= _label_table(labels, samples, encoding, concepts)
+        own = [columns.pop("label")] if "label" in columns else []
+    if len(own) > 1 or not (own or concepts):
         raise NcdError(f"Name the labels of {source} with --labels, or store them as 'labels'.")
     names = {
         name.casefold(): name for name in (*OWN_COLUMNS, by, like and like.settings["by"]) if name
     }
-    groups = {}
+    groups = {name: columns.pop(name) for name in _concept_columns(concepts) if name in columns}
     for title, values in columns.items():
         name, column = (
             title if title == by else names.get(title.casefold(), title),
@@ -133,7 +146,7 @@ def activations(
     if by and needs_by and by not in (*OWN_COLUMNS, *groups):
         raise NcdError(f"The labels have no column {by!r}. They have: {listing(columns)}.")
     items = groups.pop("item", None)
-    return ncd.from_arrays(layers, own[0], classes=classes, groups=groups, items=items)
+    return ncd.from_arrays(layers, *own, classes=classes, groups=groups, items=items)
 
 
 def _arrays(path: Path) -> dict[str, np.ndarray]:
@@ -149,22 +162,37 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
         ) from error
 
 
-def _label_table(path: Path, samples: int, encoding: str) -> dict[str, Any]:
+def _concept_columns(concepts: Request | None) -> list[str]:
+    return [name for name in (concepts and concepts.columns) or () if name not in OWN_COLUMNS]
+
+
+def _label_table(
+    path: Path, samples: int, encoding: str, concepts: Request | None
+) -> dict[str, Any]:
     """The column `label`, and any others."""
     if path.suffix.lower() == ".npy":
         return {"label": _arrays(path)[""]}
     rows = read_rows(path, encoding=encoding)
     words = {cell.casefold() for row in rows[:HEADER_ROWS] for cell in row.cells}
     header = next((name for name in _LABEL_HEADERS if name in words), None)
-    if header is None:
+    wanted = [name for name in _concept_columns(concepts) if name.casefold() in words]
+    if header is None and not (concepts and (wanted or rows[0].filled > 1)):
         return {"label": _label_lines(path, rows, samples)}
-    table = read_table(path, columns=[header], encoding=encoding).rename(columns={header: "label"})
+    table = read_table(path, columns=filter(None, [header, *wanted]), encoding=encoding)
     if len(table) != samples:
         raise NcdError(f"{path} has {len(table)} rows under its header, for {samples} samples.")
-    if (blank := table["label"] == "").any():
-        raise NcdError(f"{path}: row {blank.idxmax()} has no label. Write -100 to leave it out.")
     columns: dict[str, Any] = {str(name): column.tolist() for name, column in table.items()}
-    return columns | {"label": _integers_if_all(path, columns["label"])}
+    if concepts and wanted:
+        with about(path):
+            for name, column in typed_columns(table[wanted], concepts).items():
+                is_real = column.dtype.kind == "f"
+                columns[str(name)] = column if is_real else column.astype(object).fillna("")
+    if header is None:
+        return columns
+    if (blank := table[header] == "").any():
+        raise NcdError(f"{path}: row {blank.idxmax()} has no label. Write -100 to leave it out.")
+    labels = _integers_if_all(path, columns.pop(header))
+    return columns | {"label": labels}
 
 
 def _label_lines(path: Path, rows: list[Row], samples: int) -> list[Any]:

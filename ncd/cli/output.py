@@ -49,44 +49,58 @@ def print_json(value: Any) -> None:
     print(json.dumps(_plain(value), indent=1, allow_nan=False))
 
 
-def show_recording(acts: "ncd.Activations", as_json: bool) -> None:
-    """Print what a recording holds, and how it was made."""
-    counts = acts.class_counts()
+def show_recordings(recordings: list["ncd.Activations"], as_json: bool) -> None:
+    """Print what each grid's recording holds, and how it was made."""
     if as_json:
-        layers = {layer: acts.source(layer).units for layer in acts.layers}
-        classes = dict(zip(acts.classes, counts, strict=True))
-        facts = {"samples": len(acts), "layers": layers, "classes": classes, "groups": acts.groups}
-        print_json(facts | {"provenance": dict(acts.provenance)})
+        print_json(_one_or_all(list(map(_facts, recordings))))
         return
-    made = acts.provenance
-    print(acts)
-    print(f"  samples per class: {counts.min():,} to {counts.max():,}")
-    print(printable(f"  views: {', '.join(dict.fromkeys(map(str, made.views.values())))}"))
-    print(printable(f"  model: {made.model}, weights {made.weights}"))
-    print(printable(f"  recorded: {made.created}, by ncd {made.ncd}, torch {made.torch}"))
+    for acts in recordings:
+        made, counts = acts.provenance, acts.class_counts()
+        print(acts)
+        if made.labelled:
+            print(f"  samples per class: {counts.min():,} to {counts.max():,}")
+        print(printable(f"  views: {', '.join(dict.fromkeys(map(str, made.views.values())))}"))
+        print(printable(f"  model: {made.model}, weights {made.weights}"))
+        print(printable(f"  recorded: {made.created}, by ncd {made.ncd}, torch {made.torch}"))
 
 
-def show_dissection(
-    found: "ncd.Dissection", table: str | None, as_json: bool, as_csv: bool
+def _facts(acts: "ncd.Activations") -> dict[str, Any]:
+    layers = {layer: acts.source(layer).units for layer in acts.layers}
+    classes = dict(zip(acts.classes, acts.class_counts(), strict=True))
+    facts = {"samples": len(acts), "layers": layers, "classes": classes, "groups": acts.groups}
+    return facts | {"provenance": dict(acts.provenance)}
+
+
+def show_dissections(
+    results: list["ncd.Dissection"], table: str | None, as_json: bool, as_csv: bool
 ) -> None:
-    """Print a dissection, or one of its tables."""
+    """Print each grid's dissection, or one of their tables."""
     if not (table or as_json or as_csv):
-        print(found)
-        return
-    tables = {by: found.summary(by) for by in _TABLES[:2]} | {"detectors": found.detectors}
-    if as_json and not table:
-        facts = {"settings": found.settings, "notes": found.notes}
-        print_json(
-            facts
-            | {
-                "summary": tables["family"],
-                "concepts": tables["concept"],
-                "detectors": found.detectors,
-            }
-        )
-        return
-    show(tables[table or "family"], as_json, as_csv)
-    for note in found.notes:
+        print(*results, sep="\n\n")
+    elif as_json and not table:
+        print_json(_one_or_all(list(map(_whole, results))))
+    else:
+        tables = [
+            f.detectors if table == "detectors" else f.summary(table or "family") for f in results
+        ]
+        for own, found in zip(tables, results, strict=True):
+            own.attrs["notes"] = found.notes
+        show_with_notes(tables, as_json, as_csv)
+
+
+def _whole(found: "ncd.Dissection") -> dict[str, Any]:
+    facts = {"settings": found.settings, "notes": found.notes, "summary": found.summary()}
+    return facts | {"concepts": found.summary("concept"), "detectors": found.detectors}
+
+
+def _one_or_all(values: list[Any]) -> Any:
+    return values[0] if len(values) == 1 else values
+
+
+def show_with_notes(tables: list[pd.DataFrame], as_json: bool, as_csv: bool) -> None:
+    """Print some tables as one, and their notes on standard error."""
+    show(pd.concat(tables, ignore_index=True), as_json, as_csv)
+    for note in dict.fromkeys(note for table in tables for note in table.attrs["notes"]):
         print(f"ncd: note: {printable(note)}", file=sys.stderr)
 
 

@@ -82,6 +82,12 @@ def _typed(table: pd.DataFrame, asked: Request) -> pd.DataFrame:
         if name not in asked.named:
             _check_row_numbers(table[name])
             names.remove(name)
+    return typed_columns(table[names], asked).set_axis(keys)
+
+
+def typed_columns(table: pd.DataFrame, asked: Request) -> pd.DataFrame:
+    """Read columns of text as truths, numbers, levels or lists of labels."""
+    names = list(table.columns)
     plain = [name for name in names if name not in (*asked.categorical, *asked.multi_label)]
     marks = decimal_marks(map(number_readings, set(table[plain].head(200).to_numpy().flat)))
     typed = {}
@@ -92,7 +98,7 @@ def _typed(table: pd.DataFrame, asked: Request) -> pd.DataFrame:
             typed[name] = cells.codes(table[name], asked.missing)
         else:
             typed[name] = cells.values(table[name], asked.missing, marks)
-    return pd.DataFrame(typed, table.index).set_axis(keys)
+    return pd.DataFrame(typed, table.index)
 
 
 def _key(column: "pd.Series[str]") -> "pd.Series[Any]":

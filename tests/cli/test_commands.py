@@ -1,45 +1,15 @@
 import io
 import json
-import sys
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import ncd
-from ncd.cli import main
 
-LAB = """
-import torch
-def model():
-    return torch.nn.Sequential(torch.nn.ReLU())
-def loader():
-    labels = torch.arange(40) % 4
-    x = torch.stack([labels < 2, labels == 9], 1).float()
-    return [(x, labels, {"speaker": ["=p"] * 20 + ["q"] * 20})]
-"""
 LABELS = np.arange(40) % 4
 NAMES = np.array(list("abcd"))[LABELS]
 DETECTOR = {"unit": 0, "family": "all", "concept": "t", "sign": 1, "score": 1}
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", sys.path.copy())
-    (tmp_path / "cli_lab.py").write_text(LAB)
-    (tmp_path / "t.csv").write_text("class,t\na,+\nb,+\nc,-\nd,-\n")
-    np.save("x.npy", np.column_stack([LABELS < 2, LABELS * 0]))
-
-    def command(line, status=0):
-        assert main(line.split()) == status, capsys.readouterr()
-        printed = capsys.readouterr()
-        if status:
-            assert printed.out == ""
-            assert printed.err.count("\n") == 1
-        return printed.err if status else printed.out
-
-    return command
 
 
 def test_from_a_model_to_a_report(run, tmp_path):

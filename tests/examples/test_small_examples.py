@@ -1,4 +1,4 @@
-"""The Fashion-MNIST and part-of-speech examples, on tiny made-up data."""
+"""The small examples, on tiny made-up data."""
 
 import gzip
 
@@ -6,6 +6,7 @@ import matplotlib
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import ncd
 from examples.fashion_mnist import __main__ as fashion
@@ -13,11 +14,11 @@ from examples.fashion_mnist.data import read_split
 
 SENTENCE = """# text = Le chat du voisin dort
 1\tLe\t_\tDET\t_\t_\t0\t_\t_\t_
-2\tchat\t_\tNOUN\t_\t_\t0\t_\t_\t_
+2\tchat\t_\tNOUN\t_\tGender=Masc|Number=Sing\t0\t_\t_\t_
 3-4\tdu\t_\t_\t_\t_\t_\t_\t_\t_
 3\tde\t_\tADP\t_\t_\t0\t_\t_\t_
 4\tle\t_\tDET\t_\t_\t0\t_\t_\t_
-5\tvoisin\t_\tNOUN\t_\t_\t0\t_\t_\t_
+5\tvoisin\t_\tNOUN\t_\tNumber=Plur\t0\t_\t_\t_
 5.1\tghost\t_\tVERB\t_\t_\t_\t_\t_\t_
 6\tdort\t_\tVERB\t_\t_\t0\t_\t_\t_
 
@@ -58,7 +59,7 @@ def test_a_contraction_keeps_its_tags_if_its_parts_spell_it(tmp_path):
     rows += ", 6-7 Ann's _, 6 Ann PROPN, 7 's PART"
     lines = ["{}\t{}\t_\t{}".format(*row.split()) + "\t_" * 6 + "\n" for row in rows.split(", ")]
     (path := tmp_path / "a.conllu").write_text(("".join(lines) + "\n") * 3, "utf-8")
-    words, tags = treebank.read(path)[0]
+    words, tags, _ = treebank.read(path)[0]
     assert words == ["I", "'d", "'ve", "au", "Ann", "'s"]
     names = [treebank.TAGS[tag] if tag >= 0 else None for tag in tags]
     assert names == ["PRON", "AUX", "AUX", None, "PROPN", "PART"]
@@ -74,7 +75,9 @@ def test_parts_of_speech(tmp_path):
         (SENTENCE * 33).replace("\n\n", "\n \n").replace("\n", "\r\n").encode("utf-16")
     )
     sentences = treebank.read(path)
-    assert sentences == [(["Le", "chat", "du", "voisin", "dort"], [5, 7, -100, 7, 15])] * 33
+    features = [[""] * 3, ["Sing", "", "Masc"], [""] * 3, ["Plur", "", ""], [""] * 3]
+    words = ["Le", "chat", "du", "voisin", "dort"]
+    assert sentences == [(words, [5, 7, -100, 7, 15], features)] * 33
 
     pieces = [
         "[PAD]",
@@ -103,6 +106,35 @@ def test_parts_of_speech(tmp_path):
     pos_tags.main(
         path, str(tmp_path), ["encoder.layer.0.intermediate"], tmp_path / "out", sentences=33
     )
-    counts = ncd.load(tmp_path / "out/dissection.ncd").profile["counts"].to_series()
-    assert counts[counts > 0].to_dict() == {"DET": 22, "NOUN": 44, "VERB": 22}
-    assert "Le chat du [voisin] dort" in (tmp_path / "out/report.html").read_text()
+    found = ncd.load(tmp_path / "out/dissection.ncd")
+    assert found.profile["concept_known"].sel(concept="Number:Plur") == 44
+    assert set(found.detectors["concept"]) == {"Number:Plur"}
+    assert '"voi","##sin"' in (tmp_path / "out/report.html").read_text()
+
+
+def test_masks(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from examples.masks import __main__ as masks
+
+    random = np.random.default_rng(0)
+    (tmp_path / "labels.txt").write_text("ground\nlamp\n\n")
+    for folder in ("photos", "masks"):
+        (tmp_path / folder).mkdir()
+    for name in range(40):
+        mask = np.zeros((64, 96), np.uint8)
+        top, left = 16 * random.integers((4, 6))
+        mask[top : top + 16, left : left + 16] = 1
+        Image.fromarray(255 * mask).save(tmp_path / f"photos/{name}.jpg")
+        Image.fromarray(mask).save(tmp_path / f"masks/{name}.png")
+    torch.manual_seed(0)
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1])
+    transformers.ResNetModel(config).save_pretrained(tmp_path)
+    masks.main(tmp_path, str(tmp_path), ["encoder.stages.?"], tmp_path / "out", None)
+    for grid in ("16x24", "8x12"):
+        assert set(ncd.load(tmp_path / f"out/dissection-{grid}.ncd").detectors["concept"]) == {
+            "lamp"
+        }
+        assert "lamp" in (tmp_path / f"out/formulas-{grid}.csv").read_text()
+    (tmp_path / "masks/3.png").unlink()
+    with pytest.raises(ncd.NcdError, match=r"no mask .*3\.png"):
+        masks.main(tmp_path, str(tmp_path), out=tmp_path / "other", photos=None)

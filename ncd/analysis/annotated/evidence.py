@@ -34,7 +34,8 @@ class AnnotationTest:
         scores: `concept × neuron`.
         contrasts: The same for the slope of the normalised activation on the concept.
         per_neuron: `low`, `high`, `means`, and any `cutoffs`.
-        per_concept: On how many samples each is `known`, with its `mean` and `variance` there.
+        per_concept: On how many samples each is `known`, with its `mean` and `variance` there;
+            and how many independent `units` its test rests on.
     """
 
     def __init__(
@@ -60,7 +61,9 @@ class AnnotationTest:
         )
         self.scores, self.contrasts = np.full(shape, np.nan), np.full(shape, np.nan, np.float32)
         self.per_neuron: dict[str, np.ndarray] = {}
-        self.per_concept = {name: np.zeros(shape[0]) for name in ("known", "mean", "variance")}
+        self.per_concept = {
+            name: np.zeros(shape[0]) for name in ("known", "mean", "variance", "units")
+        }
         self._step = 0.0
         if fdr and thresholds.size <= _MOST_CURVES:
             self._step = float(curves.step_for(np.array(min(10 * annotated.score.threshold, 1))))
@@ -89,12 +92,22 @@ class AnnotationTest:
                 if test:
                     self._conclude(work, tested, tallies)
                 del sheets, work, tallies  # before the next pass's are made
+        if not test:
+            self._count_candidates()
         ledger.adjust()
         if self._fdr:
             # Each row alone keeps the rate, but of many rows without detectors some would list one.
             dropped = (ledger.by_family["p_adjusted"] > self._fdr) & (self._candidates > 0)
             ledger.by_family["threshold"][dropped] = np.inf
         return ledger.labelled()
+
+    def _count_candidates(self) -> None:
+        for family, concepts in enumerate(self._runs):
+            tops = top_scores(self.scores[None, concepts])[1][0]
+            for layer, neurons in enumerate(self._layers.values()):
+                self._candidates[layer, family] = (
+                    tops[neurons] > self._lowest[layer, family]
+                ).sum()
 
     def _held(self) -> int:
         return self.scores.nbytes + self.contrasts.nbytes + self._ledger.nbytes
@@ -125,9 +138,10 @@ class AnnotationTest:
         for sheet, nulls in work.sheets:
             samples = len(sheet.rows.samples)
             spread = samples, sheet.totals[0] / samples, sheet.squares[0] / samples
-            for values, own in zip(self.per_concept.values(), spread, strict=True):
+            for values, own in zip(self.per_concept.values(), spread, strict=False):
                 values[sheet.concepts] = own
             for null in nulls:
+                self.per_concept["units"][sheet.concepts[null.columns]] = null.units
                 floors = np.maximum(null.smallest_p, 1 / (self._draws + 1))
                 ledger.floors[sheet.concepts[null.columns]] = floors
             concepts = sheet.concepts[tested_columns(sheet, work.score) & bool(self._draws)]

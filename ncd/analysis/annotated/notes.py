@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from ncd.concepts import Annotations
 from ncd.core.errors import listing
 from ncd.method.significance import LEVEL
 
-_FEW_CODES = 12
+_FEW_CODES, _FEW_UNITS = 12, 5
 
 
 def on_the_concepts(
@@ -33,6 +34,14 @@ def on_the_concepts(
         some = [f"{name!r} on {count:,}" for name, count in list(counts.items())[:8]]
         more = f", and {len(counts) - 8:,} more" * (len(counts) > 8)
         yield f"Scored only where they are known, of {total:,} samples: {', '.join(some)}{more}."
+    table = pd.DataFrame({"name": names, "mean": profile["concept_mean"].values})[scored]
+    levels = table.groupby(table["name"].map(family))
+    opposed = (levels["name"].transform("size") == 2) & np.isclose(levels["mean"].transform("sum"), 1)
+    if "cutoffs" not in profile and len(pairs := table["name"][opposed].tolist()):
+        yield (
+            f"Of two levels, each is the other's opposite. The neurons for {listing(pairs[1::2])} are "
+            f"thus listed as detectors of the absence of {listing(pairs[::2])}."
+        )
     if codes := settings["whole_numbers"]:
         yield (
             f"These columns of a few whole numbers were taken as quantities: {listing(codes)}. If "
@@ -55,7 +64,9 @@ def possible_codes(annotations: Annotations) -> list[str]:
     return found
 
 
-def on_the_test(evidence: xr.Dataset, settings: dict[str, Any]) -> Iterator[str]:
+def on_the_test(
+    profile: xr.Dataset, evidence: xr.Dataset, settings: dict[str, Any]
+) -> Iterator[str]:
     """Which units were moved, and what the test withheld or could not tell."""
     if not settings["permutations"]:
         return
@@ -72,6 +83,14 @@ def on_the_test(evidence: xr.Dataset, settings: dict[str, Any]) -> Iterator[str]
             f"There are too few of {unit!r} on a side to test {listing(own.index)}: p cannot fall "
             f"below {own.min():.2g}, so no detector is listed. That is no evidence "
             "against any."
+        )
+    listed = (evidence["concept_p_adjusted"] <= LEVEL).any("layer") & (
+        profile["concept_units"] < _FEW_UNITS
+    )
+    if len(few := listed["concept"].values[listed.values]):
+        yield (
+            f"Fewer than {_FEW_UNITS} independent units have {listing(few)}, so their detectors may "
+            "respond to anything else that sets those few apart."
         )
     withheld = evidence["candidates"].where(np.isinf(evidence["threshold"]), 0).sum("layer")
     if len(left := withheld.to_series()[units.index].loc[lambda n: (n > 0) & (floors <= LEVEL)]):

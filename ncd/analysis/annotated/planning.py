@@ -1,6 +1,7 @@
 """Shares the families of annotations out among passes over the activations."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,7 @@ def passes(
     aligned, family_of = annotated.aligned, annotated.aligned.family_of
     costs = aligned.sizes * (4 + annotated.itemsize) + per_concept
     numbers = {name: groups_of(annotated.acts, name)[0] for name in set(units)}
-    options = {"itemsize": annotated.itemsize, "min_count": annotated.min_count}
+    options: dict[str, Any] = {"itemsize": annotated.itemsize, "min_count": annotated.min_count}
     waiting: list[tuple[Sheet, list[SampleNull]]] = []
     used = 0
     for concepts, known in aligned.by_known_samples():

@@ -41,11 +41,13 @@ class SampleNull(Protocol):
 
     Attributes:
         smallest_p: Per column, the share of all possible draws that are the real concept again.
+        units: Per column, the number of units that it rests on.
     """
 
     name: str
     columns: np.ndarray
     smallest_p: np.ndarray
+    units: np.ndarray
 
     def on(self, sheet: Sheet, measured: Measured, signed: bool) -> Drawing:
         """Prepare for one block. A score that is not `signed` counts only positive products."""
@@ -95,7 +97,7 @@ def tested_sheet(
 
     nulls: list[SampleNull] = []
     if len(own := np.flatnonzero(flipped & sheet.scored[0])):
-        nulls.append(Flips(sheet, own, draws, np.random.default_rng([seed, 1])))
+        nulls.append(Flips(sheet, own, count, draws, np.random.default_rng([seed, 1])))
     if len(own := np.flatnonzero(exchanged & sheet.scored[0])):
         nulls.append(
             Exchanges(sheet, own, units, values[own], draws, np.random.default_rng([seed, 2]))
@@ -135,6 +137,7 @@ class Exchanges:
         for own in (np.flatnonzero(strata == stratum) for stratum in range(strata.max() + 1)):
             self._orders[:, own] = random.permuted(self._orders[:, own], axis=1)
         self.smallest_p = np.array([_share_of_repeats(own, strata) for own in values])
+        self.units = np.count_nonzero(values, axis=1)
         self._weights = values * self._sizes
         if levels > 1 or np.ptp(self._sizes):  # else centring would only fill the zeros in
             centres = self._by_stratum @ self._weights.T / (self._by_stratum @ self._sizes)[:, None]
@@ -190,6 +193,7 @@ class Placements:
         ground = segments, levels, landings, np.append(0, np.cumsum(sheet.level_sizes))
         self._ground = tuple(each.astype(np.int32, copy=False) for each in ground)
         pieces = Totals.of(abs(sheet.weights[:, columns]), segments)
+        self.units = np.bincount(pieces.columns)
         self._squares = np.bincount(pieces.columns, pieces.sums**2)[:, None]
         self._largest = np.zeros((len(columns), 1))
         np.maximum.at(self._largest[:, 0], pieces.columns, pieces.sums)
@@ -221,10 +225,11 @@ class Flips:
     name = "flipped"
 
     def __init__(
-        self, sheet: Sheet, columns: np.ndarray, draws: int, random: np.random.Generator
+        self, sheet: Sheet, columns: np.ndarray, units: int, draws: int, random: np.random.Generator
     ) -> None:
         bundles = len(sheet.rows.edges) - 1
         self.columns, self.smallest_p = columns, np.full(len(columns), 2.0 ** (1 - bundles))
+        self.units = np.full(len(columns), units)
         self._slots = sheet.slots[columns, None] + np.arange(bundles)
         # Centring on the bundles' own mean has narrowed their spread.
         self._widening = (1 - min(sheet.leverage(), 1 / 2)) ** -0.5

@@ -1,0 +1,1 @@
+"""A pretrained ResNet-50, dissected by the masks of photographs."""

@@ -1,0 +1,161 @@
+"""The commands that ask about concepts in a recording."""
+
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Context, Option
+
+import ncd
+from ncd.cli.options import (
+    Absent,
+    Categorical,
+    Classes,
+    Column,
+    Concepts,
+    Csv,
+    Encoding,
+    Json,
+    Labels,
+    Layer,
+    Missing,
+    MultiLabel,
+    On,
+    Overwrite,
+    Seed,
+    Sheet,
+    Source,
+    Unit,
+    Within,
+)
+from ncd.core.errors import unknown
+
+
+def dissect(
+    context: Context,
+    source: Source,
+    concepts: Concepts,
+    by: Unit = None,
+    within: Within = None,
+    threshold: Annotated[
+        float | None, Option(help="What abs(score) must exceed. By default 0.25, or 0.04 for iou.")
+    ] = None,
+    fdr: Annotated[
+        float | None,
+        Option(help="The false-discovery rate: instead of the threshold, or for annotations too."),
+    ] = None,
+    method: Annotated[
+        str | None,
+        Option(help="median_contrast, pearson, auroc, iou or a plugin. By default, by the data."),
+    ] = None,
+    top: Annotated[
+        float | None, Option(help="For iou, a unit's top share. By default 0.005.")
+    ] = None,
+    scale: Annotated[
+        str | None,
+        Option(help="max, quantile or a plugin. By default, max without extreme samples."),
+    ] = None,
+    null: Annotated[
+        str | None, Option(help="classes, units or a plugin. By default, classes if they suffice.")
+    ] = None,
+    min_count: Annotated[int, Option(help="Leave out classes with fewer samples.")] = 5,
+    permutations: Annotated[int, Option(help="Random concepts for the chance level.")] = 999,
+    seed: Seed = 0,
+    labels: Labels = None,
+    classes: Classes = None,
+    on: On = None,
+    column: Column = None,
+    categorical: Categorical = None,
+    multi_label: MultiLabel = None,
+    missing: Missing = None,
+    sheet: Sheet = None,
+    absent: Absent = None,
+    encoding: Encoding = "utf-8",
+    out: Annotated[Path | None, Option("--out", "-o", help="Save the dissection here.")] = None,
+    report: Annotated[Path | None, Option(help="Write an HTML report here.")] = None,
+    table: Annotated[
+        str | None, Option(help="Print one table: family, concept or detectors.")
+    ] = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+    csv: Csv = False,
+) -> None:
+    """Find the neurons that detect each concept, beside chance."""
+    from ncd.cli import inputs, output, sources
+
+    read = [source, concepts, labels, classes]
+    output.check_choice(table, json, csv)
+    if top is not None and method != "iou":
+        raise ncd.NcdError("--top goes with --method iou.")
+    asked = _asked(context)
+    saved, pages = (sources.per_grid(path, [acts for acts, _ in asked]) for path in (out, report))
+    inputs.check_outputs([*saved, *pages], overwrite, read)
+    options: dict[str, Any] = {"by": by, "within": within, "threshold": threshold, "fdr": fdr}
+    options |= {"method": method if top is None else ncd.Iou(top), "scale": scale, "null": null}
+    options |= {"min_count": min_count, "permutations": permutations, "seed": seed}
+    results = []
+    for (acts, own), file, page in zip(asked, saved, pages, strict=True):
+        results.append(found := ncd.dissect(acts, own, **options))
+        if file:
+            found.save(file, overwrite=overwrite)
+        if page:
+            found.report(page, overwrite=overwrite, acts=acts)
+    output.show_dissections(results, table, json, csv)
+
+
+def explain(
+    context: Context,
+    source: Source,
+    concepts: Concepts,
+    length: Annotated[int, Option(help="The most terms in a formula.")] = 3,
+    top: Annotated[float, Option(help="The share of samples on which a unit is active.")] = 0.005,
+    by: Unit = None,
+    layer: Layer = None,
+    unit: Annotated[list[int] | None, Option(help="Only this unit. Repeat it for more.")] = None,
+    permutations: Annotated[int, Option(help="The most random draws for a p-value.")] = 999,
+    seed: Seed = 0,
+    labels: Labels = None,
+    classes: Classes = None,
+    on: On = None,
+    column: Column = None,
+    categorical: Categorical = None,
+    multi_label: MultiLabel = None,
+    missing: Missing = None,
+    sheet: Sheet = None,
+    absent: Absent = None,
+    encoding: Encoding = "utf-8",
+    json: Json = False,
+    csv: Csv = False,
+) -> None:
+    """Describe where each neuron is active by a formula of concepts."""
+    from ncd.cli import output
+
+    output.check_choice(None, json, csv)
+    options: dict[str, Any] = {"length": length, "top": top, "by": by, "units": unit}
+    tables = [
+        ncd.explain(acts, own, layers=layers, permutations=permutations, seed=seed, **options)
+        for acts, own, layers in _with_layers(_asked(context), layer)
+    ]
+    output.show_with_notes(tables, json, csv)
+
+
+def _asked(context: Context) -> list[tuple["ncd.Activations", Any]]:
+    from ncd.cli.sources import Asked
+
+    given = {each.name: context.params[each.name] or None for each in fields(Asked)}
+    given["labels"] = given["labels"] and Path(given["labels"])
+    return Asked(**given).read()
+
+
+def _with_layers(asked: list[tuple[Any, Any]], layers: list[str] | None) -> list[tuple[Any, ...]]:
+    """The recordings that have some of the layers, each with its concepts and those layers."""
+    every = [name for acts, _ in asked for name in acts.layers]
+    if strangers := [name for name in layers or () if name not in every]:
+        raise unknown("recorded layer", strangers[0], every)
+    own = [
+        (*each, [name for name in each[0].layers if name in (layers or every)]) for each in asked
+    ]
+    return [each for each in own if each[2]]
+
+
+COMMANDS = (dissect, explain)
