@@ -33,9 +33,7 @@ def test_layers_with_different_grids_are_dissected_and_explained_in_one_call(run
     assert "--by-grid" in run(record, 1)
     run(f"{record} --by-grid")
     assert [each["samples"] for each in json.loads(run("info r.zarr --json"))] == [2880, 720]
-    line = (
-        "dissect r.zarr annotations --column tree --method iou --top 0.2 -o f.ncd"
-    )
+    line = "dissect r.zarr annotations --column tree --method iou --top 0.2 -o f.ncd"
     found = table(run(f"{line} --table detectors --csv")).query("score > 0.5")
     assert found[["layer", "unit", "concept"]].values.tolist() == [
         ["0", 1, "tree"],

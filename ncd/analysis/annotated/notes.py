@@ -36,7 +36,9 @@ def on_the_concepts(
         yield f"Scored only where they are known, of {total:,} samples: {', '.join(some)}{more}."
     table = pd.DataFrame({"name": names, "mean": profile["concept_mean"].values})[scored]
     levels = table.groupby(table["name"].map(family))
-    opposed = (levels["name"].transform("size") == 2) & np.isclose(levels["mean"].transform("sum"), 1)
+    opposed = (levels["name"].transform("size") == 2) & np.isclose(
+        levels["mean"].transform("sum"), 1
+    )
     if "cutoffs" not in profile and len(pairs := table["name"][opposed].tolist()):
         yield (
             f"Of two levels, each is the other's opposite. The neurons for {listing(pairs[1::2])} are "
