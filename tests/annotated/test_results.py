@@ -5,6 +5,8 @@ import pandas as pd
 import pytest
 import torch
 import xarray as xr
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
 from torch import nn
 
 import ncd
@@ -129,3 +131,44 @@ def test_an_untrained_model_meets_the_same_annotations_in_any_order():
 
     assert ncd.untrained_control(nearly_trained, loader, found, repeats=1)["control"].item() == 1
     assert ncd.untrained_control(model, loader, found, repeats=1)["control"].item() == 0
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning", "ignore::ncd.NcdWarning")
+@settings(max_examples=20, phases=[Phase.generate])
+@given(
+    samples=st.integers(12, 90),
+    per_item=st.sampled_from([1, 4, 100]),
+    shares=st.lists(st.sampled_from([0, 0.1, 0.5, 1]), min_size=3, max_size=3),
+    unknown=st.sampled_from([0, 0.5, 1]),
+    method=st.sampled_from(["pearson", "auroc", ncd.Iou(0.2)]),
+    within=st.sampled_from([None, "site", "item"]),
+)
+def test_concepts_that_are_constant_or_unknown_in_places_break_nothing(
+    samples, per_item, shares, unknown, method, within
+):
+    random = np.random.default_rng(samples)
+    flags = random.random((3, samples)) < np.array(shares)[:, None]
+    hidden = random.random(samples) < unknown
+    groups = {
+        "a": np.arange(samples) % 2 == 0,
+        "b": np.where(hidden, np.nan, flags[0]),
+        "c": flags[1],
+    }
+    groups |= {
+        "d": np.where(hidden, "", np.where(flags[2], "x", "y")),
+        "site": np.arange(samples) // 6,
+    }
+    values = np.c_[groups["a"] + random.random(samples), np.zeros(samples), flags[1]].astype("f4")
+    acts = ncd.from_arrays({"x": values}, groups=groups, items=np.arange(samples) // per_item)
+    if within == "item" and per_item == 1:
+        with pytest.raises(ncd.NcdError, match="No concept can be scored"):
+            ncd.dissect(acts, list("abcd"), method=method, within=within)
+        return
+    found = ncd.dissect(acts, list("abcd"), method=method, within=within, permutations=39)
+    assert "Dissection of 3 neurons" in str(found)
+    assert not (abs(found.scores) > 1).any()
+    scored = found.scores["family"][found.scores.notnull().any("neuron")]
+    assert set(found.summary().dropna(subset="p_value")["family"]) == set(scored.values)
+    assert not (ncd.compare(found, acts)["dice"] < 1).any()
+    assert ncd.compare(found, acts, "site")["samples"].sum() == samples
+    assert ncd.shuffled_control(found, acts)["detectors"].sum() == len(found.detectors)

@@ -41,8 +41,9 @@ def on_the_concepts(
     )
     if "cutoffs" not in profile and len(pairs := table["name"][opposed].tolist()):
         yield (
-            f"Of two levels, each is the other's opposite. The neurons for {listing(pairs[1::2])} are "
-            f"thus listed as detectors of the absence of {listing(pairs[::2])}."
+            f"Of two levels, each is the other's opposite. The neurons for "
+            f"{listing(pairs[1::2])} are thus listed as detectors of the absence of "
+            f"{listing(pairs[::2])}."
         )
     if codes := settings["whole_numbers"]:
         yield (
@@ -91,8 +92,8 @@ def on_the_test(
     )
     if len(few := listed["concept"].values[listed.values]):
         yield (
-            f"Fewer than {_FEW_UNITS} independent units have {listing(few)}, so their detectors may "
-            "respond to anything else that sets those few apart."
+            f"Fewer than {_FEW_UNITS} independent units have {listing(few)}, so their detectors "
+            "may respond to anything else that sets those few apart."
         )
     withheld = evidence["candidates"].where(np.isinf(evidence["threshold"]), 0).sum("layer")
     if len(left := withheld.to_series()[units.index].loc[lambda n: (n > 0) & (floors <= LEVEL)]):

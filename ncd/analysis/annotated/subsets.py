@@ -8,6 +8,7 @@ import xarray as xr
 
 from ncd.analysis.annotated.passes import Annotated
 from ncd.analysis.subsets import Piece, Subset
+from ncd.core.errors import NcdError
 from ncd.method.annotated.measuring import Measures, Measuring
 from ncd.method.annotated.sheet import Rows, Sheet
 from ncd.method.scores import Arrays
@@ -75,6 +76,8 @@ class AnnotatedSubsets:
     def _one_pass(self, draws: list[Sequence[Subset]], first_draw: int) -> Iterator[Piece]:
         annotated, subsets = self.annotated, [each.samples for draw in draws for each in draw]
         sheets: list[Any] = [(sheet, []) for sheet in self._sheets(subsets)]
+        if not sheets:
+            raise NcdError("None of the dissection's concepts is known on any of these samples.")
         work = Measuring(annotated.score, sheets, annotated.levels, None, self._cutoffs, self._like)
         numbers = {layer: number for number, layer in enumerate(self._layers)}
         found: Measures
@@ -102,6 +105,8 @@ class AnnotatedSubsets:
         parts = np.arange(len(subsets)).repeat(list(map(len, subsets)))
         for concepts, known in aligned.by_known_samples():
             samples, own = every[known[every]], parts[known[every]]
+            if not len(samples):
+                continue
             levels = own * (annotated.levels.max() + 1) + annotated.levels[samples]
             edges = np.searchsorted(own, np.arange(len(subsets) + 1))
             rows = Rows(

@@ -138,7 +138,7 @@ class Sheet:
         )
 
         def per_part(values: np.ndarray) -> np.ndarray:
-            return np.bincount(places, values, parts * count).reshape(parts, count)
+            return np.bincount(places, values, parts * count).astype(float).reshape(parts, count)
 
         self.samples = (self._by_part @ sizes)[:, None]
         squares, others = per_part(totals.squares - totals.sums**2 / own), per_part(totals.counts)
