@@ -30,6 +30,8 @@ nav:
       - Formulas: formulas.md
       - Does my model encode a confound?: confounds.md
       - Can I trust these detectors?: trust.md
+      - Directions and features: features.md
+      - Does the model use it?: ablation.md
       - Comparing groups: comparing.md
       - Plots and the report: plots-and-report.md
       - The command line: command-line.md

@@ -11,6 +11,7 @@ import typer
 from matplotlib.figure import Figure
 
 from benchmarks import (
+    ablating,
     analysing,
     annotating,
     explaining,
@@ -33,6 +34,7 @@ SUITES = {
     "annotating-growth": annotating.growth,
     "explaining": explaining.run,
     "probing": probing.run,
+    "ablating": ablating.run,
     "libraries": libraries.run,
     "growth": growth.run,
     "startup": growth.startup,

@@ -21,7 +21,7 @@ from .analysis.steps import detect as detect
 from .analysis.steps import dice as dice
 from .analysis.steps import score as score
 from .analysis.top import top_samples as top_samples
-from .capture.ablation import ablate as ablate
+from .capture.ablation.ablate import ablate as ablate
 from .capture.by_grid import record_by_grid as record_by_grid
 from .capture.layers import list_layers as list_layers
 from .capture.record import record as record

@@ -102,7 +102,7 @@ def read_batch(
     if POSITION_MASK in given:
         found.mask, found.mask_name = padding_mask(given)
     if annotations and keys:
-        found.annotations = annotations.read(given, partial(_has_grid, found.inputs))
+        found.annotations = annotations.read(given, partial(has_grid, found.inputs))
     if not found.labelled:
         found.labels = np.zeros(_count_items(found), np.int64)
     columns.shared_shape(found.labels, found.groups)
@@ -154,7 +154,7 @@ def _parts(
         raise NcdError(
             "A batch is (inputs, labels), (inputs, labels, {group: values}), a mapping with "
             f"'labels' or a graph with `y`, not a {type(batch).__name__}{size}"
-            + (" without labels. With `classes`, and to ablate, they are needed." if found else ".")
+            + (" without labels. With `classes` or traits, they are needed." if found else ".")
         )
     return found
 
@@ -184,7 +184,7 @@ def _lengths(value: Any) -> Iterator[int]:
             yield from _lengths(each)
 
 
-def _has_grid(inputs: Any, grid: tuple[int, ...]) -> bool:
+def has_grid(inputs: Any, grid: tuple[int, ...]) -> bool:
     """Whether an input has these positions: as its tokens, or before or after its channels."""
     for _, each in walk(inputs):
         if is_dense(each) or isinstance(each, np.ndarray):

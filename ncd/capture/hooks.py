@@ -39,6 +39,11 @@ class Hooks:
         self._tracer: Tracer | None = None
         self.stops = False
 
+    @property
+    def visits(self) -> int:
+        """How often a tapped module has been met in this pass."""
+        return self._made.total()
+
     def attach(self, stack: ExitStack) -> None:
         """Add the hooks. Closing the stack removes them and no others."""
         for module, side in dict.fromkeys((tap.site.module, tap.site.side) for tap in self.taps):

@@ -1,4 +1,4 @@
-"""Ablation beside random neurons."""
+"""Ablation beside random concepts and random neurons."""
 
 import numpy as np
 import pandas as pd
@@ -10,10 +10,18 @@ from ncd.plot import canvas
 from ncd.plot.selection import Names, pick, require_result
 
 _MOST_ROWS = 30
+_COLUMNS = ("damage_on", "damage_off", "chance_on_low", "chance_on_high", "random_on")
+# For each metric, the factor by which damage is shown, and what it then is.
+SCALES = {
+    "accuracy": (100, "accuracy lost (percentage points)"),
+    "probability": (100, "probability of the right class lost (percentage points)"),
+    "loss": (1, "rise in the loss (nats)"),
+    "metric": (1, "fall in the metric"),
+}
 
 
 def ablation(table: pd.DataFrame, *, mode: Names = None, ax: Axes | None = None) -> Axes:
-    """The accuracy lost without each signed concept's detectors, beside random neurons.
+    """The damage without each signed concept's units, beside random concepts and random neurons.
 
     Rows are sorted by damage; of more than 30, the most damaging are shown.
 
@@ -22,7 +30,8 @@ def ablation(table: pd.DataFrame, *, mode: Names = None, ax: Axes | None = None)
         mode: `"zero"` or `"mean"`. By default, all that the table has.
         ax: Where to draw.
     """
-    require_result(table, "ncd.ablate", "concept", "sign", "mode", "damage_on", "random_on_low")
+    require_result(table, "ncd.ablate", "concept", "sign", "mode", *_COLUMNS)
+    factor, meaning = SCALES[table.attrs.get("metric", "accuracy")]
     modes = pick("mode", mode, table["mode"].unique())
     table = table[table["mode"].isin(modes)]
     if table.empty:
@@ -34,20 +43,19 @@ def ablation(table: pd.DataFrame, *, mode: Names = None, ax: Axes | None = None)
     entries: list[tuple[str, Artist]] = []
     for index, name in enumerate(modes):
         own = table[table["mode"] == name].set_index(["concept", "sign"]).reindex(rows)
-        on, off, low, high = (
-            100 * own[column].to_numpy(float)
-            for column in ("damage_on", "damage_off", "random_on_low", "random_on_high")
-        )
+        on, off, low, high, neurons = (factor * own[name].to_numpy(float) for name in _COLUMNS)
         colour, marker = canvas.style(index)
         y = np.arange(len(rows)) + step * (index - (len(modes) - 1) / 2)
         ax.barh(y, high - low, step * 0.85, low, color=colour, alpha=0.25, gid="band")
         ax.plot(off, y, "|", color=colour, markersize=7, markeredgewidth=1.4, gid="damage_off")
+        ax.plot(neurons, y, "x", color=colour, markersize=4.5, gid="random_on")
         (points,) = ax.plot(on, y, marker, color=colour, markersize=5.5, gid="damage_on")
         entries.append((f"set to {canvas.short(name)}", points))
     entries += [
         ("on the detectors' side", canvas.key(canvas.GREY, "o")),
         ("on the other side", canvas.key(canvas.GREY, "|", markeredgewidth=1.4)),
-        ("random neurons, on the\ndetectors' side: 95% band", Patch(color=canvas.GREY, alpha=0.35)),
+        ("random neurons: mean", canvas.key(canvas.GREY, "x", markeredgewidth=1)),
+        ("random concepts, on their\nown sides: 95% band", Patch(color=canvas.GREY, alpha=0.35)),
     ]
     canvas.legend(ax, entries)
     ax.use_sticky_edges = False
@@ -58,4 +66,4 @@ def ablation(table: pd.DataFrame, *, mode: Names = None, ax: Axes | None = None)
     ax.tick_params(axis="y", length=0)
     canvas.name_ticks(ax, "y", [canvas.signed(*row) for row in rows])
     title = "Removing a concept's detectors" + canvas.part(len(rows), len(worst), "shown")
-    return canvas.describe(ax, title, "accuracy lost (percentage points)")
+    return canvas.describe(ax, title, meaning)

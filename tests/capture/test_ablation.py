@@ -8,6 +8,7 @@ from torch import nn
 import ncd
 from tests.capture.nets import Net
 
+pytestmark = pytest.mark.filterwarnings("ignore:There are too few draws")
 CLASSES = list("abcd")
 CONCEPTS = ncd.Concepts.from_sets({"causal": ["a", "b"], "bystander": ["a", "c"]}, CLASSES)
 

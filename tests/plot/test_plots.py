@@ -193,8 +193,8 @@ def test_ablation_in_points_with_the_worst_first(ax):
             ("$b^$", -1, "zero", 0.6, np.nan, -0.01, 0.2),
             ("_a", 1, "mean", 0.9, 0.0, 0.0, 0.0),
         ],
-        columns="concept sign mode damage_on damage_off random_on_low random_on_high".split(),  # noqa: SIM905
-    )
+        columns="concept sign mode damage_on damage_off chance_on_low chance_on_high".split(),  # noqa: SIM905
+    ).assign(random_on=0.01)
     plot.ablation(table, mode="zero", ax=ax)
     assert ticks(ax.yaxis) == ["− $b^$", "+ _a"]
     close(drawn(ax, "damage_on")[0].get_xdata(), [60, 10])

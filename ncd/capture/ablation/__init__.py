@@ -1,0 +1,1 @@
+"""Removes neurons, directions or features from a live model, and judges the damage."""
