@@ -40,8 +40,8 @@ class Extras:
                 set(comparison[dim].values) <= set(found.evidence[dim].values) for dim in dims
             )
         if self.ablation is not None:
-            require_result(self.ablation, "ncd.ablate", "concept", "sign", "damage_on", "p_value")
             keys = ["concept", "sign"]
+            require_result(self.ablation, "ncd.ablate", *keys, "damage_on", "p_adjusted", "draws")
             fits["ablation"] = _rows(self.ablation, keys) <= _rows(found.detectors, keys)
         for name, table, maker, column in (
             ("stability", self.stability, "ncd.stability", "stability"),
@@ -76,6 +76,8 @@ class Extras:
                 yield f"For the {name}, this difference was explicitly allowed: {differences}."
             if reason := result.attrs.get("no_band"):
                 yield reason
+        if self.ablation is not None:
+            yield from (f"Ablation: {note}" for note in self.ablation.attrs.get("notes", ()))
 
     def _results(self) -> list[tuple[str, Any]]:
         named = [(name, each) for name, each in vars(self).items() if name != "controls"]

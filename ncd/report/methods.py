@@ -11,6 +11,7 @@ from ncd._version import __version__
 from ncd.analysis.dissection import Dissection
 from ncd.concepts import Concepts
 from ncd.method.significance import LEVEL
+from ncd.plot.damage import SCALES
 from ncd.plot.selection import is_annotated
 from ncd.reduce.reducers import QuantileScale
 from ncd.report import annotated
@@ -56,7 +57,13 @@ _IOU = (
 def paragraph(found: Dissection, extras: Extras) -> str:
     """A paragraph for a paper."""
     detection = annotated.detection(found) if is_annotated(found) else _detection(found)
-    parts = (_data(found), detection, _chance(found), _checks(extras), _groups(found, extras))
+    parts = (
+        _data(found),
+        detection,
+        _chance(found),
+        _checks(found, extras),
+        _groups(found, extras),
+    )
     return " ".join(sentence for part in parts for sentence in part)
 
 
@@ -183,7 +190,7 @@ def _dealing(found: Dissection, tested: xr.DataArray) -> Iterator[str]:
         yield "Concepts were ranked by their number of detectors."
 
 
-def _checks(extras: Extras) -> Iterator[str]:
+def _checks(found: Dissection, extras: Extras) -> Iterator[str]:
     if (stability := extras.stability) is not None:
         yield (
             "Stability was the share of bootstrap resamples in which a detector was chosen again"
@@ -199,10 +206,16 @@ def _checks(extras: Extras) -> Iterator[str]:
         yield f"Counts were set beside a control: {name}{_given(table, 'repeats', 'seed')}."
     if (ablation := extras.ablation) is not None:
         modes = " or ".join(ablation["mode"].replace("mean", "their mean").unique())
+        damage = SCALES[ablation.attrs.get("metric", "accuracy")][1]
+        if ablation.attrs.get("target") == "prediction":
+            damage += " against the intact model's predictions"
+        if not is_annotated(found) and not ablation.attrs.get("shift"):
+            damage += ", with every class weighing the same,"
         yield (
-            f"Detectors of a concept were set to {modes}, and the fall in class-balanced accuracy "
-            "was compared with that for random sets of as many live neurons per layer"
-            f"{_given(ablation, 'draws', 'seed')}."
+            f"Detectors of a concept were set to {modes}, and the {damage} was measured on their "
+            "side of the concept. It was compared with that for the best units of random concepts, "
+            f"as many per layer, on those concepts' own sides{_given(ablation, 'draws', 'seed')}. "
+            "These p-values were corrected by Westfall and Young's step-down method."
         )
 
 

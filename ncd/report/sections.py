@@ -8,7 +8,9 @@ import pandas as pd
 import xarray as xr
 
 from ncd.analysis.dissection import Dissection
+from ncd.method.significance import LEVEL
 from ncd.plot.canvas import signed
+from ncd.plot.damage import SCALES
 from ncd.plot.selection import is_annotated, kinds_of, largest, sides
 from ncd.report.words import figure, p_value, series
 
@@ -100,20 +102,25 @@ def groups(comparison: xr.Dataset) -> Table:
 
 
 def ablation(table: pd.DataFrame) -> Table:
-    """Damage in percentage points, the largest first."""
+    """Damage, the largest first."""
+    factor, meaning = SCALES[table.attrs.get("metric", "accuracy")]
+    form = ".1f" if factor > 1 else ".3f"
     rows = table.sort_values("damage_on", ascending=False, kind="stable").head(MOST_ROWS)
-    points = 100 * rows.filter(regex="^(damage|random)_")
+    points = factor * rows.filter(regex="^(damage|chance|random)_")
+    can_tell = rows["draws"] + 1 >= 1 / LEVEL
     columns = {
         "Concept": _each(signed, rows["concept"], rows["sign"]),
         "Set to": list(rows["mode"]),
         "Neurons": _figures(rows["detectors"], ",.0f"),
-        "Loss, own side": _figures(points["damage_on"], ".1f"),
-        "Loss, other side": _figures(points["damage_off"], ".1f"),
-        "Random neurons": _bands(points, "random_on", ".1f"),
-        "p": _each(p_value, rows["p_value"]),
-        "p, selective": _each(p_value, rows["p_selective"]),
+        "Damage, own side": _figures(points["damage_on"], form),
+        "Damage, other side": _figures(points["damage_off"], form),
+        "Random concepts": _bands(points, "chance_on", form),
+        "Random neurons": _figures(points["random_on"], form),
     }
-    return Table(columns, 2, len(table))
+    tests = {"p": "p_value", "p, corrected": "p_adjusted", "p, selective": "p_selective"}
+    for title, name in tests.items():
+        columns[title] = np.where(can_tell, _each(p_value, rows[name]), "cannot tell").tolist()
+    return Table(columns, 2, len(table), f"Damage is the {meaning}.")
 
 
 def correlations(table: pd.DataFrame) -> Table:

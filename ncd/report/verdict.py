@@ -9,6 +9,7 @@ import pandas as pd
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.notes import has_enough_draws
 from ncd.method.significance import LEVEL
+from ncd.plot.canvas import signed
 from ncd.plot.selection import is_annotated
 from ncd.report import annotated, words
 from ncd.report.extras import Extras
@@ -179,13 +180,8 @@ def _further(found: Dissection, extras: Extras) -> Iterator[str]:
             f"Control, {table.attrs.get('control', 'unnamed')}: {table['control'].sum():,.1f} "
             f"detectors on average, against {table['detectors'].sum():,}."
         )
-    if (ablation := extras.ablation) is not None:
-        passed = (ablation["p_value"] <= LEVEL).sum()
-        yield (
-            f"Removing a concept's detectors hurts more than removing random neurons in {passed:,} "
-            f"of {count(ablation['p_value'].count(), 'trial')} (p ≤ {LEVEL}, uncorrected). That "
-            "is no test of the concept, as the detectors of random concepts often pass it too."
-        )
+    if extras.ablation is not None:
+        yield from _ablation(extras.ablation)
     if extras.comparison is not None:
         overlap = extras.comparison["concept_dice"].mean(["layer", "family"]).to_series().dropna()
         if len(overlap):
@@ -200,3 +196,25 @@ def _further(found: Dissection, extras: Extras) -> Iterator[str]:
                 f"On {count(len(overlap), 'group')} of other inputs, the overlap with these "
                 f"detectors {ends}, as mean concept Dice, where 1 is identical."
             )
+
+
+def _ablation(table: pd.DataFrame) -> Iterator[str]:
+    """A sentence for each mode, since zero and the mean ask different questions."""
+    names = pd.Series(list(map(signed, table["concept"], table["sign"])), table.index)
+    can_tell = (table["draws"] + 1 >= 1 / LEVEL) & table["p_value"].notna()
+    for mode, rows in table[can_tell].groupby("mode", sort=False):
+        start = f"Setting detectors to {'their mean' if mode == 'mean' else 'zero'}"
+        passed, alone = (rows.index[rows[name] <= LEVEL] for name in ("p_adjusted", "p_value"))
+        among = count(len(rows), "signed concept")
+        which = f"{series(names[passed])}, of {among}" if len(passed) else f"none of {among}"
+        others = alone.difference(passed)
+        rest = f" Without that correction, it does for {series(names[others])}." * bool(len(others))
+        yield (
+            f"{start} hurts more than doing so for random concepts for {which} "
+            f"(corrected p ≤ {LEVEL}).{rest}"
+        )
+    if not can_tell.all():
+        yield (
+            f"The ablation cannot tell for {series(names[~can_tell].unique())}, for lack of random "
+            "concepts or of samples."
+        )

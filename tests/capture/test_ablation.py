@@ -167,3 +167,11 @@ def test_the_untrained_control_refuses_what_would_not_be_untrained(wired):
     nn.utils.parametrizations.weight_norm(model[0])
     with pytest.raises(ncd.NcdError, match="reparametrised"):
         ncd.untrained_control(model, batches, found)
+
+
+def test_the_report_names_what_passes_in_each_mode(wired, tmp_path):
+    model, batches, found = wired
+    found.report(tmp_path / "report.html", ablation=ncd.ablate(model, batches, found))
+    page = (tmp_path / "report.html").read_text("utf-8")
+    for value in ("zero", "their mean"):
+        assert f"to {value} hurts more than doing so for random concepts for + causal, of 2" in page

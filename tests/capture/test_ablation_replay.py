@@ -1,5 +1,6 @@
 """What an ablation cannot change does not run again, and the result is as if it did."""
 
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -78,3 +79,16 @@ def test_sets_that_are_the_same_or_change_nothing_do_not_run():
 
     assert calls([1, 2, 3], 1) == calls([1, 2, 3], 50)
     assert calls([0], 50) == calls([1], 50)
+
+
+def test_features_of_a_later_layer_are_those_that_the_earlier_removal_leaves():
+    model = nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 6), nn.Linear(6, 3))
+    x, labels, turn = torch.randn(30, 4), torch.arange(30) % 3, torch.randn(6, 6).svd().U
+    units = {"layer": ["1", "0", "1"], "unit": [2, 0, 2], "concept": ["alone", "both", "both"]}
+    options = {"bases": {"1": turn}, "modes": "zero", "draws": 2}
+    table = ncd.ablate(model, [(x, labels)], pd.DataFrame(units), **options)
+    for row, kept in zip(table.itertuples(), (1, torch.arange(6) > 0), strict=True):
+        hidden = model[1](model[0](x) * kept)
+        logits = model[2](hidden - (hidden @ turn[:, 2:3]) * turn[:, 2])
+        expected = nn.functional.cross_entropy(logits, labels).item()
+        assert row.loss + row.loss_change == pytest.approx(expected, abs=1e-5)

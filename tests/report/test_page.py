@@ -143,6 +143,8 @@ def test_further_results(write):
     worst = ablation.loc[ablation["damage_on"].idxmax()]
     row = f"{worst['concept']} mean {worst['detectors']} {100 * worst['damage_on']:.1f}"
     assert row in text(page, "ablation")
+    assert "cannot tell" in text(page, "ablation")
+    assert "The ablation cannot tell for" in text(page, "verdict")
     assert f"{related['pearson'].abs().max():.2f}" in text(page, "ratings")
     for phrase in ("set to their mean,", "(3 draws, seed 0)", "(4 repeats", "5 groups", "(2024)"):
         assert phrase in text(page, "methods")

@@ -62,18 +62,19 @@ class Remover:
 
     def handler(self, units: Units, values: Mapping[str, np.ndarray] | None) -> Handler:
         """What sets some units to their `values`, or to 0. It serves any number of passes."""
-        seen: list[bool] = []
+        # For each layer that this pass has met, whether it was changed.
+        seen: dict[str, bool] = {}
 
         def handle(tap: Tap, value: Leaf) -> Leaf | None:
             if tap.name not in units:
                 return None
-            if len(seen) == len(units):
+            if tap.name in seen:
                 seen.clear()
             chosen = units[tap.name]
             own = np.zeros(len(chosen)) if values is None else values[tap.name][chosen]
-            result = self._changed(tap, value, chosen, own, is_intact=not any(seen))
-            seen.append(result is not None)
-            if len(seen) == len(units) and not any(seen):
+            result = self._changed(tap, value, chosen, own, is_intact=not any(seen.values()))
+            seen[tap.name] = result is not None
+            if len(seen) == len(units) and not any(seen.values()):
                 raise Unchanged
             return result
 
