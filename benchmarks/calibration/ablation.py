@@ -140,7 +140,7 @@ def run(row: str, seed: int) -> pd.DataFrame:
 
 
 def main(
-    networks: int = typer.Option(16, min=1, help="How many networks are trained for each row."),
+    networks: int = typer.Option(16, min=1, help="Per row. Random traits get four times as many."),
     only: str = typer.Option("", help="Print only the rows whose name has this text."),
     first_seed: int = typer.Option(1000, help="The tests use the seeds below 1,000."),
 ) -> None:
@@ -149,8 +149,8 @@ def main(
     warnings.simplefilter("ignore", ncd.NcdWarning)
     print("| Concepts | Tested | Zero | Mean | `p_selective` | Random neurons | Any `p_adjusted` |")
     for row in (row for row in ROWS if only in row):
-        tables = [run(row, seed) for seed in range(first_seed, first_seed + networks)]
-        table = pd.concat(tables, keys=range(networks))
+        seeds = range(first_seed, first_seed + networks * (4 if row.endswith("traits") else 1))
+        table = pd.concat([run(row, seed) for seed in seeds], keys=seeds)
         passed = table.filter(regex="^p_") <= 0.05
         by_mode = passed["p_value"].groupby(table["mode"]).mean()
         shares = [by_mode["zero"], by_mode["mean"], *passed[["p_selective", "p_neurons"]].mean()]
