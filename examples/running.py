@@ -11,10 +11,13 @@ import typer
 import ncd
 
 
-def command(main: Callable[..., None]) -> None:
-    """Run `main` as a command, in which a mistake gets one line."""
+def command(*commands: Callable[..., None]) -> None:
+    """Run a command, or the one that is named among several, in which a mistake gets one line."""
+    app = typer.Typer(add_completion=False)
+    for each in commands:
+        app.command()(each)
     try:
-        typer.run(main)
+        app()
     except ncd.NcdError as error:
         sys.exit(f"error: {error}")
 

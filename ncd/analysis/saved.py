@@ -1,11 +1,6 @@
-"""A saved dissection: one `.npz` archive of plain arrays and a JSON manifest."""
+"""A saved dissection: its fields as an `Archive` holds them."""
 
-import io
-import json
-import zipfile
-import zlib
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,27 +8,21 @@ import pandas as pd
 import xarray as xr
 from scipy import sparse
 
+from ncd.analysis.archive import Archive, Datasets, frame_of
 from ncd.concepts import Annotations, Concepts
 from ncd.concepts.columns import Concept
-from ncd.core.errors import StoreError
-from ncd.core.files import FilePath, write_file
+from ncd.core.files import FilePath
 from ncd.core.names import class_name
 from ncd.core.provenance import Provenance
 from ncd.core.specs import Spec
-from ncd.store.folders import reported
 
 FORMAT = 2
-_MANIFEST = "ncd_dissection"
+_ARCHIVE = Archive("a saved dissection", "ncd_dissection", FORMAT)
 _OPTIONAL = ("curve", "fingerprints")
 
 
 def write(path: FilePath, parts: dict[str, Any], *, overwrite: bool) -> None:
     """Write a dissection's fields, whole or not at all."""
-    target = Path(path).expanduser()
-    if overwrite and target.is_file() and target.stat().st_size and not _is_dissection(target):
-        raise StoreError(
-            f"{path} is not a saved dissection, so it is not replaced. Name another file."
-        )
     concepts = parts["concepts"]
     datasets = {
         "profile": parts["profile"],
@@ -48,63 +37,23 @@ def write(path: FilePath, parts: dict[str, Any], *, overwrite: bool) -> None:
     else:
         table = {"classes": concepts.classes, "names": concepts.names}
         arrays["concepts"] = concepts.matrix
-    described: dict[str, Any] = {}
-    for group, dataset in datasets.items():
-        variables: dict[Any, Any] = {}
-        for name, variable in dataset.variables.items():
-            key = f"{group}_{len(variables)}"
-            variables[name] = {
-                "array": key,
-                "dims": variable.dims,
-                "coordinate": name in dataset.coords,
-            }
-            arrays[key] = variable.values
-            if arrays[key].dtype.kind in "OUT":
-                arrays[key], names = pd.factorize(arrays[key])
-                variables[name]["names"] = list(names)
-        described[group] = {"variables": variables, "attributes": dataset.attrs}
-    manifest = {"format": FORMAT, "datasets": described, "concepts": table}
-    manifest |= {"settings": parts["settings"], "provenance": dict(parts["provenance"])}
-    manifest["plugins"] = {name: asdict(spec) for name, spec in parts["plugins"].items()}
-    file = io.BytesIO()
-    text: Any = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
-    np.savez_compressed(file, **{_MANIFEST: text}, **arrays)
-    write_file(path, file.getvalue(), overwrite=overwrite)
+    facts = {
+        "concepts": table,
+        "settings": parts["settings"],
+        "provenance": dict(parts["provenance"]),
+    }
+    facts["plugins"] = {name: asdict(spec) for name, spec in parts["plugins"].items()}
+    _ARCHIVE.write(path, facts, datasets, overwrite, **arrays)
 
 
 def read(path: FilePath) -> tuple[int, dict[str, Any]]:
     """Read the file's format, and the fields that it holds."""
-    source = Path(path).expanduser()
-    if source.is_dir():
-        raise StoreError(f"{path} is a folder, not a saved dissection. ncd.open reads a recording.")
-    with reported("read", path), source.open("rb") as file:
-        try:
-            with zipfile.ZipFile(file) as archive:
-
-                def array(key: str) -> np.ndarray:
-                    # Reading the member whole is what makes zipfile check its CRC.
-                    return np.load(io.BytesIO(archive.read(f"{key}.npy")), allow_pickle=False)
-
-                manifest = json.loads(array(_MANIFEST).tobytes())
-                if manifest["format"] not in range(1, FORMAT + 1):
-                    raise StoreError(
-                        f"{path} has format {manifest['format']}, which is newer than this release "
-                        f"of ncd reads (up to {FORMAT}). Upgrade ncd."
-                    )
-                return manifest["format"], _parts(manifest, array)
-        except (
-            zipfile.BadZipFile,
-            zlib.error,
-            KeyError,
-            ValueError,
-            EOFError,
-            RuntimeError,
-        ) as error:
-            raise StoreError(f"{path} is damaged, or is not a saved dissection: {error}") from error
+    return _ARCHIVE.read(
+        path, lambda manifest, *rest: (manifest["format"], _parts(manifest, *rest))
+    )
 
 
-def _parts(manifest: dict[str, Any], array: Any) -> dict[str, Any]:
-    datasets = {name: _dataset(each, array) for name, each in manifest["datasets"].items()}
+def _parts(manifest: dict[str, Any], datasets: Datasets, array: Any) -> dict[str, Any]:
     table, settings = manifest["concepts"], manifest["settings"]
     return {
         "profile": datasets["profile"],
@@ -116,9 +65,7 @@ def _parts(manifest: dict[str, Any], array: Any) -> dict[str, Any]:
         "settings": settings,
         "provenance": Provenance.from_stored(manifest["provenance"]),
         "plugins": {name: Spec(**spec) for name, spec in manifest.get("plugins", {}).items()},
-        "extreme_samples": pd.DataFrame(
-            {name: each.values for name, each in datasets.get("extreme_samples", {}).items()}
-        ),
+        "extreme_samples": frame_of(datasets.get("extreme_samples", xr.Dataset())),
     } | {f"_{name}": datasets.get(name) for name in _OPTIONAL}
 
 
@@ -161,21 +108,3 @@ def _annotations(
         origin=described["origin"],
         recording=described["recording"],
     )
-
-
-def _dataset(described: dict[str, Any], array: Any) -> xr.Dataset:
-    data: dict[str, Any] = {}
-    coordinates: dict[str, Any] = {}
-    for name, variable in described["variables"].items():
-        values = array(variable["array"])
-        if "names" in variable:
-            values = np.array(variable["names"], object)[values]
-        (coordinates if variable["coordinate"] else data)[name] = (variable["dims"], values)
-    return xr.Dataset(data, coordinates, described["attributes"])
-
-
-def _is_dissection(path: Path) -> bool:
-    """The manifest comes first, so that even a truncated file is known."""
-    with reported("read", path), path.open("rb") as file:
-        start = file.read(64)
-    return start.startswith(b"PK") and _MANIFEST.encode() in start

@@ -122,23 +122,25 @@ def record(
 
 @app.command()
 def info(
-    path: Annotated[str, Argument(help="A store, or a saved dissection.")], json: Json = False
+    path: Annotated[str, Argument(help="A store, or a saved result.")], json: Json = False
 ) -> None:
-    """Describe a store or a saved dissection."""
-    from ncd.cli import output
+    """Describe a store, a saved dissection or saved probes."""
+    from ncd.cli import inputs, output
 
-    if Path(path).is_file():
-        output.show_dissections([ncd.load(path)], None, json, False)
-    else:
+    if not Path(path).is_file():
         output.show_recordings(ncd.open_by_grid(path), json)
+    elif isinstance(result := inputs.saved(path), ncd.Probes):
+        output.show_probes([result], None, json, False)
+    else:
+        output.show_dissections([result], None, json, False)
 
 
 @app.command()
 def verify(store: Store, json: Json = False) -> None:
-    """Check every file of a store, or a saved dissection, against its checksum."""
-    from ncd.cli import output
+    """Check every file of a store, or a saved result, against its checksum."""
+    from ncd.cli import inputs, output
 
-    files = 1 if Path(store).is_file() and ncd.load(store) else ncd.verify(store)
+    files = 1 if Path(store).is_file() and inputs.saved(store) else ncd.verify(store)
     if json:
         output.print_json({"intact": True, "files": files})
     else:
@@ -203,6 +205,7 @@ def report(
     reference: Annotated[str | None, Option(help="The dissected store; adds top samples.")] = None,
     compare: Annotated[str | None, Option(help="A store of other inputs to compare.")] = None,
     by: By = None,
+    probes: Annotated[Path | None, Option(help="Probes, from `ncd probe --out`.")] = None,
     title: Annotated[str | None, Option(help="The page's title.")] = None,
     allow: Allow = None,
     overwrite: Overwrite = False,
@@ -210,7 +213,7 @@ def report(
     """Write a dissection as one HTML file."""
     from ncd.cli import inputs
 
-    inputs.check_outputs([out], overwrite, [dissection])
+    inputs.check_outputs([out], overwrite, [dissection, probes])
     if by and not compare:
         raise ncd.NcdError("--by splits the store named by --compare, which is missing.")
     found = ncd.load(dissection)
@@ -218,7 +221,14 @@ def report(
     comparison = None
     if compare:
         comparison = ncd.compare(found, ncd.open(compare), by, reference=acts, allow=allow or ())
-    found.report(out, overwrite=overwrite, title=title, acts=acts, comparison=comparison)
+    found.report(
+        out,
+        overwrite=overwrite,
+        title=title,
+        acts=acts,
+        comparison=comparison,
+        probes=ncd.Probes.load(probes) if probes else None,
+    )
     print(f"Wrote {out}")
 
 

@@ -77,6 +77,13 @@ def class_list(text: str | None) -> list[str] | None:
     return names
 
 
+def saved(path: str) -> "ncd.Dissection | ncd.Probes":
+    """A saved result of either kind."""
+    from ncd.analysis.probing.result import ARCHIVE
+
+    return ncd.Probes.load(path) if ARCHIVE.is_at(path) else ncd.load(path)
+
+
 def is_array(source: str) -> bool:
     """Whether a source is a file of arrays, and not a store."""
     return Path(source).suffix.lower() in (".npy", ".npz")

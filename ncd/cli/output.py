@@ -1,8 +1,10 @@
 """Results as tables for people, and as JSON or CSV for scripts."""
 
+import io
 import json
 import math
 import sys
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,9 +14,10 @@ import xarray as xr
 import ncd
 from ncd.core.errors import NcdError, unknown
 from ncd.core.names import printable
-from ncd.tables import write_csv
+from ncd.tables import write_csv, write_file
 
 _TABLES = ("family", "concept", "detectors")
+_PICTURES = (".png", ".pdf", ".svg")
 _COMPARISON = {
     "dice": ("group", "layer", "family"),
     "anps_global": ("group", "family"),
@@ -22,12 +25,31 @@ _COMPARISON = {
 }
 
 
-def check_choice(table: str | None, as_json: bool, as_csv: bool) -> None:
+def check_choice(
+    table: str | None, as_json: bool, as_csv: bool, tables: tuple[str, ...] = _TABLES
+) -> None:
     """Refuse output options that cannot be met."""
     if as_json and as_csv:
         raise NcdError("Choose one of --json and --csv.")
-    if table not in (None, *_TABLES):
-        raise unknown("table", table, _TABLES)
+    if table not in (None, *tables):
+        raise unknown("table", table, tables)
+
+
+def check_pictures(*paths: Path | None) -> None:
+    """Refuse, before the work, a picture of a kind that cannot be written."""
+    for path in filter(None, paths):
+        if path.suffix.lower() not in _PICTURES:
+            raise NcdError(f"{path} must end in one of {', '.join(_PICTURES)}.")
+
+
+def write_plot(name: str, result: Any, path: Path, overwrite: bool) -> None:
+    """Draw a result with one of `ncd.plot`'s functions, without any window."""
+    from ncd.plot.canvas import detached
+
+    with detached():
+        figure, file = getattr(ncd.plot, name)(result).figure, io.BytesIO()
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=150)
+    write_file(path, file.getvalue(), overwrite=overwrite)
 
 
 def show(table: pd.DataFrame, as_json: bool, as_csv: bool) -> None:
@@ -83,9 +105,18 @@ def show_dissections(
         tables = [
             f.detectors if table == "detectors" else f.summary(table or "family") for f in results
         ]
-        for own, found in zip(tables, results, strict=True):
-            own.attrs["notes"] = found.notes
-        show_with_notes(tables, as_json, as_csv)
+        show_with_notes(tables, [each.notes for each in results], as_json, as_csv)
+
+
+def show_probes(
+    results: list["ncd.Probes"], table: str | None, as_json: bool, as_csv: bool
+) -> None:
+    """Print each grid's probes, or one of their tables."""
+    if table or as_json or as_csv:
+        tables = [each.summary(table or "size") for each in results]
+        show_with_notes(tables, [each.notes for each in results], as_json, as_csv)
+    else:
+        print(*results, sep="\n\n")
 
 
 def _whole(found: "ncd.Dissection") -> dict[str, Any]:
@@ -97,10 +128,12 @@ def _one_or_all(values: list[Any]) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-def show_with_notes(tables: list[pd.DataFrame], as_json: bool, as_csv: bool) -> None:
+def show_with_notes(
+    tables: list[pd.DataFrame], notes: list[list[str]], as_json: bool, as_csv: bool
+) -> None:
     """Print some tables as one, and their notes on standard error."""
     show(pd.concat(tables, ignore_index=True), as_json, as_csv)
-    for note in dict.fromkeys(note for table in tables for note in table.attrs["notes"]):
+    for note in dict.fromkeys(note for own in notes for note in own):
         print(f"ncd: note: {printable(note)}", file=sys.stderr)
 
 
@@ -150,5 +183,7 @@ def _plain(value: Any) -> Any:
         return {key: _plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(each) for each in value]
+    if value is pd.NA:
+        return None
     value = value.item() if isinstance(value, np.generic) else value
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,6 +1,7 @@
 """The commands that ask about concepts in a recording."""
 
 from dataclasses import fields
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -136,7 +137,66 @@ def explain(
         ncd.explain(acts, own, layers=layers, permutations=permutations, seed=seed, **options)
         for acts, own, layers in _with_layers(_asked(context), layer)
     ]
-    output.show_with_notes(tables, json, csv)
+    output.show_with_notes(tables, [each.attrs["notes"] for each in tables], json, csv)
+
+
+def probe(
+    context: Context,
+    source: Source,
+    concepts: Concepts,
+    by: Unit = None,
+    within: Within = None,
+    layer: Layer = None,
+    size: Annotated[
+        list[int] | None, Option(help="A number of neurons. By default 1, 2, 4, and so on.")
+    ] = None,
+    folds: Annotated[int, Option(help="The number of folds.")] = 5,
+    seed: Seed = 0,
+    labels: Labels = None,
+    classes: Classes = None,
+    on: On = None,
+    column: Column = None,
+    categorical: Categorical = None,
+    multi_label: MultiLabel = None,
+    missing: Missing = None,
+    sheet: Sheet = None,
+    absent: Absent = None,
+    encoding: Encoding = "utf-8",
+    out: Annotated[Path | None, Option("--out", "-o", help="Save the probes here.")] = None,
+    depth_plot: Annotated[Path | None, Option(help="Plot the score against depth here.")] = None,
+    sizes_plot: Annotated[Path | None, Option(help="Plot it against the neurons here.")] = None,
+    table: Annotated[str | None, Option(help="Print one table: size, layer or concept.")] = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+    csv: Csv = False,
+) -> None:
+    """Tell whether each concept is encoded, in which layers, and over how many neurons."""
+    from ncd.cli import inputs, output, sources
+
+    output.check_choice(table, json, csv, ("size", "layer", "concept"))
+    output.check_pictures(depth_plot, sizes_plot)
+    asked = _with_layers(_asked(context), layer)
+    files = [
+        sources.per_grid(path, [each[0] for each in asked])
+        for path in (out, depth_plot, sizes_plot)
+    ]
+    inputs.check_outputs(chain(*files), overwrite, [source, concepts, labels, classes])
+    options: dict[str, Any] = {
+        "by": by,
+        "within": within,
+        "sizes": size,
+        "folds": folds,
+        "seed": seed,
+    }
+    results = []
+    for (acts, own, layers), saved, *pictures in zip(asked, *files, strict=True):
+        results.append(probes := ncd.probe(acts, own, layers=layers, **options))
+        if saved:
+            probes.save(saved, overwrite=overwrite)
+        for name, picture in zip(("probe_depth", "probe_sizes"), pictures, strict=True):
+            if picture:
+                output.write_plot(name, probes, picture, overwrite)
+    output.show_probes(results, table, json, csv)
 
 
 def _asked(context: Context) -> list[tuple["ncd.Activations", Any]]:
@@ -158,4 +218,4 @@ def _with_layers(asked: list[tuple[Any, Any]], layers: list[str] | None) -> list
     return [each for each in own if each[2]]
 
 
-COMMANDS = (dissect, explain)
+COMMANDS = (dissect, explain, probe)

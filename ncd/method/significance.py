@@ -70,5 +70,5 @@ def holm(p_values: np.ndarray) -> np.ndarray:
     order = tested[np.argsort(p_values[tested])]
     adjusted = np.full(len(p_values), np.nan)
     adjusted[order] = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1))
-    # Rounded, so that 50 × 0.001 is not above 0.05.
-    return np.minimum(adjusted, 1).round(12)
+    # Rounded, so that 50 × 0.001 is not above 0.05. A tiny p stays as it is.
+    return np.where(adjusted > 1e-6, np.minimum(adjusted, 1).round(12), adjusted)

@@ -9,8 +9,10 @@ import pandas as pd
 import xarray as xr
 
 from ncd.analysis.dissection import Dissection
+from ncd.analysis.probing.result import Probes
 from ncd.core.errors import NcdError
 from ncd.plot.selection import require_result
+from ncd.report.probes import require_of
 
 DETECTOR = ["layer", "unit", "concept", "sign"]
 _COUNT = ["layer", "family", "detectors"]
@@ -26,9 +28,12 @@ class Extras:
     confirmation: pd.DataFrame | None
     controls: list[pd.DataFrame]
     correlations: pd.DataFrame | None
+    probes: Probes | None
 
     def require_of(self, found: Dissection) -> None:
         """Refuse what is not the result it should be, or comes from another dissection."""
+        if self.probes is not None:
+            require_of(self.probes, found)
         # A result that was joined or rebuilt may have lost its mark, so its contents count too.
         fits: dict[str, bool] = {}
         if (comparison := self.comparison) is not None:
@@ -71,6 +76,7 @@ class Extras:
 
     def notes(self) -> Iterator[str]:
         """What the results themselves say a reader should know."""
+        yield from (f"Probes: {note}" for note in (self.probes.notes if self.probes else ()))
         for name, result in self._results():
             if differences := result.attrs.get("allowed"):
                 yield f"For the {name}, this difference was explicitly allowed: {differences}."
@@ -80,7 +86,9 @@ class Extras:
             yield from (f"Ablation: {note}" for note in self.ablation.attrs.get("notes", ()))
 
     def _results(self) -> list[tuple[str, Any]]:
-        named = [(name, each) for name, each in vars(self).items() if name != "controls"]
+        named = [
+            (name, each) for name, each in vars(self).items() if name not in ("controls", "probes")
+        ]
         named += [("controls", table) for table in self.controls]
         return [(name, each) for name, each in named if each is not None]
 

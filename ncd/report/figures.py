@@ -41,6 +41,9 @@ def figures(found: Dissection, extras: Extras, order: Order) -> dict[str, Pictur
         if len(found.detectors):
             drawn |= {"detectors": plot.detectors(found), "medians": plot.medians(found)}
         drawn["thresholds"] = plot.thresholds(found)
+        if extras.probes is not None:
+            drawn["probe_depth"] = plot.probe_depth(extras.probes)
+            drawn["probe_sizes"] = plot.probe_sizes(extras.probes)
         if extras.comparison is not None:
             for measure in ("dice", "concept_dice"):
                 drawn[measure] = plot.dice(extras.comparison, measure=measure, order=order)

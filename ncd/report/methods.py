@@ -14,7 +14,7 @@ from ncd.method.significance import LEVEL
 from ncd.plot.damage import SCALES
 from ncd.plot.selection import is_annotated
 from ncd.reduce.reducers import QuantileScale
-from ncd.report import annotated
+from ncd.report import annotated, probes
 from ncd.report.extras import Extras
 from ncd.report.words import count, how_drawn, series
 
@@ -191,6 +191,8 @@ def _dealing(found: Dissection, tested: xr.DataArray) -> Iterator[str]:
 
 
 def _checks(found: Dissection, extras: Extras) -> Iterator[str]:
+    if extras.probes is not None:
+        yield from probes.methods(extras.probes)
     if (stability := extras.stability) is not None:
         yield (
             "Stability was the share of bootstrap resamples in which a detector was chosen again"

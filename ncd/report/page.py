@@ -12,6 +12,7 @@ import pandas as pd
 import xarray as xr
 
 from ncd.analysis.dissection import Dissection, require_dissection
+from ncd.analysis.probing.result import Probes
 from ncd.core.errors import NcdError
 from ncd.core.files import check_target, write_file
 from ncd.plot.selection import Order, is_annotated, is_signed, ordered
@@ -21,6 +22,7 @@ from ncd.report.content import Show
 from ncd.report.explorer import explorer
 from ncd.report.extras import Extras
 from ncd.report.figures import figures
+from ncd.report.probes import table as probe_table
 from ncd.report.verdict import verdict
 from ncd.store.activations import Activations
 
@@ -34,6 +36,7 @@ def write_report(
     acts: Activations | None = None,
     show: Show | None = None,
     annotations: Any = None,
+    probes: Probes | None = None,
     comparison: xr.Dataset | None = None,
     order: Order = None,
     ablation: pd.DataFrame | None = None,
@@ -54,6 +57,7 @@ def write_report(
             tokens, as an image (array, tensor or PIL), as an `Audio`, or None. Both arguments are
             those of `acts.samples`. What it gives goes into the file, for everyone who receives it.
         annotations: Those of `acts`, as for `ncd.compare`.
+        probes: The result of `ncd.probe`, on the same model.
         comparison: The result of `ncd.compare`.
         order: Its groups in the order to show, or a rating per group to sort them by.
         ablation: The result of `ncd.ablate`.
@@ -72,7 +76,7 @@ def write_report(
         raise NcdError("`annotations` are those of `acts`. Pass that too.")
     on = None if acts is None else ConceptValues(dissection, acts, annotations)
     listed = [controls] if isinstance(controls, pd.DataFrame) else list(controls or ())
-    extras = Extras(comparison, ablation, stability, confirmation, listed, correlations)
+    extras = Extras(comparison, ablation, stability, confirmation, listed, correlations, probes)
     extras.require_of(dissection)
     groups = None if comparison is None else ordered(comparison, order)[0]
 
@@ -99,6 +103,7 @@ def write_report(
         figures=figures(dissection, extras, order),
         tests=sections.tests(judged.tests),
         controls=[sections.control(table) for table in listed],
+        probes=None if probes is None else probe_table(probes),
         groups=None if groups is None else sections.groups(groups),
         ablation=None if ablation is None else sections.ablation(ablation),
         correlations=None if correlations is None else sections.correlations(correlations),

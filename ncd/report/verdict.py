@@ -11,7 +11,7 @@ from ncd.analysis.notes import has_enough_draws
 from ncd.method.significance import LEVEL
 from ncd.plot.canvas import signed
 from ncd.plot.selection import is_annotated
-from ncd.report import annotated, words
+from ncd.report import annotated, probes, words
 from ncd.report.extras import Extras
 from ncd.report.words import count, series
 
@@ -163,6 +163,8 @@ def _limits(found: Dissection, tests: pd.DataFrame) -> Iterator[str]:
 
 def _further(found: Dissection, extras: Extras) -> Iterator[str]:
     """A line for each further result."""
+    if extras.probes is not None:
+        yield probes.line(extras.probes)
     if not (total := len(found.detectors)):
         return
     rows = found.summary("concept").query(f"p_adjusted <= {LEVEL} and detectors > 0")

@@ -18,7 +18,8 @@ from benchmarks.calibration.probes import SCENARIOS, run, world
 from ncd.analysis.probing import layer
 from ncd.analysis.probing.plan import Plan
 from ncd.method.probes import fitting
-from ncd.method.probes.judging import Judge, holm
+from ncd.method.probes.judging import Judge
+from ncd.method.significance import holm
 from ncd.store.joining import as_annotations
 
 

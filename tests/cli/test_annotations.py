@@ -74,3 +74,17 @@ def test_every_way_of_naming_annotations_gives_numpys_scores(run, line):
 def test_a_table_of_samples_without_its_key_is_not_read_as_classes(run, tmp_path):
     (tmp_path / "people.csv").write_text("item,age\n0,31\n1,58\n")
     assert "--on" in run("dissect x.npy people.csv", 1)
+
+
+def test_probes_are_printed_saved_and_drawn(run, tmp_path):
+    random = np.random.default_rng(0)
+    present = random.random(300) < 0.5
+    np.savez("x.npz", x=random.normal(size=(300, 4)) + present[:, None], present=present)
+    assert ".png" in run("probe x.npz present --depth-plot d.doc", 1)
+    printed = run("probe x.npz present --size 2 -o p.npz --depth-plot d.png --sizes-plot s.svg")
+    assert printed == run("info p.npz")
+    assert (tmp_path / "d.png").read_bytes().startswith(b"\x89PNG")
+    assert "<svg" in (tmp_path / "s.svg").read_text()
+    rows = json.loads(run("probe x.npz present --size 2 --json"))
+    assert [row["score"] for row in rows] == ncd.Probes.load("p.npz").summary()["score"].tolist()
+    assert json.loads(run("probe x.npz present --table concept --json"))[0]["enough"] == 4

@@ -17,7 +17,8 @@ from ncd.core import budget
 from ncd.core.checks import as_list, whole_number
 from ncd.core.errors import NcdError, listing
 from ncd.core.progress import progress_bar
-from ncd.method.probes.judging import Verdict, holm
+from ncd.method.probes.judging import Verdict
+from ncd.method.significance import holm
 from ncd.reduce.extremes import extreme_samples
 from ncd.store.activations import Activations, require_activations
 from ncd.store.joining import as_annotations, joined, names_annotations

@@ -4,14 +4,17 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import pandas as pd
+import xarray as xr
 
-from ncd.analysis.probing import saved
+from ncd.analysis.archive import Archive, Datasets, frame_of
 from ncd.core.checks import whole_number
 from ncd.core.errors import NcdError, listing, unknown
 from ncd.core.files import FilePath
 from ncd.core.names import printable
 from ncd.core.provenance import Provenance
 
+ARCHIVE = Archive("saved probes", "ncd_probes", 1)
+_TABLES = ("_table", "concepts", "neurons")
 METRICS = {"auroc": "AUROC", "r": "r"}
 _LEVEL, _SHOWN = 0.05, 30
 # A probe is nearly as good as the best if it has this share of that one's lead over chance.
@@ -156,12 +159,34 @@ class Probes:
 
     def save(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write one `.npz` file of plain data, which `Probes.load` reads."""
-        saved.write(path, vars(self), overwrite=overwrite)
+        datasets = {name: getattr(self, name).to_xarray() for name in _TABLES}
+        for index, frame in enumerate(self.directions.values()):
+            weights = xr.DataArray(frame.to_numpy(), {"concept": list(frame)}, ("unit", "concept"))
+            datasets[f"directions{index}"] = weights.to_dataset(name="weights")
+        facts = {
+            "layers": self.layers,
+            "settings": self.settings,
+            "provenance": dict(self.provenance),
+        }
+        ARCHIVE.write(path, facts, datasets, overwrite)
 
     @classmethod
     def load(cls, path: FilePath) -> Self:
         """Read what `save` wrote. No code in the file is run."""
-        return cls(**saved.read(path))
+
+        def build(manifest: dict[str, Any], datasets: Datasets, _array: object) -> Self:
+            own = (datasets[f"directions{i}"]["weights"] for i in range(len(manifest["layers"])))
+            directions = {
+                layer: pd.DataFrame(
+                    each.values, columns=each["concept"].values.tolist()
+                ).rename_axis(index="unit", columns="concept")
+                for layer, each in zip(manifest["layers"], own, strict=True)
+            }
+            table, concepts, neurons = (frame_of(datasets[name]) for name in _TABLES)
+            made = Provenance.from_stored(manifest["provenance"])
+            return cls(table, concepts, neurons, directions, manifest["settings"], made)
+
+        return ARCHIVE.read(path, build)
 
     def __repr__(self) -> str:
         best, within = self.summary("concept"), self.settings["within"]

@@ -185,11 +185,3 @@ class _Units:
         between = np.bincount(self._units, weighted) ** 2 @ (1 / self._sizes)
         pooled = self._between * between + self._within * max(weighted @ left - between, 0)
         return float(max(own, pooled) * self._fitted)
-
-
-def holm(p_values: np.ndarray) -> np.ndarray:
-    """Holm's family-wise p-values. NaN stays NaN, and does not count."""
-    order = np.argsort(p_values)[: np.count_nonzero(p_values == p_values)]
-    adjusted = np.full(len(p_values), np.nan)
-    adjusted[order] = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1))
-    return np.minimum(adjusted, 1)

@@ -1,0 +1,1 @@
+"""Three questions about real models, each answered in a few lines."""
