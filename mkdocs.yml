@@ -26,10 +26,10 @@ nav:
       - The right rows, or a refusal: rows.md
       - Concept tables: concepts.md
       - Annotations: annotations.md
-      - Probes: probes.md
       - Formulas: formulas.md
       - Does my model encode a confound?: confounds.md
       - Can I trust these detectors?: trust.md
+      - Probes: probes.md
       - Directions and features: features.md
       - Does the model use it?: ablation.md
       - Comparing groups: comparing.md
@@ -37,6 +37,7 @@ nav:
       - The command line: command-line.md
       - Writing a plugin: plugins.md
       - Scale: scale.md
+      - Three questions on real models: questions.md
       - Examples: examples.md
   - Reference:
       - The method: method.md

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -41,7 +42,7 @@ def _world(
     return unit, concepts, lambda columns: np.maximum(field(columns), floor)
 
 
-WORLDS = {
+WORLDS: dict[str, Callable[..., Any]] = {
     "independent samples": _world,
     "dependent samples, 200 items": partial(_world, units=200, memory=0.9, offsets=0.5),
     "10 speakers": partial(_world, units=10, memory=0.9, offsets=0.5),
@@ -67,7 +68,8 @@ def _run(name: str, seed: int, concepts: int) -> dict[str, float]:
     either = np.flatnonzero(present[:, 0] | present[:, 1])
     present[either[np.arange(len(either)) * 30 // len(either) % 3 == 0], 2] = True
     frame = pd.DataFrame(present).add_prefix("c")
-    annotations, planted = ncd.Annotations(frame, on="sample"), frame.eval("(c0 | c1) & ~c2")
+    annotations = ncd.Annotations(frame, on="sample")
+    planted: Any = frame.eval("(c0 | c1) & ~c2")
 
     def explained(values: np.ndarray, top: float) -> pd.DataFrame:
         acts = ncd.from_arrays({"layer": values}, items=unit)
@@ -88,7 +90,7 @@ def _run(name: str, seed: int, concepts: int) -> dict[str, float]:
         "strong: p ≤ 0.05": (single["p_value"] <= 0.05).sum() / 8,
         "exact": (single["formula"] == "c0").sum() / 8,
         "longer": (single["formula"] != single["concept"]).sum() / 8,
-        "three terms: exact": sum(frame.eval(f).eq(planted).all() for f in three["formula"]) / 8,
+        "three terms: exact": sum(planted.eq(frame.eval(f)).all() for f in three["formula"]) / 8,
     }
 
 

@@ -50,7 +50,8 @@ def main(
     running.show("Evidence", running.evidence(found, controls, stability, confirmation))
 
     ablation = ncd.ablate(model, batches(test, ablation_images), found, seed=seed)
-    running.show("Ablation", ablation.drop(columns=["random_on_low", "random_on_high"]))
+    shown = ["concept", "sign", "mode", "detectors", "damage_on", "chance_on", "random_on"]
+    running.show("Ablation", ablation[[*shown, "p_value", "p_adjusted"]])
 
     noisy = [
         ((x + level * torch.randn_like(x)).clamp(0, 1), y, {"noise": level})

@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 import ncd
 
 # The means and standard deviations of ImageNet's colours, which its models expect.
-_MEAN, _DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+_MEAN, _DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 _KINDS = (".jpg", ".jpeg", ".png")
 
 

@@ -12,11 +12,14 @@ from examples.questions.autoencoder import trained_autoencoder
 def where_traits_emerge(
     wav2vec2: Any, clips: Any, phones: Sequence[str], traits: ncd.Concepts
 ) -> ncd.Probes:
-    """In which layer do some traits of phones emerge?"""
+    """In which layer do voicing and nasality emerge?"""
     layers = ["feature_extractor", "encoder.layers.?", "encoder.layers.1?"]
     acts = ncd.record(wav2vec2, clips, layers, classes=phones, groups=["speaker"])
     probes = ncd.probe(acts, traits, by="speaker", sizes=[1, 16])
-    print(probes.summary("layer").pivot(index="layer", columns="concept", values="score"))
+    print(probes.summary("layer").pivot_table("score", "layer", "concept", sort=False))
+    nasality = traits.to_frame()["consonant:nasal"].map({1: "nasal", 0: "oral"})
+    merged = ncd.probe(acts.relabel(nasality), ["label"], by="speaker", sizes=[])
+    print(merged.summary().query("concept == 'label:nasal'")[["layer", "score", "low", "high"]])
     return probes
 
 

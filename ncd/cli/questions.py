@@ -202,7 +202,7 @@ def probe(
 def _asked(context: Context) -> list[tuple["ncd.Activations", Any]]:
     from ncd.cli.sources import Asked
 
-    given = {each.name: context.params[each.name] or None for each in fields(Asked)}
+    given: dict[str, Any] = {each.name: context.params[each.name] or None for each in fields(Asked)}
     given["labels"] = given["labels"] and Path(given["labels"])
     return Asked(**given).read()
 

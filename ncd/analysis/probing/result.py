@@ -174,7 +174,7 @@ class Probes:
     def load(cls, path: FilePath) -> Self:
         """Read what `save` wrote. No code in the file is run."""
 
-        def build(manifest: dict[str, Any], datasets: Datasets, _array: object) -> Self:
+        def build(manifest: dict[str, Any], datasets: Datasets, _array: object) -> Any:
             own = (datasets[f"directions{i}"]["weights"] for i in range(len(manifest["layers"])))
             directions = {
                 layer: pd.DataFrame(
@@ -186,7 +186,8 @@ class Probes:
             made = Provenance.from_stored(manifest["provenance"])
             return cls(table, concepts, neurons, directions, manifest["settings"], made)
 
-        return ARCHIVE.read(path, build)
+        loaded: Self = ARCHIVE.read(path, build)
+        return loaded
 
     def __repr__(self) -> str:
         best, within = self.summary("concept"), self.settings["within"]
