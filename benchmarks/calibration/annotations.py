@@ -28,6 +28,7 @@ class Data:
     concepts: list[np.ndarray]
     sparse: float | None = None
     labels: np.ndarray | None = None
+    positions: np.ndarray | None = None
     settings: dict[str, Any] = field(default_factory=dict)
 
 
@@ -111,20 +112,32 @@ def pairs(random: Random) -> Data:
     return Data(units, noise, [units % 2 == 1], labels=units // 2, settings={"within": "label"})
 
 
-def masks(random: Random, present: tuple[int, ...], method: Any, images: int = 300) -> Data:
-    """Squares in some of the 8 × 8 images each, and neurons that fire in blobs."""
+def masks(
+    random: Random, present: tuple[int, ...], method: Any, favoured: float = 0, images: int = 300
+) -> Data:
+    """Squares in some of the 8 × 8 images each, and neurons that fire in blobs.
+
+    If some corner is `favoured`, the squares lie near it, and half of the neurons rise there.
+    """
     noise = gaussian_filter(_noise(random, images * 64).reshape(images, 8, 8, -1), 1, axes=(1, 2))
     noise = (noise / noise.std() + 0.7 * _noise(random, images)[:, None, None]) / 1.22
+    noise[:, :4, :4, ::2] += favoured
     own = np.zeros((len(present), images, 8, 8), bool)
     for mask, count in zip(own, present, strict=True):
         for image, (top, left, side) in zip(
             random.permutation(images),
-            random.integers((0, 0, 2), (6, 6, 4), (count, 3)),
+            random.integers((0, 0, 2), (3, 3, 4) if favoured else (6, 6, 4), (count, 3)),
             strict=False,
         ):
             mask[image, top : top + side, left : left + side] = True
     units, concepts = np.arange(images).repeat(64), list(own.reshape(len(present), -1))
-    return Data(units, noise.reshape(-1, NEURONS), concepts, settings={"method": method})
+    return Data(
+        units,
+        noise.reshape(-1, NEURONS),
+        concepts,
+        settings={"method": method},
+        positions=np.arange(len(units)) % 64,
+    )
 
 
 # Where noise would not pass the threshold, it is left out, so that the test alone must hold.
@@ -154,6 +167,8 @@ KINDS: dict[str, Callable[[Random], Data]] = {
     "a confound of 40 speakers, AUROC": lambda r: confound(r, 40, 25, **_AUROC),
     "12 matched pairs": pairs,
     "masks in 2 to 40 images, IoU": lambda r: masks(r, (10, 2, 5, 20, 40), "iou"),
+    "masks and neurons in one corner, IoU": lambda r: masks(r, (100, 20, 200), ncd.Iou(0.02), 2),
+    "masks and neurons in one corner": lambda r: masks(r, (250, 100), "pearson", 3),
     "masks in most images, IoU": lambda r: masks(r, (160, 200, 300), ncd.Iou(0.05)),
 }
 
@@ -168,7 +183,11 @@ def dissected(kind: str, seed: int, strength: float) -> ncd.Dissection:
     values = data.noise if data.sparse is None else np.maximum(data.noise - data.sparse, 0)
     groups = {f"c{index}": each for index, each in enumerate(data.concepts)}
     acts = ncd.from_arrays(
-        {"layer": values.astype("f4")}, data.labels, groups=groups, items=data.units
+        {"layer": values.astype("f4")},
+        data.labels,
+        groups=groups,
+        items=data.units,
+        positions=data.positions,
     )
     return ncd.dissect(acts, list(groups), seed=seed, **data.settings)
 

@@ -40,7 +40,8 @@ class Dissection:
         profile: The per-class statistics, as from `ncd.profile`, with `outlier_scaled (neuron)`.
             For annotations, it has `contrasts (neuron, concept)`, the slope of the normalised
             activation on each concept; `low`, `high`, `dead`, `means` and any `cutoffs (neuron)`;
-            and `concept_known`, `concept_mean`, `concept_variance` and `concept_units`.
+            and `concept_known`, `concept_mean`, `concept_variance`, `concept_units` and
+            `concept_positional`.
         concepts: The concept table, or the annotations.
         scores: As from `ncd.score`.
         evidence: Per `(layer, family)`: `threshold`, `chance`, its 95% band `chance_low` to

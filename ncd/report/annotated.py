@@ -114,8 +114,9 @@ def chance(found: Dissection) -> Iterator[str]:
         f"Detectors were tested, one-sided, against {count(used['permutations'], 'draw')} of "
         f"random concepts (seed {used['seed']}), which moved whole independent units{within}. The "
         f"unit was the {'; and the '.join(each)}. Units were exchanged where a concept was "
-        "constant within each, a rare concept was moved to random places, and otherwise the signs "
+        "constant within each, a rare concept was moved to random units, and otherwise the signs "
         "of bundles of units' centred products of activation and concept were flipped at random. "
+        "What both owed to their positions within items was kept, as far as the data allowed. "
         "Draws were ranked by the summed squared excess of the scores over the threshold, or over "
         "the best score of a typical draw if that was higher."
     )

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,10 +48,10 @@ class TopSamples:
         self._grid = grid if len(grid) == 2 else None
         self._items, self._positions = acts.column("item"), acts.column("position")
         self._tops: dict[tuple[str, int], list[tuple[float, int, Any]]] = {}
-        for layer, own in table.drop_duplicates("neuron").groupby("layer"):
-            top = top_samples(
-                acts, str(layer), own["unit"].tolist(), PER_NEURON, one_per_item=bool(self._grid)
-            )
+        for known, layer, own in _by_known_samples(found, table.drop_duplicates("neuron"), on):
+            some, apart = acts.select(known), bool(self._grid)
+            top = top_samples(some, layer, own["unit"].tolist(), PER_NEURON, one_per_item=apart)
+            top["sample"] = np.flatnonzero(known)[top["sample"]]
             columns = (top[name].tolist() for name in ("unit", "activation", "sample", "item"))
             for unit, value, sample, item in zip(*columns, strict=True):
                 self._tops.setdefault((str(layer), unit), []).append((value, sample, item))
@@ -183,6 +184,20 @@ class TopSamples:
                     levels = _levels(values, cutoff_of(found, layer, unit))
                     for each, samples, level in zip(maps[layer, unit], own, levels, strict=True):
                         each.entry.append(_digits(level, self._positions[samples], each.positions))
+
+
+def _by_known_samples(
+    found: Dissection, neurons: pd.DataFrame, on: ConceptValues
+) -> Iterator[tuple[np.ndarray, str, pd.DataFrame]]:
+    """Neurons of one layer, with a mask of the samples on which their annotation is known."""
+    names, everyone = pd.Series("", neurons.index), np.ones(len(on.acts), bool)
+    if is_annotated(found):
+        counts = found.profile["concept_known"].to_series()[neurons["concept"]].to_numpy()
+        names = neurons["concept"].where(counts < found.profile["counts"].item(), "")
+    for name, rows in neurons.groupby(names):
+        known = ~np.isnan(on.of([str(name)], np.flatnonzero(everyone))[0]) if name else everyone
+        for layer, own in rows.groupby("layer"):
+            yield (known if known.any() else everyone), str(layer), own
 
 
 def _levels(values: list[np.ndarray], cutoff: float | None) -> list[np.ndarray]:

@@ -18,6 +18,7 @@ from benchmarks.calibration import annotations as calibration
         "10 of 2,000 samples, sparse units",
         "frames of 10 speakers who differ",
         "a confound of 40 speakers",
+        "masks and neurons in one corner, IoU",
     ],
 )
 def test_noise_passes_the_threshold_but_is_not_listed_and_planted_detectors_are(kind):
@@ -125,3 +126,15 @@ def test_notes_name_codes_and_unknown_samples_and_a_unit_must_be_known():
     assert "of 300 samples: 'age' on 270." in notes
     with pytest.raises(ncd.NcdError, match="'age' is unknown for sample 0"):
         ncd.dissect(acts, ["site"], by="age")
+
+
+def test_a_concept_that_is_the_position_is_found_and_a_note_says_so():
+    items, positions = np.divmod(np.arange(1600), 16)
+    values = np.random.default_rng(0).normal(size=(1600, 20))
+    values[:, 3] += 3 * (positions < 4)
+    acts = ncd.from_arrays(
+        {"x": values}, groups={"top": positions < 4}, items=items, positions=positions
+    )
+    found = ncd.dissect(acts, ["top"])
+    assert found.detectors["unit"].tolist() == [3]
+    assert any("position largely fixes 'top'" in note for note in found.notes)

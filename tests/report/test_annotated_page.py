@@ -78,14 +78,15 @@ def test_tokens_are_shaded_and_carry_the_concepts_value(write, speech):
     found = ncd.dissect(speech, ["neg"], permutations=0)
     top = data(write(found, acts=speech, show=lambda item, _: [item] * 10))["top"]
     raw = speech["x"].values[:, 0]
-    best = np.argsort(-raw)[:8]
+    unknown = np.isnan(speech.column("neg"))
+    best = np.argsort(np.where(unknown, np.inf, -raw))[:8]
     around = raw.reshape(-1, 10)[best // 10]
     levels = (around - np.median(around)) / (around.max() - np.median(around))
-    assert np.isnan(speech.column("neg")[best]).any()
+    assert unknown[np.argsort(-raw)[:8]].any()
     for sample, level, (place, _, shades) in zip(best, levels, top["neurons"][0], strict=True):
         own = top["samples"][place]
         assert (own["item"], own["position"]) == (f"<i>{sample // 10}", sample % 10)
-        assert own["values"] == {"0": None if np.isnan(speech.column("neg")[sample]) else 1}
+        assert own["values"] == {"0": 1}
         assert "label" not in own
         assert top["contents"][own["content"]]["tokens"] == [own["item"]] * 10
         assert list(map(int, shades)) == np.rint(9 * level.clip(0, 1)).tolist()

@@ -35,7 +35,8 @@ class AnnotationTest:
         contrasts: The same for the slope of the normalised activation on the concept.
         per_neuron: `low`, `high`, `means`, and any `cutoffs`.
         per_concept: On how many samples each is `known`, with its `mean` and `variance` there;
-            and how many independent `units` its test rests on.
+            and how many independent `units` its test rests on; and whether it is
+            `positional`, which is largely fixed by the position.
     """
 
     def __init__(
@@ -62,7 +63,8 @@ class AnnotationTest:
         self.scores, self.contrasts = np.full(shape, np.nan), np.full(shape, np.nan, np.float32)
         self.per_neuron: dict[str, np.ndarray] = {}
         self.per_concept = {
-            name: np.zeros(shape[0]) for name in ("known", "mean", "variance", "units")
+            name: np.zeros(shape[0])
+            for name in ("known", "mean", "variance", "units", "positional")
         }
         self._step = 0.0
         if fdr and thresholds.size <= _MOST_CURVES:
@@ -135,7 +137,8 @@ class AnnotationTest:
     def _describe(self, work: Measuring) -> dict[int, np.ndarray]:
         """Note how a pass's concepts are spread and tested. Returns the tested ones by family."""
         ledger, tested = self._ledger, {}
-        for sheet, nulls in work.sheets:
+        for sheet, nulls, positions in work.sheets:
+            self.per_concept["positional"][sheet.concepts] = positions and positions.follows
             samples = len(sheet.rows.samples)
             spread = samples, sheet.totals[0] / samples, sheet.squares[0] / samples
             for values, own in zip(self.per_concept.values(), spread, strict=False):
@@ -167,7 +170,7 @@ class AnnotationTest:
         if again.any():
             families, test = again.any(axis=0), self._test(*np.where(again, limits, np.inf))
             sheets = [
-                s for s in work.sheets if np.take(families, test.families[s[0].concepts]).any()
+                s for s in work.sheets if np.take(families, test.families[s.sheet.concepts]).any()
             ]
             layers = {
                 name: tallies[name] for name, row in zip(tallies, again, strict=True) if any(row)

@@ -87,13 +87,17 @@ def on_the_test(
             f"below {own.min():.2g}, so no detector is listed. That is no evidence "
             "against any."
         )
-    listed = (evidence["concept_p_adjusted"] <= LEVEL).any("layer") & (
-        profile["concept_units"] < _FEW_UNITS
-    )
+    found = (evidence["concept_p_adjusted"] <= LEVEL).any("layer")
+    listed = found & (profile["concept_units"] < _FEW_UNITS)
     if len(few := listed["concept"].values[listed.values]):
         yield (
             f"Fewer than {_FEW_UNITS} independent units have {listing(few)}, so their detectors "
             "may respond to anything else that sets those few apart."
+        )
+    if len(own := found["concept"].values[(found & (profile["concept_positional"] > 0)).values]):
+        yield (
+            f"The position largely fixes {listing(own)}, so neurons that follow the position pass "
+            "for its detectors. Pass within='position' to tell them apart."
         )
     withheld = evidence["candidates"].where(np.isinf(evidence["threshold"]), 0).sum("layer")
     if len(left := withheld.to_series()[units.index].loc[lambda n: (n > 0) & (floors <= LEVEL)]):

@@ -7,8 +7,7 @@ import numpy as np
 
 from ncd.analysis.annotated.passes import Annotated
 from ncd.analysis.independence import groups_of
-from ncd.method.annotated.nulls import SampleNull, tested_sheet
-from ncd.method.annotated.sheet import Sheet
+from ncd.method.annotated.choosing import Tested, tested_sheet
 
 _BYTES_PER_ROW = 64
 
@@ -20,7 +19,7 @@ def passes(
     seed: int,
     per_concept: int,
     room: Callable[[], float],
-) -> Iterator[list[tuple[Sheet, list[SampleNull]]]]:
+) -> Iterator[list[Tested]]:
     """Sheets of whole families that share their samples and unit, as many as fit in a pass.
 
     `units` has each family's. A concept takes `per_concept` bytes beside its weights, and `room`
@@ -30,12 +29,13 @@ def passes(
     costs = aligned.sizes * (4 + annotated.itemsize) + per_concept
     numbers = {name: groups_of(annotated.acts, name)[0] for name in set(units)}
     options: dict[str, Any] = {"itemsize": annotated.itemsize, "min_count": annotated.min_count}
-    waiting: list[tuple[Sheet, list[SampleNull]]] = []
+    positions = annotated.acts.column("position")
+    waiting: list[Tested] = []
     used = 0
     for concepts, known in aligned.by_known_samples():
         samples, names = np.flatnonzero(known), units[family_of[concepts]]
         for name in dict.fromkeys(names) if len(samples) else ():
-            left, columns = concepts[names == name], (numbers[name], annotated.levels)
+            left, columns = concepts[names == name], (numbers[name], annotated.levels, positions)
             while len(left):
                 needed = used + _BYTES_PER_ROW * len(samples) + np.cumsum(costs[left])
                 fitting = np.searchsorted(needed, room())

@@ -1,7 +1,6 @@
 """The scores of many subsets of annotated samples (groups, resamples), in few passes."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -9,6 +8,7 @@ import xarray as xr
 from ncd.analysis.annotated.passes import Annotated
 from ncd.analysis.subsets import Piece, Subset
 from ncd.core.errors import NcdError
+from ncd.method.annotated.choosing import Tested
 from ncd.method.annotated.measuring import Measures, Measuring
 from ncd.method.annotated.sheet import Rows, Sheet
 from ncd.method.scores import Arrays
@@ -75,7 +75,7 @@ class AnnotatedSubsets:
 
     def _one_pass(self, draws: list[Sequence[Subset]], first_draw: int) -> Iterator[Piece]:
         annotated, subsets = self.annotated, [each.samples for draw in draws for each in draw]
-        sheets: list[Any] = [(sheet, []) for sheet in self._sheets(subsets)]
+        sheets = [Tested(sheet, []) for sheet in self._sheets(subsets)]
         if not sheets:
             raise NcdError("None of the dissection's concepts is known on any of these samples.")
         work = Measuring(annotated.score, sheets, annotated.levels, None, self._cutoffs, self._like)

@@ -107,7 +107,7 @@ class Aligned:
         samples, shares = np.flatnonzero(known), []
         for own in self.in_portions(concepts):
             weights = self.weights(own, samples, 8)
-            spreads = [_variances(weights, each[samples]) for each in (0 * groups[0], *groups)]
+            spreads = [variances(weights, each[samples]) for each in (0 * groups[0], *groups)]
             shares.append(1 - np.array(spreads[1:]) / np.where(spreads[0] > 0, spreads[0], np.nan))
         return np.nan_to_num(np.hstack(shares))
 
@@ -140,7 +140,7 @@ class Aligned:
         return sparse.csc_array((values[rows], rows, starts), shape=(len(samples), 1))
 
 
-def _variances(weights: sparse.csc_array, groups: np.ndarray) -> np.ndarray:
+def variances(weights: sparse.csc_array, groups: np.ndarray) -> np.ndarray:
     """Each column's variance within groups; NaN if no group has two rows."""
     totals, sizes = Totals.of(weights, groups), np.bincount(groups)
     within = totals.squares - totals.sums**2 / sizes[totals.groups]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ncd.method import curves
-from ncd.method.annotated.nulls import SampleNull
+from ncd.method.annotated.choosing import Tested
 from ncd.method.annotated.sheet import Measured, Sheet
 from ncd.method.annotated.tally import DrawTally
 from ncd.method.scores import SampleScore, Sums
@@ -77,12 +77,13 @@ def scores_of(score: SampleScore, sums: Sums) -> np.ndarray:
 class BlockDraws:
     """The scores of a sheet's random concepts, on one block."""
 
-    def __init__(
-        self, score: SampleScore, sheet: Sheet, nulls: list[SampleNull], measured: Measured
-    ) -> None:
+    def __init__(self, score: SampleScore, tested: Tested, measured: Measured) -> None:
+        sheet, nulls, positions = tested
+        assert positions
+        shared = positions.shared(measured)
         self._score, self._sheet, self._sums = score, sheet, measured.sums
         self._tested = np.flatnonzero(tested_columns(sheet, score))
-        self._drawings = [null.on(sheet, measured, score.signed) for null in nulls]
+        self._drawings = [null.on(sheet, measured, shared, score.signed) for null in nulls]
         self._nulls, self._places = np.zeros((2, len(sheet.concepts)), int)
         reach = np.zeros(measured.sums.products.shape)
         for number, (null, drawing) in enumerate(zip(nulls, self._drawings, strict=True)):

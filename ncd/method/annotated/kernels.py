@@ -207,6 +207,7 @@ def placed_sums(
     places: np.ndarray,
     weights: np.ndarray,
     ground: tuple[np.ndarray, ...],
+    period: int,
     seed: int,
     first_draw: int,
     out: np.ndarray,
@@ -214,7 +215,8 @@ def placed_sums(
     """Sum one concept's weights over rows, with each of its pieces moved to a random place.
 
     A piece lies in one segment, and lands in one of the same level, around whose end it wraps.
-    Values count from those of row 0. `ground` has each row's segment and level; the landings by
+    With a `period`, it moves by a multiple of that. Values count from those of row 0.
+    `ground` has each row's segment and level; the landings by
     level, each as its segment's start and size and its offset there; and where each level's begin.
     """
     segments, levels, landings, level_starts = ground
@@ -222,6 +224,7 @@ def placed_sums(
     opens[1:] = segments[places[1:]] != segments[places[:-1]]
     pieces, leads = (np.cumsum(opens) - 1).astype(np.uint32), places[opens]
     steps, firsts = places - leads[pieces], level_starts[levels[leads]]
+    positions = leads % max(period, 1)
     choices = level_starts[levels[leads] + 1] - firsts
     landed, targets = np.empty((leads.size, 3), np.int32), np.empty(places.size, np.uint32)
     words, worth = np.empty(places.size, np.int64), np.empty_like(weights)
@@ -231,6 +234,10 @@ def placed_sums(
             landing = np.uint64(firsts[piece] + random_below(seed, counter, choices[piece]))
             for part in range(3):
                 landed[piece, part] = landings[landing, part]
+            if period:
+                landed[piece, 2] += positions[piece] - np.uint32(landed[piece, 2]) % np.uint32(
+                    period
+                )
         for entry in range(places.size):
             size, offset = landed[pieces[entry], 1], landed[pieces[entry], 2] + steps[entry]
             offset -= size * (offset >= size)

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
+from ncd.method.annotated.choosing import Tested
 from ncd.method.annotated.draws import BlockDraws, Tallies, Test, scores_of, tally_bytes
-from ncd.method.annotated.nulls import SampleNull
 from ncd.method.annotated.sheet import Readings, Sheet
 from ncd.method.annotated.tops import top_marks
 from ncd.method.scores import SampleScore, Sums
@@ -44,7 +44,7 @@ class Measuring:
     """
 
     score: SampleScore
-    sheets: list[tuple[Sheet, list[SampleNull]]]
+    sheets: list[Tested]
     levels: np.ndarray
     test: Test | None = None
     cutoffs: Mapping[str, np.ndarray] | None = None
@@ -53,11 +53,11 @@ class Measuring:
     @cached_property
     def concepts(self) -> np.ndarray:
         """The concepts of the results."""
-        return np.concatenate([sheet.concepts for sheet, _ in self.sheets])
+        return np.concatenate([sheet.concepts for sheet, *_ in self.sheets])
 
     def needs(self, held: int) -> Needs:
         """The memory for a pass, while the caller holds so many bytes."""
-        sheets = [sheet for sheet, _ in self.sheets]
+        sheets = [each.sheet for each in self.sheets]
         rows, itemsize = max(len(s.rows.samples) for s in sheets), sheets[0].weights.dtype.itemsize
         copies = 3 * rows if self.score.reads == "ranks" else 0
         if self.score.reads == "top":
@@ -76,7 +76,7 @@ class Measuring:
 
     def __call__(self, task: Task) -> Measures:
         """Measure a task's blocks."""
-        shape = (len(self.sheets[0][0].scored), len(self.concepts), task.source.units)
+        shape = (len(self.sheets[0].sheet.scored), len(self.concepts), task.source.units)
         names = ("low", "high", "means", *["cutoffs"] * (self.score.reads == "top"))
         per_unit = {name: np.empty(shape[2]) for name in names}
         found = Measures(np.empty(shape), np.empty(shape, np.float32), per_unit)
@@ -91,7 +91,8 @@ class Measuring:
                     block, self.score.top, self.levels, given
                 )
             own = slice(0)
-            for sheet, nulls in self.sheets:
+            for tested in self.sheets:
+                sheet = tested.sheet
                 own, rows = slice(own.stop, own.stop + len(sheet.concepts)), sheet.rows
                 measured = sheet.measure(Readings.of_values(block, rows.samples))
                 found.contrasts[:, own, units] = measured.sums.products / sheet.squares[..., None]
@@ -103,8 +104,8 @@ class Measuring:
                         Readings(block.flat, marks[rows.samples], rows.samples, ones)
                     )
                 found.scores[:, own, units] = scores = self._real(sheet, measured.sums)
-                if self.test and nulls:
-                    draws = BlockDraws(self.score, sheet, nulls, measured)
+                if self.test and tested.nulls:
+                    draws = BlockDraws(self.score, tested, measured)
                     draws.tally(self.test, task.layer, scores[0], found.tallies.by_family)
                     draws.add_to_curves(self.test, found.tallies.curves)
         return found

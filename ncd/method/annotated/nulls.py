@@ -4,20 +4,16 @@ Each null gives the centred products that its draws get, and a bound on them, by
 of large data sets need never be made.
 """
 
-import zlib
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from scipy.special import gammaln
 
-from ncd.method.annotated.aligned import Aligned, Totals, parts_of
-from ncd.method.annotated.sheet import Measured, Rows, Sheet, membership
+from ncd.method.annotated.aligned import Totals, parts_of
+from ncd.method.annotated.sheet import Measured, Sheet, membership
 from ncd.store.sources import TILE
 
-BUNDLES = 64
-_MOST_EXCHANGED = 1024
-_MOST_PIECES, _MOST_PLACED, _FEW_SAMPLES = 256, 20_000, 32
 # Units keep to a level if this share of the samples is in their unit's most common one.
 _NESTED = 0.75
 # A draw passes its bound with a probability of about exp(-_SURE), which is one in a billion.
@@ -44,68 +40,15 @@ class SampleNull(Protocol):
         units: Per column, the number of units that it rests on.
     """
 
-    name: str
     columns: np.ndarray
     smallest_p: np.ndarray
     units: np.ndarray
 
-    def on(self, sheet: Sheet, measured: Measured, signed: bool) -> Drawing:
-        """Prepare for one block. A score that is not `signed` counts only positive products."""
+    def on(self, sheet: Sheet, measured: Measured, shared: np.ndarray, signed: bool) -> Drawing:
+        """Prepare for one block, with the products that positions alone give, as `shared`.
 
-
-def tested_sheet(
-    aligned: Aligned,
-    concepts: np.ndarray,
-    samples: np.ndarray,
-    units: np.ndarray,
-    levels: np.ndarray,
-    *,
-    itemsize: int,
-    min_count: int,
-    draws: int,
-    seed: int,
-) -> tuple[Sheet, list[SampleNull]]:
-    """Lay some concepts out with their nulls. `units` and `levels` are those of `samples`."""
-    random = np.random.default_rng(seed)
-    units, levels = (np.unique(each, return_inverse=True)[1] for each in (units, levels))
-    count = int(units.max()) + 1
-    bundles = (random.permutation(count) % BUNDLES)[units]
-    order = np.lexsort((levels, units, bundles))
-    samples, units, levels = (each[order].astype(np.int32) for each in (samples, units, levels))
-    rows = Rows(samples, levels, np.append(0, np.cumsum(np.bincount(bundles))))
-    weights = aligned.weights(concepts, samples, itemsize)
-    segments = np.cumsum(
-        np.r_[False, (np.diff(units) != 0) | (np.diff(levels) != 0)], dtype=np.int32
-    )
-
-    exchanged, values = np.zeros(len(concepts), bool), np.zeros((len(concepts), 0))
-    if count <= _MOST_EXCHANGED:
-        exchanged, values = _values_of_units(Totals.of(weights, units), len(concepts), units)
-    entries = np.diff(weights.indptr)
-    few = np.flatnonzero(~exchanged & (entries <= _MOST_PLACED))
-    touched, pieces = (
-        np.bincount(Totals.of(weights[:, few], each).columns, minlength=len(few))
-        for each in (units, segments)
-    )
-    # A concept in most units may go with a neuron one way in this unit, and another way in that.
-    rare = (2 * touched <= count) | (entries[few] <= _FEW_SAMPLES)
-    placed = np.isin(
-        range(len(concepts)), few[rare & (pieces == touched) & (pieces <= _MOST_PIECES)]
-    )
-    flipped = ~exchanged & ~placed
-    sheet = Sheet(aligned, concepts, rows, weights, flipped, min_count)
-
-    nulls: list[SampleNull] = []
-    if len(own := np.flatnonzero(flipped & sheet.scored[0])):
-        nulls.append(Flips(sheet, own, count, draws, np.random.default_rng([seed, 1])))
-    if len(own := np.flatnonzero(exchanged & sheet.scored[0])):
-        nulls.append(
-            Exchanges(sheet, own, units, values[own], draws, np.random.default_rng([seed, 2]))
-        )
-    if len(own := np.flatnonzero(placed & sheet.scored[0])):
-        names = (f"{seed}/{aligned.concepts[concepts[column]].name}" for column in own)
-        nulls.append(Placements(sheet, own, segments, [zlib.crc32(n.encode()) for n in names]))
-    return sheet, nulls
+        A score that is not `signed` counts only positive products.
+        """
 
 
 class Exchanges:
@@ -114,8 +57,6 @@ class Exchanges:
     A small unit's mean is noisier than a large one's, so each mean is brought to the spread of the
     unit that receives it. A concept may then go with the units' sizes.
     """
-
-    name = "exchanged"
 
     def __init__(
         self,
@@ -143,7 +84,7 @@ class Exchanges:
             centres = self._by_stratum @ self._weights.T / (self._by_stratum @ self._sizes)[:, None]
             self._weights -= centres[strata].T * self._sizes
 
-    def on(self, sheet: Sheet, measured: Measured, signed: bool) -> Drawing:
+    def on(self, sheet: Sheet, measured: Measured, shared: np.ndarray, signed: bool) -> Drawing:
         """See `SampleNull`."""
         from ncd.method.annotated.kernels import exchanged_sums
 
@@ -177,15 +118,19 @@ class Exchanges:
 class Placements:
     """For a rare concept: what each unit has of it moves to a random place in a random unit.
 
-    It keeps its shape there, since neighbouring samples are alike, and it keeps to its level.
+    It keeps its shape there, since neighbouring samples are alike, and it keeps to its level. With
+    a period, which is the number of positions of every item, it keeps its position too.
     """
 
-    name = "placed"
-
     def __init__(
-        self, sheet: Sheet, columns: np.ndarray, segments: np.ndarray, seeds: list[int]
+        self,
+        sheet: Sheet,
+        columns: np.ndarray,
+        segments: np.ndarray,
+        seeds: list[int],
+        periods: np.ndarray,
     ) -> None:
-        self.columns, self._seeds, self.smallest_p = columns, seeds, np.zeros(len(columns))
+        self.columns, self._seeds, self._periods = columns, seeds, periods
         starts, levels = np.append(0, np.cumsum(np.bincount(segments))), sheet.rows.levels
         rows = np.argsort(levels, kind="stable")
         own = segments[rows]
@@ -194,11 +139,12 @@ class Placements:
         self._ground = tuple(each.astype(np.int32, copy=False) for each in ground)
         pieces = Totals.of(abs(sheet.weights[:, columns]), segments)
         self.units = np.bincount(pieces.columns)
+        self.smallest_p = (np.maximum(periods, 1) / len(segments)) ** self.units
         self._squares = np.bincount(pieces.columns, pieces.sums**2)[:, None]
         self._largest = np.zeros((len(columns), 1))
         np.maximum.at(self._largest[:, 0], pieces.columns, pieces.sums)
 
-    def on(self, sheet: Sheet, measured: Measured, signed: bool) -> Drawing:
+    def on(self, sheet: Sheet, measured: Measured, shared: np.ndarray, signed: bool) -> Drawing:
         """See `SampleNull`."""
         from ncd.method.annotated.kernels import placed_sums
 
@@ -206,23 +152,30 @@ class Placements:
         origin = 0 if len(marks) else flat[: len(scale)] * scale
         expected = sheet.level_sums[self.columns] @ (measured.means - origin)
         variances = (measured.squares / sheet.level_sizes[:, None]).max(axis=0)
+        periods = self._periods[:, None]
+        # One position may hold all of a unit's variance.
+        variances = np.minimum(variances * np.maximum(periods, 1), measured.peaks**2)
+        reach = _bound(self._squares * variances, self._largest * measured.peaks)
         starts, places, weights = parts_of(sheet.weights)
 
         def products(own: np.ndarray, draws: slice) -> np.ndarray:
             out = np.zeros((len(own), draws.stop - draws.start, TILE), flat.dtype)
             for index, sums in zip(own, out, strict=True):
                 entries = slice(*starts[self.columns[index] :][:2])
-                concept = places[entries], weights[entries], self._ground, self._seeds[index]
-                placed_sums(flat, marks, rows, len(scale), *concept, draws.start, sums)
+                concept = places[entries], weights[entries], self._ground, self._periods[index]
+                placed_sums(
+                    flat, marks, rows, len(scale), *concept, self._seeds[index], draws.start, sums
+                )
             return out[..., : len(scale)].swapaxes(0, 1) * scale - expected[own]
 
-        return Drawing(_bound(self._squares * variances, self._largest * measured.peaks), products)
+        return Drawing(reach + np.abs(shared[self.columns]) * (periods > 0), products)
 
 
 class Flips:
-    """For any other concept: the units form bundles, whose products get random signs."""
+    """For any other concept: the units form bundles, whose products get random signs.
 
-    name = "flipped"
+    The part of the products that positions alone give keeps its sign.
+    """
 
     def __init__(
         self, sheet: Sheet, columns: np.ndarray, units: int, draws: int, random: np.random.Generator
@@ -235,28 +188,18 @@ class Flips:
         self._widening = (1 - min(sheet.leverage(), 1 / 2)) ** -0.5
         self._signs = random.choice([-self._widening, self._widening], (draws, bundles))
 
-    def on(self, sheet: Sheet, measured: Measured, signed: bool) -> Drawing:
+    def on(self, sheet: Sheet, measured: Measured, shared: np.ndarray, signed: bool) -> Drawing:
         """See `SampleNull`."""
-        terms = measured.terms[self._slots]
+        shared, shares = shared[self.columns], np.diff(sheet.rows.edges) / sheet.rows.edges[-1]
+        terms = measured.terms[self._slots] - shared[:, None] * shares[:, None]
         reach = np.minimum(np.abs(terms).sum(axis=1), _bound((terms**2).sum(axis=1), 0))
 
         def products(own: np.ndarray, draws: slice) -> np.ndarray:
             sums = (self._signs[draws] @ terms[own]).swapaxes(0, 1)
             # A lucky overlap is positive, and half of the signs would hide it.
-            return sums if signed else np.abs(sums)
+            return shared[own] + (sums if signed else np.abs(sums))
 
-        return Drawing(reach * self._widening, products)
-
-
-def _values_of_units(
-    totals: Totals, count: int, units: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Whether each concept is constant in every unit, and `concept × unit` its mean there."""
-    sizes = np.bincount(units)
-    values = np.zeros((count, len(sizes)))
-    values[totals.columns, totals.groups] = means = totals.sums / sizes[totals.groups]
-    varies = totals.squares - totals.sums * means > 1e-10 * totals.squares
-    return np.bincount(totals.columns, varies, count) == 0, values
+        return Drawing(np.abs(shared) + reach * self._widening, products)
 
 
 def _share_of_repeats(values: np.ndarray, strata: np.ndarray) -> float:
