@@ -69,6 +69,13 @@ def patients(random: Random, length: int, alike: float, **more: Any) -> Data:
     return Data(units, noise, [units < 6], **more)
 
 
+def varied_patients(random: Random) -> Data:
+    """Six of 30 speakers have the attribute, and differ 2.5 times as much among themselves."""
+    data = patients(random, 30, 0.5)
+    data.noise[data.concepts[0]] *= 2.5
+    return data
+
+
 def rare(random: Random, samples: int, count: int, concepts: int = 10, **more: Any) -> Data:
     """Concepts that `count` independent samples have."""
     own = [_some(random, count, samples) for _ in range(concepts)]
@@ -153,6 +160,7 @@ KINDS: dict[str, Callable[[Random], Data]] = {
     "6 patients with short recordings, no threshold": lambda r: patients(
         r, 2, 0.05, settings=_BARE
     ),
+    "6 patients who vary more than the others": varied_patients,
     "10 of 150 samples": lambda r: rare(r, 150, 10),
     "10 of 2,000 samples, sparse units": lambda r: rare(r, 2000, 10, sparse=2.5),
     "10 of 2,000 samples, AUROC": lambda r: rare(r, 2000, 10, settings=_AUROC),

@@ -17,7 +17,7 @@ def where_traits_emerge(
     acts = ncd.record(wav2vec2, clips, layers, classes=phones, groups=["speaker"])
     probes = ncd.probe(acts, traits, by="speaker", sizes=[1, 16])
     print(probes.summary("layer").pivot_table("score", "layer", "concept", sort=False))
-    nasality = traits.to_frame()["consonant:nasal"].map({1: "nasal", 0: "oral"})
+    nasality = traits.to_frame()["consonant:nasal"].map({1: "nasal", 0: "oral"}).to_dict()
     merged = ncd.probe(acts.relabel(nasality), ["label"], by="speaker", sizes=[])
     print(merged.summary().query("concept == 'label:nasal'")[["layer", "score", "low", "high"]])
     return probes

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from ncd._version import __version__
 from ncd.analysis.annotated.passes import in_order
-from ncd.analysis.annotated.units import coarsest_units
+from ncd.analysis.annotated.units import chosen_units
 from ncd.analysis.independence import check_unit, groups_of
 from ncd.concepts import Annotations, as_concepts
 from ncd.concepts.formulas import Literal, formula_text, unreadable
@@ -151,7 +151,7 @@ def _wanted(acts: Activations, layers: Any, units: Any) -> dict[str, np.ndarray]
 def _coarsest(acts: Activations, annotations: Annotations, values: sparse.csc_array) -> str:
     if not acts.groups:
         return "item"
-    names = coarsest_units(acts, annotations, Aligned(annotations.concepts, values), None)
+    names = chosen_units(acts, annotations, Aligned(annotations.concepts, values)).units
     return min(sorted(set(names)), key=lambda name: len(pd.unique(acts.column(name))))
 
 

@@ -14,7 +14,8 @@ from ncd.store.activations import Activations
 
 # More samples than this would not change a test, and would fill the budget with bookkeeping.
 _MOST_SAMPLES = 2**20
-_NEARLY_FIXED, _MANY_GROUPS = 0.5, 8
+# A few exceptions, or wrong labels, do not make a speaker's samples independent.
+NEARLY_FIXED, EXACTLY, MANY_GROUPS = 0.5, 1 - 1e-9, 8
 
 
 class Units(NamedTuple):
@@ -45,17 +46,11 @@ class Units(NamedTuple):
         found = cls.of(acts, "item")
         table = np.where(usable[:, None], traits.cells, np.nan)
         name, count, labels = "item", len(found.values), acts.codes[found.samples]
-        for group, numbers in coarser_groups(acts, found):
+        for group, numbers in coarser_groups(acts, found, most_unknown=1 / 2):
             explained, size = Cells.of(labels, numbers).explained(table), numbers.max() + 1
-            if size < count and fixes(explained, size):
+            if size < count and explained >= (NEARLY_FIXED if size >= MANY_GROUPS else EXACTLY):
                 name, count = group, size
         return found if name == "item" else cls.of(acts, name)
-
-
-def fixes(explained: float, size: int) -> bool:
-    """Whether a group of `size` values, which explains that share of a concept, is its unit."""
-    # A few exceptions, or wrong labels, do not make a speaker's samples independent.
-    return explained >= (_NEARLY_FIXED if size >= _MANY_GROUPS else 1 - 1e-9)
 
 
 def is_unknown(column: np.ndarray) -> np.ndarray:
@@ -63,19 +58,27 @@ def is_unknown(column: np.ndarray) -> np.ndarray:
     return column == "" if column.dtype.kind in "OUT" else column != column
 
 
-def coarser_groups(acts: Activations, items: Units) -> Iterator[tuple[str, np.ndarray]]:
+def numbered(column: np.ndarray) -> tuple[np.ndarray, float]:
+    """Each sample's value as a number, with the unknown ones as one more; and their share."""
+    numbers = pd.factorize(column, use_na_sentinel=False)[0]
+    return numbers.astype(np.int32), float(is_unknown(column).mean())
+
+
+def coarser_groups(
+    acts: Activations, items: Units, most_unknown: float = 0
+) -> Iterator[tuple[str, np.ndarray]]:
     """The groups that have fewer values than there are items, with each sample's as a number.
 
     A group that follows from the class, such as its name, tells nothing more and is left out.
     """
     labels = acts.codes[items.samples]
     for group in acts.groups:
-        if is_unknown(column := acts.column(group)[items.samples]).any():
+        numbers, lacking = numbered(acts.column(group)[items.samples])
+        if lacking > most_unknown:
             continue
-        numbers, values = pd.factorize(column)
         of_class = np.zeros(len(acts.classes), int)
         of_class[labels] = numbers
-        if len(values) < len(items.values) and (of_class[labels] != numbers).any():
+        if numbers.max() + 1 < len(items.values) and (of_class[labels] != numbers).any():
             yield group, numbers
 
 
@@ -99,6 +102,8 @@ def groups_of(
         raise NcdError(
             f"The group {by!r} is unknown for {acts.describe_row(row)}, and `{argument}` needs it. "
             "Fill it in, or leave such samples out with `select`."
+            + " A group that largely fixes a concept is the default of `by`."
+            * (argument == "by")
         )
     if column.dtype.kind not in "OUT":
         values, index = np.unique(column, return_inverse=True)

@@ -9,6 +9,8 @@ import pandas as pd
 from ncd.core.checks import as_list
 from ncd.core.errors import NcdError, listing
 
+_FORMER_INDEX = ("index", "level_0", "Unnamed: 0")
+
 
 def key_names(on: Any) -> tuple[str, ...]:
     """Check the argument `on`."""
@@ -34,6 +36,11 @@ def keyed(frame: pd.DataFrame, on: tuple[str, ...]) -> pd.DataFrame:
         raise NcdError(
             f"The annotations need the key {listing(on)} as a column, or as the name of their "
             f"index (see `rename_axis`). Their columns are {listing(frame.columns, 12)}."
+        )
+    if index.name is None and (former := [name for name in _FORMER_INDEX if name in frame]):
+        raise NcdError(
+            f"The annotations have the column {former[0]!r}, which pandas makes of a former index. "
+            f"If it holds the {on[0]}, rename it to {on[0]!r}. If the present index does, drop it."
         )
     return frame
 

@@ -43,17 +43,23 @@ def as_array(values: Any) -> np.ndarray:
 
 
 def plain_column(values: Any, what: str, *, unknowns: bool = False) -> np.ndarray:
-    """Return int64, float64, bool or text. Only with `unknowns` may numbers be NaN."""
+    """Return int64, float64, bool or text. With `unknowns`, what is missing is NaN or empty."""
     array = as_array(values)
     if array.dtype.kind == "u" and array.max(initial=0) >= 2**63:
         return array.astype(str)
     if array.dtype.kind in "iu":
         return array.astype(np.int64, copy=False)
     if (missing := np.asarray(pd.isna(array))).any():
-        others = array.flat if array.dtype.kind != "f" else ()
-        if not unknowns or not all(np.asarray(cell).dtype.kind in "biuf" for cell in others):
-            mend = ' If it is unknown, write "" among text, and NaN among numbers.' * unknowns
-            raise NcdError(f"{what} is missing (None or NaN) at index {missing.argmax()}.{mend}")
+        if not unknowns:
+            raise NcdError(f"{what} is missing (None or NaN) at index {missing.argmax()}.")
+        if array.dtype.kind != "f":
+            known = plain_column(array[~missing], what)
+            is_text = known.dtype.kind == "U"
+            array = np.full(
+                array.shape, "" if is_text else np.nan, known.dtype if is_text else float
+            )
+            array[~missing] = known
+            return array
     if array.dtype.kind == "O":
         cells = [
             cell.item() if np.ndim(cell) == 0 and hasattr(cell, "item") else cell

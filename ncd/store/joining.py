@@ -22,6 +22,10 @@ def names_annotations(concepts: Any, acts: Activations) -> bool:
     """Whether `concepts` are annotations or columns of the samples, and not a table of classes."""
     if isinstance(concepts, str):
         return concepts in (*OWN_COLUMNS, *acts.groups)
+    if isinstance(concepts, pd.DataFrame) and len(concepts) > 2 * len(acts.classes):
+        # Its first rows would pass for those of the classes 0, 1 and so on.
+        is_numbered = concepts.index.dtype.kind == "i"
+        return is_numbered and len(concepts) in (len(acts), len(pd.unique(acts.column("item"))))
     return isinstance(concepts, Annotations | list | tuple | pd.Index)
 
 

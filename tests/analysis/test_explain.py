@@ -84,6 +84,7 @@ def test_short_formulas_are_the_best_of_all(seed):
     tops, held_out = tops_and_half(table, acts, values)
     literals = [*frame.to_numpy()[~held_out].T, *~frame.to_numpy()[~held_out].T]
     pairs = [f for a, b in itertools.product(literals, repeat=2) for f in (a & b, a | b)]
+    pairs = [each for each in pairs if not each.all()]
     best = [max((f & top).sum() / (f | top).sum() for f in pairs) for top in tops[:, ~held_out]]
     assert table["chosen_iou"].tolist() == best
 

@@ -15,6 +15,7 @@ from benchmarks.calibration import annotations as calibration
     [
         "an attribute of 30 speakers",
         "6 patients with long recordings",
+        "6 patients who vary more than the others",
         "10 of 2,000 samples, sparse units",
         "frames of 10 speakers who differ",
         "a confound of 40 speakers",

@@ -117,7 +117,8 @@ def test_meaningless_splits_do_not_beat_random_splits_as_they_beat_random_neuron
     batches = [(torch.eye(12, 60)[labels] + torch.rand(120, 60) / 9, labels, {"low": labels < 3})]
     acts = ncd.record(model, batches, "0")
     for concepts in (ncd.Concepts.from_sets({"low": [0, 1, 2]}, range(12)), ["low"]):
-        table = ncd.ablate(model, batches, ncd.dissect(acts, concepts), modes="zero", draws=19)
+        found = ncd.dissect(acts, concepts, by="item")
+        table = ncd.ablate(model, batches, found, modes="zero", draws=19)
         row = table.iloc[-1]
         assert row["p_neurons"] == 0.05 < row["p_value"] <= row["p_adjusted"]
         assert row["null"] == "classes"

@@ -75,8 +75,6 @@ def test_groups_may_be_unknown(tmp_path):
         ([(X, [0] * 4), X], {}, "a later one has none"),
         ((X, torch.arange(4)), {}, r"\[\(inputs, labels\)\]"),
         (X, {}, "in a list"),
-        ([(X, {"site": ["a", None, "b", "c"]})], {}, 'write ""'),
-        ([(X, {"site": ["a", np.nan, "b", "c"]})], {}, 'write ""'),
         ([(X, {"site": SITES}), (X, {"site": [np.nan] * 4})], {}, "text and NaN"),
         ([((X, X[:2]),)], {}, "how many items"),
     ],

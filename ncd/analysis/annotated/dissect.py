@@ -11,7 +11,7 @@ from ncd._version import __version__
 from ncd.analysis.annotated.evidence import AnnotationTest
 from ncd.analysis.annotated.notes import possible_codes
 from ncd.analysis.annotated.passes import Annotated, stray_samples
-from ncd.analysis.annotated.units import coarsest_units
+from ncd.analysis.annotated.units import chosen_units
 from ncd.analysis.belonging import fingerprints
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.independence import Units, check_unit
@@ -48,9 +48,9 @@ def dissect_annotations(
     within, least = settings["within"], settings["min_count"]
     annotated = Annotated(acts, annotations.concepts, values, method, within, least, executor)
     families = annotated.families
-    names = np.full(len(families.runs), given["by"], object)
-    if given["by"] is None:
-        names = coarsest_units(acts, annotations, annotated.aligned, within)
+    names, passed_over = chosen_units(
+        acts, annotations, annotated.aligned, by=given["by"], within=within, classes=True
+    )
 
     threshold = score.threshold if settings["threshold"] is None else settings["threshold"]
     fdr = (settings["fdr"] or FDR) if settings["permutations"] else None
@@ -67,11 +67,13 @@ def dissect_annotations(
         )
 
     profile = _profile(acts, test, least, stray)
-    units = min(
-        (Units.of(acts, name) for name in sorted(set(names))), key=lambda each: len(each.values)
-    )
+    # Controls and bands need every class on both sides, so they never set classes aside.
+    moved = sorted(set(names) - {"label"}) or ["item"]
+    units = min((Units.of(acts, name) for name in moved), key=lambda each: len(each.values))
     specs = {"method": Spec.of("scores", method), "scale": Spec("max")}
-    settings = settings | {"whole_numbers": possible_codes(annotations)}
+    settings = settings | {"whole_numbers": possible_codes(annotations), "given_by": given["by"]}
+    pairs = zip(families.runs, passed_over, strict=True)
+    settings["passed_over"] = {family: group for family, group in pairs if group}
     settings |= {"threshold": float(threshold), "fdr": fdr, "null": None}
     settings |= {name: str(spec) for name, spec in specs.items()}
     settings["automatic"] = [name for name, value in given.items() if value is None]

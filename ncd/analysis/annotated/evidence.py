@@ -138,7 +138,7 @@ class AnnotationTest:
         """Note how a pass's concepts are spread and tested. Returns the tested ones by family."""
         ledger, tested = self._ledger, {}
         for sheet, nulls, positions in work.sheets:
-            self.per_concept["positional"][sheet.concepts] = positions and positions.follows
+            self.per_concept["positional"][sheet.concepts] = positions.follows if positions else 0
             samples = len(sheet.rows.samples)
             spread = samples, sheet.totals[0] / samples, sheet.squares[0] / samples
             for values, own in zip(self.per_concept.values(), spread, strict=False):

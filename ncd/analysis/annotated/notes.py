@@ -74,12 +74,19 @@ def on_the_test(
     if not settings["permutations"]:
         return
     units = evidence["null"].to_series().loc[lambda each: each != ""]
-    if "by" in settings["automatic"]:
-        for unit, own in units[units != "item"].groupby(units):
-            yield (
-                f"The independent unit of {listing(own.index)} is {unit!r}, which largely fixes "
-                "the concept. Pass `by` to name another."
-            )
+    for unit, own in units[units != (settings["given_by"] or "item")].groupby(units):
+        reason = "the table's key" if settings["given_by"] else "on which the concept depends"
+        yield (
+            f"The independent unit of {listing(own.index)} is {unit!r}, {reason}."
+            + " Pass `by` to name another." * (not settings["given_by"])
+        )
+    groups = pd.Series(settings["passed_over"], dtype=object)
+    for group, own in groups[groups.index.isin(units.index)].groupby(groups):
+        yield (
+            f"{group!r} sets much of {listing(own.index)}, but the test moved "
+            f"{units[own.index[0]]!r}. A detector may thus only tell apart the values of {group!r} "
+            "that are in these data, and fail on others."
+        )
     floors = evidence["smallest_p"].to_series()[units.index]
     for unit, own in floors[floors > LEVEL].groupby(units):
         yield (

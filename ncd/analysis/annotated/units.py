@@ -1,40 +1,119 @@
 """Chooses the independent unit of each family of annotations."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
 
-from ncd.analysis.independence import fixes, is_unknown
+from ncd.analysis.independence import EXACTLY, MANY_GROUPS, NEARLY_FIXED, numbered
 from ncd.concepts import Annotations
 from ncd.method.annotated.aligned import Aligned
+from ncd.method.annotated.nulls import share_of_repeats
+from ncd.method.significance import LEVEL
 from ncd.store.activations import Activations
 
+_LEANING, _ALL_BUT_FIXED, _MANY_KINDS = 0.1, 0.9, 20
 
-def coarsest_units(
-    acts: Activations, annotations: Annotations, aligned: Aligned, within: str | None
-) -> np.ndarray:
-    """Per family, the name of the coarsest group that fixes one of its concepts, or `"item"`."""
-    families, items = aligned.families, len(pd.unique(acts.column("item")))
-    groups, sizes = {}, {}
-    for name in acts.groups:
-        column = acts.column(name)
-        numbers, values = pd.factorize(column)
-        if name != within and 1 < len(values) < items and not is_unknown(column).any():
-            groups[name], sizes[name] = numbers.astype(np.int32), len(values)
-    chosen = np.full(len(families.runs), "item", object)
-    if not groups:
+
+class Chosen(NamedTuple):
+    """Per family, the name of its `units`; and of a coarser group that fixes it, or `""`."""
+
+    units: np.ndarray
+    passed_over: np.ndarray
+
+
+class _Group(NamedTuple):
+    """A column that is `nested` has one value in each item, as a speaker does and a word not."""
+
+    name: str
+    numbers: np.ndarray
+    size: int
+    nested: bool
+    complete: bool
+
+    def fixes(self, share: float) -> bool:
+        if not self.nested:
+            return share >= _ALL_BUT_FIXED and self.size >= _MANY_KINDS
+        return share >= (NEARLY_FIXED if self.size >= MANY_GROUPS else _ALL_BUT_FIXED)
+
+    def leans(self, share: float) -> bool:
+        return self.nested and self.size >= MANY_GROUPS and share >= _LEANING
+
+
+def chosen_units(
+    acts: Activations,
+    annotations: Annotations,
+    aligned: Aligned,
+    *,
+    by: str | None = None,
+    within: str | None = None,
+    classes: bool = False,
+) -> Chosen:
+    """The coarsest group that fixes one of a family's concepts, or else `by`, or else the items.
+
+    A given `by` yields to the table's key alone. With `classes`, the unit may be `"label"`.
+    """
+    runs, finest = list(aligned.families.runs.values()), by or "item"
+    chosen = Chosen(np.full(len(runs), finest, object), np.full(len(runs), "", object))
+    names = {*acts.groups, *["label"] * classes} - {within}
+    if not (groups := _coarser(acts, sorted(names), finest)):
         return chosen
-    explained = np.zeros((len(groups), len(families.concepts)))
+    explained = np.zeros((len(groups), len(aligned.concepts)))
+    known_of: dict[int, np.ndarray] = {}
     for concepts, known in aligned.by_known_samples():
         if known.any():
-            explained[:, concepts] = aligned.explained(concepts, known, list(groups.values()))
-    for family, run in enumerate(families.runs.values()):
-        fixing = [
-            name
-            for name, shares in zip(groups, explained[:, run], strict=True)
-            if fixes(shares.max(), sizes[name])
-            and name != aligned.concepts[run.start].column
+            numbers = [group.numbers for group in groups]
+            explained[:, concepts] = aligned.explained(concepts, known, numbers)
+            if (explained[:, concepts] >= EXACTLY).any():
+                known_of |= dict.fromkeys(concepts.tolist(), known)
+    dissected = {concept.column for concept in aligned.concepts}
+    for family, run in enumerate(runs):
+        fixing: list[str] = []
+        leaning: list[str] = []
+        others: list[str] = []
+        for group, shares in zip(groups, explained[:, run], strict=True):
+            share, name = shares.max(), group.name
             # A group with no more values than the concept is the concept under another name.
-            and (name in annotations.on or sizes[name] > max(run.stop - run.start, 2))
-        ]
-        chosen[family] = min(fixing, key=sizes.__getitem__, default="item")
+            is_itself = name == aligned.concepts[run.start].column
+            is_itself |= group.size <= max(run.stop - run.start, 2)
+            if name == "label":
+                if not is_itself and shares[shares > 0].min(initial=share) >= EXACTLY:
+                    known = known_of[run.start + int(shares.argmax())]
+                    enough = _share_of_repeats(aligned, run, group, known) * len(runs) <= LEVEL
+                    (fixing if enough and not by else others).append(name)
+            elif name in annotations.on and share >= _ALL_BUT_FIXED:
+                fixing.append(name)
+            elif not is_itself and group.fixes(share):
+                # A few kinds that are asked about too, such as dog and cat, are no random sample.
+                is_asked = name in dissected and group.size < MANY_GROUPS
+                (others if by or is_asked else fixing).append(name)
+            elif not is_itself and not by and name not in dissected and group.leans(share):
+                (leaning if group.complete else others).append(name)
+        chosen.units[family] = unit = [*fixing, *leaning, finest][0]
+        chosen.passed_over[family] = others[0] if others and unit == finest else ""
     return chosen
+
+
+def _coarser(acts: Activations, names: list[str], finest: str) -> list[_Group]:
+    """The columns that have fewer values than `finest`, with the coarsest first."""
+    if not names:
+        return []
+    items, groups = pd.factorize(acts.column("item"))[0], []
+    limit = len(pd.unique(acts.column(finest)))
+    for name in names:
+        numbers, lacking = numbered(acts.codes if name == "label" else acts.column(name))
+        if 1 < (size := int(numbers.max()) + 1) < limit and lacking < 1 / 2:
+            of_item = np.zeros(items.max() + 1, numbers.dtype)
+            of_item[items] = numbers
+            groups.append(
+                _Group(name, numbers, size, (of_item[items] == numbers).all(), not lacking)
+            )
+    return sorted(groups, key=lambda group: group.size)
+
+
+def _share_of_repeats(aligned: Aligned, run: slice, group: _Group, known: np.ndarray) -> float:
+    """The smallest p that a family can get, if the group's values exchange its concepts."""
+    samples = np.flatnonzero(known)
+    samples = samples[np.unique(group.numbers[samples], return_index=True)[1]]
+    values = aligned.weights(np.arange(run.start, run.stop), samples, 8).toarray().T
+    return min(share_of_repeats(own, np.zeros(len(own), int)) for own in values)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ncd.analysis.annotated.units import coarsest_units
+from ncd.analysis.annotated.units import chosen_units
 from ncd.analysis.independence import Units, groups_of
 from ncd.concepts import Annotations, Concepts
 from ncd.method.annotated.aligned import Aligned
@@ -76,7 +76,7 @@ class Plan:
             by = Units.coarsest(acts, traits, acts.class_counts() > 0).name
         self.by = np.full(len(self.concepts), by, object)
         if by is None:
-            names = coarsest_units(acts, annotations, aligned, within)
+            names = chosen_units(acts, annotations, aligned, within=within).units
             self.by[self._given] = names.repeat(
                 [run.stop - run.start for run in aligned.families.runs.values()]
             )

@@ -210,7 +210,7 @@ class Rivals:
             f"Dealing {self._draws:,} random concepts to {len(acts):,} samples",
             "use fewer batches, concepts or draws",
         )
-        if unit == "classes":
+        if unit in ("classes", "label"):
             unit = "label"
         elif unit not in ("item", *acts.groups):
             self.notes.append(f"The batches lack the group {unit!r}, so single items were moved.")

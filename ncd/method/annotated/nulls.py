@@ -18,6 +18,8 @@ from ncd.store.sources import TILE
 _NESTED = 0.75
 # A draw passes its bound with a probability of about exp(-_SURE), which is one in a billion.
 _SURE = 21
+# A neuron that fires only for the concept has all of its noise there, which must not cost it.
+_MOST_WIDENED = 2
 
 
 class Drawing(NamedTuple):
@@ -55,7 +57,8 @@ class Exchanges:
     """For a concept that is constant in each unit: the units exchange their activations.
 
     A small unit's mean is noisier than a large one's, so each mean is brought to the spread of the
-    unit that receives it. A concept may then go with the units' sizes.
+    unit that receives it. A concept may then go with the units' sizes. Draws are also widened where
+    the units of the smaller side vary more than the others, as patients do beside controls.
     """
 
     def __init__(
@@ -77,12 +80,14 @@ class Exchanges:
         self._orders = np.tile(np.arange(count, dtype=np.int32), (draws, 1))
         for own in (np.flatnonzero(strata == stratum) for stratum in range(strata.max() + 1)):
             self._orders[:, own] = random.permuted(self._orders[:, own], axis=1)
-        self.smallest_p = np.array([_share_of_repeats(own, strata) for own in values])
+        self.smallest_p = np.array([share_of_repeats(own, strata) for own in values])
         self.units = np.count_nonzero(values, axis=1)
-        self._weights = values * self._sizes
-        if levels > 1 or np.ptp(self._sizes):  # else centring would only fill the zeros in
-            centres = self._by_stratum @ self._weights.T / (self._by_stratum @ self._sizes)[:, None]
-            self._weights -= centres[strata].T * self._sizes
+        totals = self._by_stratum @ self._sizes
+        self._centred = values - ((values * self._sizes) @ self._by_stratum.T / totals)[:, strata]
+        # With one level and equal sizes, centring would only fill the zeros in.
+        is_plain = levels == 1 and not np.ptp(self._sizes)
+        self._weights = (values if is_plain else self._centred) * self._sizes
+        self._shares = self._sizes / totals[strata]
 
     def on(self, sheet: Sheet, measured: Measured, shared: np.ndarray, signed: bool) -> Drawing:
         """See `SampleNull`."""
@@ -104,15 +109,33 @@ class Exchanges:
             self._weights**2 @ (spreads**2 * second), largest * np.abs(values).max(axis=0)
         )
         reach += np.abs(self._weights @ (spreads * first))
+        widening = self._widening(means, spreads) if signed else np.ones_like(reach)
         lanes = [_in_lanes(each, readings.flat.dtype) for each in (spreads, values)]
 
         def products(own: np.ndarray, draws: slice) -> np.ndarray:
             orders = self._orders[draws]
             out = np.empty((len(orders), len(own), TILE), readings.flat.dtype)
             exchanged_sums(self._weights[own], *lanes, orders, out)
-            return out[..., : means.shape[1]]
+            return out[..., : means.shape[1]] * widening[own]
 
-        return Drawing(reach, products)
+        return Drawing(reach * widening, products)
+
+    def _widening(self, means: np.ndarray, spreads: np.ndarray) -> np.ndarray:
+        """`concept × neuron`: the product's robust (HC2) standard error, over the pooled one."""
+        centred, weights = self._centred, self._centred * self._sizes
+        squares = np.maximum((weights * centred).sum(axis=1, keepdims=True), 1e-300)
+        slopes, free = weights @ means / squares, 1 - self._shares - weights * centred / squares
+
+        def residuals(of_concept: np.ndarray, of_neuron: np.ndarray) -> np.ndarray:
+            """The sum of the squared residuals, each times both of its factors."""
+            terms = [of_concept * centred**k @ (of_neuron * means ** (2 - k)) for k in range(3)]
+            return terms[0] - 2 * slopes * terms[1] + slopes**2 * terms[2]
+
+        robust = residuals(weights**2 / np.where(free > 1e-6, free, np.inf), np.ones_like(means))
+        pooled = residuals(np.ones_like(centred), np.where(spreads > 0, spreads, np.inf) ** -2.0)
+        pooled *= weights**2 @ spreads**2 / np.maximum(free.sum(axis=1, keepdims=True), 1)
+        ratios = robust / np.where(pooled > 0, pooled, np.inf)
+        return np.sqrt(np.clip(ratios, 1, _MOST_WIDENED**2))
 
 
 class Placements:
@@ -202,7 +225,7 @@ class Flips:
         return Drawing(np.abs(shared) + reach * self._widening, products)
 
 
-def _share_of_repeats(values: np.ndarray, strata: np.ndarray) -> float:
+def share_of_repeats(values: np.ndarray, strata: np.ndarray) -> float:
     """The share of exchanges within strata that give the same split again, or its opposite."""
     kinds, values = np.unique(values.astype(np.float32), return_inverse=True)
     cells, counts = np.unique(strata * len(kinds) + values, return_counts=True)

@@ -153,7 +153,8 @@ def beam_search(
                     row[0], row[1], row[2 + level] = hit, miss, 2 * literal
                     floor = _admit(beams, level, row, tops)
                 hit, miss = parent[0] + hits[literal] - hit, parent[1] + misses[literal] - miss
-                if hit > floor * (tops + miss) and hit > max(parent[0], hits[literal]):
+                is_trivial = hit + miss == table.samples
+                if hit > max(floor * (tops + miss), parent[0], hits[literal]) and not is_trivial:
                     row[0], row[1], row[2 + level] = hit, miss, 2 * literal + 1
                     floor = _admit(beams, level, row, tops)
     return beams[:, 0]
