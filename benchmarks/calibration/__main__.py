@@ -13,7 +13,7 @@ import ncd
 from benchmarks.calibration import annotations
 from benchmarks.calibration import runs as measured
 
-_PARTS = ("alarms", "power", "bands", "intervals", "annotations")
+_PARTS = ("alarms", "power", "bands", "intervals", "annotations", "weak-annotations")
 _STRENGTHS = (1.5, 3, 6, 24)
 
 
@@ -50,6 +50,11 @@ def main(
             f"Annotations, without detectors (up to {5 + error:.1f} is nominal) and with",
             runs,
             {kind: partial(annotations.alarms_and_power, kind) for kind in annotations.KINDS},
+        ),
+        "weak-annotations": (
+            "Annotations, with weak detectors",
+            max(runs // 10, 1),
+            {kind: partial(annotations.weak_power, kind) for kind in annotations.KINDS},
         ),
         "intervals": (
             "Pearson's 95% interval in correlate",

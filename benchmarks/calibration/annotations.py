@@ -204,11 +204,19 @@ def alarms_and_power(kind: str, seed: int, strength: float = 6) -> dict[str, flo
     """One run without detectors, and one with."""
     empty, planted = (dissected(kind, seed, each) for each in (0, strength))
     listed = planted.detectors
-    true = (listed["unit"] < PLANTED) & (listed["concept"] == "c0") & (listed["sign"] == 1)
     return {
         "passes the threshold": empty.summary()["candidates"].any(),
         "lists any": len(empty.detectors) > 0,
         "p": empty.summary()["p_value"].iloc[0] <= 0.05,
-        "found": true.sum() / PLANTED,
+        "found": _found(planted),
         "false share": (listed["unit"] >= PLANTED).sum() / max(len(listed), 1),
     }
+
+
+def weak_power(kind: str, seed: int) -> dict[str, float]:
+    """One run with detectors that rise by twice their noise."""
+    return {"found": _found(dissected(kind, seed, 2))}
+
+
+def _found(planted: ncd.Dissection) -> float:
+    return len(planted.detectors.query(f"unit < {PLANTED} & concept == 'c0' & sign == 1")) / PLANTED
