@@ -15,7 +15,9 @@ def figure(value: float, form: str = ",.2f") -> str:
 
 
 def p_value(value: float) -> str:
-    """Three decimals, or two digits of a smaller value."""
+    """Three decimals, or two digits of a smaller value, down to where no test is that exact."""
+    if value < 1e-6:
+        return "< 1e-06"
     return f"{value:.2g}" if value < 0.001 else figure(value, ".3f")
 
 
