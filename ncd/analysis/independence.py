@@ -47,7 +47,8 @@ class Units(NamedTuple):
         table = np.where(usable[:, None], traits.cells, np.nan)
         name, count, labels = "item", len(found.values), acts.codes[found.samples]
         for group, numbers in coarser_groups(acts, found, most_unknown=1 / 2):
-            explained, size = Cells.of(labels, numbers).explained(table), numbers.max() + 1
+            known, size = numbers >= 0, numbers.max() + 1
+            explained = Cells.of(labels[known], numbers[known]).explained(table)
             if size < count and explained >= (NEARLY_FIXED if size >= MANY_GROUPS else EXACTLY):
                 name, count = group, size
         return found if name == "item" else cls.of(acts, name)
@@ -58,10 +59,11 @@ def is_unknown(column: np.ndarray) -> np.ndarray:
     return column == "" if column.dtype.kind in "OUT" else column != column
 
 
-def numbered(column: np.ndarray) -> tuple[np.ndarray, float]:
-    """Each sample's value as a number, with the unknown ones as one more; and their share."""
-    numbers = pd.factorize(column, use_na_sentinel=False)[0]
-    return numbers.astype(np.int32), float(is_unknown(column).mean())
+def numbered(column: np.ndarray) -> np.ndarray:
+    """Each sample's value as a number from 0, or -1 where it is unknown."""
+    numbers, known = np.full(len(column), -1, np.int32), ~is_unknown(column)
+    numbers[known] = pd.factorize(column[known])[0]
+    return numbers
 
 
 def coarser_groups(
@@ -73,12 +75,12 @@ def coarser_groups(
     """
     labels = acts.codes[items.samples]
     for group in acts.groups:
-        numbers, lacking = numbered(acts.column(group)[items.samples])
-        if lacking > most_unknown:
+        numbers = numbered(acts.column(group)[items.samples])
+        if (~(known := numbers >= 0)).mean() > most_unknown:
             continue
         of_class = np.zeros(len(acts.classes), int)
-        of_class[labels] = numbers
-        if numbers.max() + 1 < len(items.values) and (of_class[labels] != numbers).any():
+        of_class[labels[known]] = numbers[known]
+        if numbers.max() + 1 < len(items.values) and (of_class[labels] != numbers)[known].any():
             yield group, numbers
 
 

@@ -33,6 +33,13 @@ def test_it_is_asked_for_with_traits_of_classes_too():
         ncd.dissect(acts, ncd.Concepts.from_sets({"female": ["1"]}, ["0", "1"]))
 
 
+def test_a_group_that_only_one_side_has_is_no_unit():
+    ill = SPEAKER < 12
+    acts = recording(ill.astype(int), ill=ill, grade=np.where(ill, SPEAKER % 9, np.nan))
+    for concepts in (["ill"], ncd.Concepts.from_sets({"ill": ["1"]}, ["0", "1"])):
+        assert ncd.dissect(acts, concepts).settings["by"] == "item"
+
+
 def test_what_follows_from_the_class_is_tested_across_classes():
     acts = recording(SPEAKER, trait=FEMALE)
     table = ncd.Annotations(pd.DataFrame({"label": range(20), "trait": FEMALE[::30]}), on="label")

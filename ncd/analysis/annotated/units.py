@@ -60,12 +60,16 @@ def chosen_units(
         return chosen
     explained = np.zeros((len(groups), len(aligned.concepts)))
     known_of: dict[int, np.ndarray] = {}
+    complete = [row for row, group in enumerate(groups) if group.complete]
+    partial = [[row] for row, group in enumerate(groups) if not group.complete]
     for concepts, known in aligned.by_known_samples():
-        if known.any():
-            numbers = [group.numbers for group in groups]
-            explained[:, concepts] = aligned.explained(concepts, known, numbers)
-            if (explained[:, concepts] >= EXACTLY).any():
-                known_of |= dict.fromkeys(concepts.tolist(), known)
+        # Where a group is unknown says nothing: a tumour's grade does not fix who has a tumour.
+        for rows in filter(None, [complete, *partial]):
+            if (both := known & (groups[rows[0]].numbers >= 0)).any():
+                numbers = [groups[row].numbers for row in rows]
+                explained[np.ix_(rows, concepts)] = aligned.explained(concepts, both, numbers)
+        if (explained[:, concepts] >= EXACTLY).any():
+            known_of |= dict.fromkeys(concepts.tolist(), known)
     dissected = {concept.column for concept in aligned.concepts}
     for family, run in enumerate(runs):
         fixing: list[str] = []
@@ -101,13 +105,13 @@ def _coarser(acts: Activations, names: list[str], finest: str) -> list[_Group]:
     items, groups = pd.factorize(acts.column("item"))[0], []
     limit = len(pd.unique(acts.column(finest)))
     for name in names:
-        numbers, lacking = numbered(acts.codes if name == "label" else acts.column(name))
-        if 1 < (size := int(numbers.max()) + 1) < limit and lacking < 1 / 2:
+        numbers = numbered(acts.codes if name == "label" else acts.column(name))
+        known, size = numbers >= 0, int(numbers.max()) + 1
+        if 1 < size < limit and known.mean() >= 1 / 2:
             of_item = np.zeros(items.max() + 1, numbers.dtype)
-            of_item[items] = numbers
-            groups.append(
-                _Group(name, numbers, size, (of_item[items] == numbers).all(), not lacking)
-            )
+            of_item[items[known]] = numbers[known]
+            nested = bool((of_item[items] == numbers)[known].all())
+            groups.append(_Group(name, numbers, size, nested, bool(known.all())))
     return sorted(groups, key=lambda group: group.size)
 
 
