@@ -67,7 +67,9 @@ def chosen_units(
         for rows in filter(None, [complete, *partial]):
             if (both := known & (groups[rows[0]].numbers >= 0)).any():
                 numbers = [groups[row].numbers for row in rows]
-                explained[np.ix_(rows, concepts)] = aligned.explained(concepts, both, numbers)
+                explained[np.ix_(np.array(rows), concepts)] = aligned.explained(
+                    concepts, both, numbers
+                )
         if (explained[:, concepts] >= EXACTLY).any():
             known_of |= dict.fromkeys(concepts.tolist(), known)
     dissected = {concept.column for concept in aligned.concepts}
