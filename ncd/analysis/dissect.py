@@ -1,7 +1,6 @@
 """`dissect`: the whole method in one call."""
 
 from concurrent.futures import Executor
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -99,16 +98,15 @@ def dissect(
         "seed": whole_number("seed", seed, 0),
     }
     given = {"by": by, "method": method, "scale": scale, "null": null}
-    if not names_annotations(concepts, acts):
+    if not (per_sample := names_annotations(concepts, acts)):
         traits = Traits.of(concepts := as_concepts(concepts), acts.classes)
-    per_sample = names_annotations(concepts, acts) or within is not None
+    per_sample |= within is not None
     per_sample |= method is not None and not scores_classes(method)
     if (rate := fdr or (FDR if per_sample and permutations else 0)) and permutations + 1 < 1 / rate:
         raise NcdError(f"fdr={rate} needs at least {round(1 / rate)} permutations.")
     if per_sample:
         annotations, settings["within"] = as_annotations(concepts, acts), within
-        found = dissect_annotations(acts, annotations, given, settings, executor)
-        return replace(found, _objects=found._objects | {"bases": acts._bases})
+        return dissect_annotations(acts, annotations, given, settings, executor)
     settings["threshold"] = THRESHOLD if threshold is None else settings["threshold"]
     check_unit(acts, "item" if by is None else by)
     resolve_null(null)

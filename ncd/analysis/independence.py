@@ -66,6 +66,13 @@ def numbered(column: np.ndarray) -> np.ndarray:
     return numbers
 
 
+def fixes(units: np.ndarray, values: np.ndarray) -> bool:
+    """Whether each unit has just one value."""
+    one = np.zeros(int(units.max()) + 1, values.dtype)
+    one[units] = values
+    return bool((one[units] == values).all())
+
+
 def coarser_groups(
     acts: Activations, items: Units, most_unknown: float = 0
 ) -> Iterator[tuple[str, np.ndarray]]:
@@ -78,9 +85,7 @@ def coarser_groups(
         numbers = numbered(acts.column(group)[items.samples])
         if (~(known := numbers >= 0)).mean() > most_unknown:
             continue
-        of_class = np.zeros(len(acts.classes), int)
-        of_class[labels[known]] = numbers[known]
-        if numbers.max() + 1 < len(items.values) and (of_class[labels] != numbers)[known].any():
+        if numbers.max() + 1 < len(items.values) and not fixes(labels[known], numbers[known]):
             yield group, numbers
 
 

@@ -18,7 +18,7 @@ from ncd.capture.taps import views_of
 from ncd.core import budget
 from ncd.core.checks import as_list
 from ncd.core.errors import NcdError, StoreError
-from ncd.core.names import class_names
+from ncd.core.names import class_names, grid_name
 from ncd.store import manifest
 from ncd.store.activations import Activations
 from ncd.store.destination import Destination
@@ -98,7 +98,7 @@ def _layers_by_grid(
         if first := next(iter(read_items(runner, batches, ranks, names, groups, masks)), None):
             with capturing(runner, layers, view, first[0], classes=names, check_rows=checks) as run:
                 for layer, grid in run.grids(first[0]).items():
-                    found.setdefault("x".join(map(str, grid)) or "items", []).append(layer)
+                    found.setdefault(grid_name(grid), []).append(layer)
     return found
 
 

@@ -8,6 +8,7 @@ import ncd
 from ncd.cli import inputs
 from ncd.concepts.annotation_files import Request
 from ncd.core.errors import NcdError
+from ncd.core.names import grid_name
 from ncd.store.joining import names_annotations, of_columns
 
 RECORDED = "annotations"
@@ -87,5 +88,5 @@ def per_grid(path: Path | None, recordings: list["ncd.Activations"]) -> list[Pat
     """A file for each recording. Several get their grids' names, as in `found-14x20.ncd`."""
     if path is None or len(recordings) == 1:
         return [path] * len(recordings)
-    grids = ("x".join(map(str, acts.provenance.grid or ())) or "items" for acts in recordings)
+    grids = (grid_name(acts.provenance.grid) for acts in recordings)
     return [path.with_stem(f"{path.stem}-{grid}") for grid in grids]

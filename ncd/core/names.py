@@ -81,3 +81,8 @@ def unmatched(
 def printable(text: object) -> str:
     """Escape control characters, so that a name cannot steer a terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+
+
+def grid_name(grid: tuple[int, ...] | None) -> str:
+    """What a grid's folder and files are called: `14x20`, or `items` without positions."""
+    return "x".join(map(str, grid or ())) or "items"

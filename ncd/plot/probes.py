@@ -12,6 +12,7 @@ from matplotlib.patches import Patch
 from ncd.analysis.probing.result import METRICS, Probes, require_probes
 from ncd.core.errors import unknown
 from ncd.core.names import printable
+from ncd.method.significance import LEVEL
 from ncd.plot import canvas
 from ncd.plot.selection import Names, pick
 
@@ -138,7 +139,7 @@ def _draw(ax: Axes, table: pd.DataFrame, labels: Mapping[str, str]) -> str:
             ax.vlines(*ends, alpha=0.4, linewidth=0.8, **shade)  # type: ignore[arg-type]
         line = "-" if index < len(canvas.COLOURS) else "-."
         ax.plot(x, own["score"], line, color=colour, linewidth=1.2, gid="score")
-        faces = np.where(own["p_adjusted"] <= 0.05, colour, "white")
+        faces = np.where(own["p_adjusted"] <= LEVEL, colour, "white")
         ax.scatter(x, own["score"], 16, faces, marker=marker, edgecolors=colour, zorder=3)
         metric = f" ({METRICS[own['metric'].iloc[0]]})" * (len(chances) > 1)
         entries.append((label + metric, canvas.key(colour, marker, line, markersize=4)))
@@ -148,9 +149,9 @@ def _draw(ax: Axes, table: pd.DataFrame, labels: Mapping[str, str]) -> str:
         entries.append((label, canvas.key(canvas.GREY, line=line)))
     bar = canvas.key(canvas.GREY, "|", markersize=10)
     entries.append(("95% interval", Patch(color=canvas.FAINT) if banded else bar))
-    if (table["p_adjusted"] > 0.05).any():
+    if (table["p_adjusted"] > LEVEL).any():
         hollow = canvas.key(canvas.GREY, "o", markerfacecolor="white", markersize=4)
-        entries.append(("adjusted p > 0.05", hollow))
+        entries.append((f"adjusted p > {LEVEL}", hollow))
     canvas.legend(ax, entries)
     ax.set_ylim(min(table["low"].min(), chances.min()) - 0.03, 1.02)
     return "held-out " + " or ".join(METRICS[name] for name in chances.index)

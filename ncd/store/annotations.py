@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from scipy import sparse
 
+from ncd.concepts.matrices import ENTRY_BYTES
 from ncd.core import budget
 
 # The arrays of a sparse matrix: each row's number of entries, and each entry's column and value.
 PARTS = {"counts": np.dtype(np.int32), "columns": np.dtype(np.int32), "values": np.dtype(float)}
-ENTRY_BYTES = 12
 
 Names = Mapping[str, Sequence[str]]
 

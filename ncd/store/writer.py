@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from ncd.concepts.matrices import ENTRY_BYTES
 from ncd.core import budget
 from ncd.core.errors import LimitError, NcdError, StoreError
 from ncd.store import manifest
-from ncd.store.annotations import ENTRY_BYTES, PARTS
+from ncd.store.annotations import PARTS
 from ncd.store.checksums import table_key
 from ncd.store.columns import OWN_COLUMNS
 from ncd.store.damage import DamageError

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from scipy import sparse
 
 from ncd._version import __version__
 from ncd.analysis.annotated.evidence import AnnotationTest
@@ -39,7 +40,7 @@ def dissect_annotations(
     _check(acts, given)
     method = "pearson" if given["method"] is None else given["method"]
     score, values = resolve_sample_score(method), joined(annotations, acts)
-    annotations, stray = _lasting(annotations, acts), np.zeros(0, int)
+    annotations, stray = _lasting(annotations, acts, values), np.zeros(0, int)
     if given["scale"] is None and score.reads == "values":
         stray = stray_samples(acts, acts.layers, values, acts.codes, executor)
     extreme = acts.rows_of_samples(stray)
@@ -94,7 +95,7 @@ def dissect_annotations(
         extreme_samples=extreme,
         _curve=evidence.curve,
         _fingerprints=fingerprints(acts, profile, units),
-        _objects={"method": method},
+        _objects={"method": method, "bases": acts._bases},
     )
 
 
@@ -112,7 +113,7 @@ def _check(acts: Activations, given: dict[str, Any]) -> None:
         )
 
 
-def _lasting(annotations: Annotations, acts: Activations) -> Annotations:
+def _lasting(annotations: Annotations, acts: Activations, values: sparse.csc_array) -> Annotations:
     """Key a table by item and position, which another run of the same batches has too."""
     if (
         annotations.on != (STORED_ROW,)
@@ -124,7 +125,7 @@ def _lasting(annotations: Annotations, acts: Activations) -> Annotations:
     keys = pd.MultiIndex.from_arrays([acts.column(name) for name in on], names=on)
     if not keys.is_unique:
         return annotations
-    return annotations.changed(keys=keys, on=on, values=joined(annotations, acts))
+    return annotations.changed(keys=keys, on=on, values=values)
 
 
 def _profile(acts: Activations, test: AnnotationTest, least: int, stray: np.ndarray) -> xr.Dataset:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ncd.analysis.independence import EXACTLY, MANY_GROUPS, NEARLY_FIXED, numbered
+from ncd.analysis.independence import EXACTLY, MANY_GROUPS, NEARLY_FIXED, fixes, numbered
 from ncd.concepts import Annotations
 from ncd.method.annotated.aligned import Aligned
 from ncd.method.annotated.nulls import share_of_repeats
@@ -110,9 +110,7 @@ def _coarser(acts: Activations, names: list[str], finest: str) -> list[_Group]:
         numbers = numbered(acts.codes if name == "label" else acts.column(name))
         known, size = numbers >= 0, int(numbers.max()) + 1
         if 1 < size < limit and known.mean() >= 1 / 2:
-            of_item = np.zeros(items.max() + 1, numbers.dtype)
-            of_item[items[known]] = numbers[known]
-            nested = bool((of_item[items] == numbers)[known].all())
+            nested = fixes(items[known], numbers[known])
             groups.append(_Group(name, numbers, size, nested, bool(known.all())))
     return sorted(groups, key=lambda group: group.size)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ncd.analysis.annotated.units import chosen_units
-from ncd.analysis.independence import Units, groups_of
+from ncd.analysis.independence import Units, fixes, groups_of
 from ncd.concepts import Annotations, Concepts
 from ncd.method.annotated.aligned import Aligned
 from ncd.method.probes.folds import Split, centred, deal, kinds_of, smaller_side
@@ -77,9 +77,7 @@ class Plan:
         self.by = np.full(len(self.concepts), by, object)
         if by is None:
             names = chosen_units(acts, annotations, aligned, within=within).units
-            self.by[self._given] = names.repeat(
-                [run.stop - run.start for run in aligned.families.runs.values()]
-            )
+            self.by[self._given] = names[aligned.family_of]
         self._numbers |= {name: groups_of(acts, name)[0] for name in set(self.by)}
 
     def values(self, concept: int, samples: np.ndarray) -> np.ndarray:
@@ -136,13 +134,13 @@ class Plan:
 
         columns: tuple[str, ...] = (by,)
         # Whatever follows from the class is a trait of classes, however it was given.
-        if _fixes(units[CLASSES], values) and smaller_side(kinds(CLASSES)) > 1:
-            if _fixes(units[by], units[CLASSES]) or not units[by].any():
+        if fixes(units[CLASSES], values) and smaller_side(kinds(CLASSES)) > 1:
+            if fixes(units[by], units[CLASSES]) or not units[by].any():
                 columns = (CLASSES,)
-            elif not _fixes(units[CLASSES], units[by]):
+            elif not fixes(units[CLASSES], units[by]):
                 columns = (CLASSES, by)
         # Folds would tear small levels apart, such as matched pairs, and leave nothing to compare.
-        if within is not None and _fixes(units[columns[0]], levels):
+        if within is not None and fixes(units[columns[0]], levels):
             count = units[within].max() + 1
             if count >= 2 * folds and units[columns[0]].max() < 2 * folds * count:
                 columns = (within, *columns[1:])
@@ -163,7 +161,7 @@ class Plan:
             random, folds = np.random.default_rng(self._settings["seed"]), []
             for axis, numbers in enumerate(own):
                 of_unit = np.zeros(numbers.max() + 1, int)
-                of_unit[numbers] = levels if _fixes(numbers, levels) else 0
+                of_unit[numbers] = levels if fixes(numbers, levels) else 0
                 kinds = np.stack([each[axis] for _, each in waiting])
                 dealt, served = deal(kinds, of_unit, holdout.folds, random)
                 folds.append(dealt[numbers])
@@ -178,10 +176,3 @@ class Plan:
 
 def _renumbered(numbers: np.ndarray) -> np.ndarray:
     return np.asarray((np.cumsum(np.bincount(numbers) > 0) - 1)[numbers])
-
-
-def _fixes(units: np.ndarray, values: np.ndarray) -> bool:
-    """Whether each unit has just one value."""
-    one = np.zeros(units.max() + 1, values.dtype)
-    one[units] = values
-    return bool((one[units] == values).all())

@@ -12,11 +12,12 @@ from ncd.core.errors import NcdError, listing, unknown
 from ncd.core.files import FilePath
 from ncd.core.names import printable
 from ncd.core.provenance import Provenance
+from ncd.method.significance import LEVEL
 
 ARCHIVE = Archive("saved probes", "ncd_probes", 1)
 _TABLES = ("_table", "concepts", "neurons")
 METRICS = {"auroc": "AUROC", "r": "r"}
-_LEVEL, _SHOWN = 0.05, 30
+_SHOWN = 30
 # A probe is nearly as good as the best if it has this share of that one's lead over chance.
 _NEARLY = 0.95
 _HEADINGS = (
@@ -79,13 +80,13 @@ class Probes:
             return table.copy()
         if per == "layer":
             return table.drop_duplicates(["layer", "concept"], keep="last", ignore_index=True)
-        ranked = table.assign(passes=table["p_adjusted"] <= _LEVEL)
+        ranked = table.assign(passes=table["p_adjusted"] <= LEVEL)
         ranked = ranked.sort_values(["passes", "score", "size"], ascending=False)
         best = ranked.drop_duplicates("concept").set_index("concept")
         best = best.reindex(self.concepts["concept"]).reset_index()[table.columns]
         both = table.merge(best, on=["layer", "concept"], suffixes=("", "_best"))
         near = both["score"] - both["chance"] >= _NEARLY * (both["score_best"] - both["chance"])
-        enough = both[near & (both["p_adjusted_best"] <= _LEVEL)].groupby("concept")["size"].min()
+        enough = both[near & (both["p_adjusted_best"] <= LEVEL)].groupby("concept")["size"].min()
         return best.assign(enough=best["concept"].map(enough).astype("Int64"))
 
     def best_neurons(self, layer: str, concept: str, size: int) -> list[int]:
@@ -115,10 +116,10 @@ class Probes:
             & ~concepts["held_out"].str.startswith("classes"),
             f"There are fewer than {settings['folds']} folds for {{}}, as a side has fewer "
             "units.": told & (concepts["folds"] < settings["folds"]),
-            "With so few units, no probe of {} can reach p ≤ 0.05.": concepts["least_p"] > _LEVEL,
+            "With so few units, no probe of {} can reach p ≤ 0.05.": concepts["least_p"] > LEVEL,
             "With so few units and so many concepts, no probe of {} can reach an adjusted p ≤ "
             "0.05. Probe fewer concepts at once.": concepts["least_p"].between(
-                _LEVEL / told.sum(), _LEVEL, inclusive="right"
+                LEVEL / told.sum(), LEVEL, inclusive="right"
             ),
         }
         notes = [

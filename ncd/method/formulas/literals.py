@@ -10,6 +10,7 @@ from scipy import sparse
 from ncd.concepts.columns import Concept
 from ncd.concepts.formulas import Literal
 from ncd.core import budget
+from ncd.method.annotated.aligned import parts_of
 from ncd.method.formulas.cuts import round_cuts
 from ncd.method.formulas.halves import WORD, Halves
 
@@ -81,9 +82,9 @@ class Literals(NamedTuple):
         gap_sets, used = np.array(gaps, np.int64) + len(names), {each.name for each in names}
         return cls(
             names + [~each for each in names],
-            Table(len(halves.bundles), gap_sets, *_parts(first)),
-            Table(len(halves.segments), gap_sets, *_parts(second)),
-            _parts(first.tocsr()),
+            Table(len(halves.bundles), gap_sets, *parts_of(first)),
+            Table(len(halves.segments), gap_sets, *parts_of(second)),
+            parts_of(first.tocsr()),
             [concepts[i].name for i in order if concepts[i].name not in used],
         )
 
@@ -120,7 +121,3 @@ def _matrices(sets: list[Words], halves: Halves) -> tuple[sparse.csc_array, spar
     starts = np.cumsum([0, *(len(own) for own, _ in sets)], dtype=np.int32)
     whole = sparse.csc_array((bits, words, starts), shape=(sum(halves.words), len(sets)))
     return whole[: halves.words[0]], whole[halves.words[0] :]
-
-
-def _parts(matrix: sparse.csc_array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    return matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32, copy=False), matrix.data
