@@ -135,7 +135,9 @@ def run(row: str, seed: int) -> pd.DataFrame:
         return ncd.ablate(model, unseen, {"1": pd.DataFrame(fits)}, seed=seed)
     traits = frame.groupby(data.labels).first()
     traits.columns = [f"{name}/{name}" for name in frame]
-    found = ncd.dissect(acts, traits if form == "traits" else list(frame), seed=seed, **options)
+    # Tested across classes, a random split would have no detectors to ablate.
+    asked, by = (traits, None) if form == "traits" else (list(frame), "item")
+    found = ncd.dissect(acts, asked, by=by, seed=seed, **options)
     return ncd.ablate(model, unseen, found, seed=seed) if len(found.detectors) else pd.DataFrame()
 
 
