@@ -65,6 +65,20 @@ def main(
                 for groups in (12, 30, 114)
             },
         ),
+        "visits": (
+            "Pearson's 95% interval in correlate, where people have several visits",
+            4 * runs,
+            {
+                f"{name}, {shared:.0%} of the variance by person": partial(
+                    measured.interval_covers_visits, visits, shared
+                )
+                for name, visits in {
+                    "21 visits of 13": [7, 2, 2] + [1] * 10,
+                    "60 visits of 20": [3] * 20,
+                }.items()
+                for shared in (0.3, 0.9)
+            },
+        ),
     }
     with ProcessPoolExecutor(initializer=_quiet) as pool:
         for title, count, cells in (tables[part] for part in only):

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 import ncd
 from benchmarks.calibration.data import Scenario, World
@@ -124,3 +125,20 @@ def interval_covers(kind: str, groups: int, seed: int) -> dict[str, float]:
         x, y, true = np.exp(x), np.exp(y), np.expm1(0.8) / np.expm1(1)
     row = ncd.correlate(dict(enumerate(x)), dict(enumerate(y))).iloc[0]  # type: ignore[arg-type]
     return {"covers": row["pearson_low"] <= true <= row["pearson_high"]}
+
+
+def interval_covers_visits(visits: list[int], shared: float, seed: int) -> dict[str, float]:
+    """Whether the interval holds a true r of 0.8 and leaves out 0, with and without `by`."""
+    random, person = np.random.default_rng(seed), np.repeat(np.arange(len(visits)), visits)
+    x, noise = np.sqrt(shared) * random.normal(size=(2, len(visits)))[:, person] + np.sqrt(
+        1 - shared
+    ) * random.normal(size=(2, len(person)))
+    measure, rating = (pd.Series(each).rename_axis("group") for each in (x, 0.8 * x + 0.6 * noise))
+    ours, plain = (
+        ncd.correlate(measure, rating, by=by).iloc[0] for by in (dict(enumerate(person)), None)
+    )
+    return {
+        "covers": ours["pearson_low"] <= 0.8 <= ours["pearson_high"],
+        "leaves out 0": ours["pearson_low"] > 0,
+        "covers without by": plain["pearson_low"] <= 0.8 <= plain["pearson_high"],
+    }

@@ -24,6 +24,7 @@ def correlate(
     *,
     measures: Sequence[str] = ("dice", "concept_dice", "anps", "anps_global"),
     confidence: float = 0.95,
+    by: pd.Series | Mapping[Any, Any] | None = None,
 ) -> pd.DataFrame:
     """Correlate per-group measures with ratings.
 
@@ -35,13 +36,15 @@ def correlate(
             their letter case and leading zeros, and never by row number.
         measures: Which variables of a `compare` result to use.
         confidence: The level of the intervals.
+        by: For each group, the independent unit that it belongs to, such as the person behind
+            each of several visits. Intervals and p-values then count and resample those units.
 
     Returns:
         A row per measure, cell (`layer`, `family`, `concept`, `sign`) and rating: the number `n`
-        of groups with both values, then `pearson` and `spearman`, each with `_low`, `_high` and
-        `_p`. `pearson_p_adjusted` is corrected for all rows. With fewer than four groups, or a
-        constant, all are NaN. Pearson's interval allows for skewed data, and Spearman's p is exact
-        for up to eight groups.
+        of groups with both values (with `by`, also that of their `units`), then `pearson` and
+        `spearman`, each with `_low`, `_high` and `_p`. `pearson_p_adjusted` is corrected for all
+        rows. With fewer than four units, or a constant, all are NaN. Pearson's interval allows for
+        skewed data, and Spearman's p is exact for up to eight groups.
     """
     confidence = share("confidence", confidence)
     series = list(_measures(comparison, measures))
@@ -52,13 +55,19 @@ def correlate(
         raise NcdError(f"These ratings are not numbers: {listing(others)}. Convert or drop them.")
     if len(unrated := groups[numeric.isna().all(axis=1)]):
         warnings.warn(f"These groups have no rating: {listing(unrated)}.", NcdWarning, stacklevel=2)
+    units = np.arange(len(groups))
+    if by is not None:
+        units = _units(groups, by, grouped_by(comparison), numeric.notna().any(axis=1).to_numpy())
     rows = [
-        {**keys, "rating": rating, **_both(values.to_numpy(float), rated.to_numpy(), confidence)}
+        {**keys, "rating": rating}
+        | _both(values.to_numpy(float), rated.to_numpy(), units, confidence)
         for keys, values in series
         for rating, rated in numeric.items()
     ]
     keys = list(dict.fromkeys(key for each, _ in series for key in each))
-    result = pd.DataFrame(rows, columns=[*keys, "rating", "n", *_STATISTICS, "pearson_p_adjusted"])
+    counts = ["n"] if by is None else ["n", "units"]
+    columns = [*keys, "rating", *counts, *_STATISTICS, "pearson_p_adjusted"]
+    result = pd.DataFrame(rows, columns=columns)
     result["pearson_p_adjusted"] = holm(result["pearson_p_adjusted"].to_numpy(float))
     result.attrs = {k: v for k, v in getattr(comparison, "attrs", {}).items() if k == "dissection"}
     return result.astype({"sign": "Int64"}) if "sign" in result else result
@@ -100,6 +109,17 @@ def ratings_for(groups: pd.Index, ratings: Any, by: str, what: str) -> pd.DataFr
     return table.set_axis(theirs).reindex(ours).set_axis(groups)
 
 
+def _units(groups: pd.Index, by: Any, grouping: str, rated: np.ndarray) -> np.ndarray:
+    """A number for each group's unit. Names that differ in letter case alone are one unit."""
+    if not isinstance(by, pd.Series | Mapping):
+        raise NcdError('`by` gives each group\'s unit, as a Series such as table["person"].')
+    names = ratings_for(groups, by, grouping, "The units in `by`").iloc[:, 0]
+    folded = np.array(["" if pd.isna(name) else folded_name(name) for name in names], object)
+    if len(lacking := groups[(folded == "") & rated]):
+        raise NcdError(f"`by` names no unit for the groups {listing(lacking)}.")
+    return pd.factorize(folded)[0]
+
+
 def _counts_rows(index: pd.Index, groups: pd.Index) -> bool:
     """Whether an index may be the row numbers of pandas or `read_table`, in any order."""
     if index.dtype.kind != "i" or index.name not in (None, "row") or index.empty:
@@ -131,13 +151,17 @@ def _measures(comparison: Any, names: Sequence[str]) -> Iterator[tuple[dict[Any,
             yield {"measure": name, **keys}, pd.Series(array.values[place], array["group"].values)
 
 
-def _both(measure: np.ndarray, rating: np.ndarray, confidence: float) -> dict[str, float]:
+def _both(
+    measure: np.ndarray, rating: np.ndarray, units: np.ndarray, confidence: float
+) -> dict[str, Any]:
     from ncd.method import correlation
 
     known = np.isfinite(measure) & np.isfinite(rating)
-    x, y, n = measure[known], rating[known], int(known.sum())
-    if n < correlation.FEWEST or np.ptp(x) == 0 or np.ptp(y) == 0:
-        return {"n": n}
-    linear, cautious_p = correlation.pearson(x, y, confidence)
-    values = dict(zip(_STATISTICS, [*linear, *correlation.spearman(x, y, confidence)], strict=True))
-    return {"n": n, **values, "pearson_p_adjusted": cautious_p}
+    x, y, (units, distinct) = measure[known], rating[known], pd.factorize(units[known])
+    counts = {"n": len(x), "units": len(distinct)}
+    if len(distinct) < correlation.FEWEST or np.ptp(x) == 0 or np.ptp(y) == 0:
+        return counts
+    linear, cautious_p = correlation.pearson(x, y, units, confidence)
+    ranked = correlation.spearman(x, y, units, confidence)
+    values = dict(zip(_STATISTICS, [*linear, *ranked], strict=True))
+    return {**counts, **values, "pearson_p_adjusted": cautious_p}

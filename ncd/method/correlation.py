@@ -20,37 +20,55 @@ class Correlation(NamedTuple):
     p: float
 
 
-def pearson(x: np.ndarray, y: np.ndarray, confidence: float) -> tuple[Correlation, float]:
+def pearson(
+    x: np.ndarray, y: np.ndarray, units: np.ndarray, confidence: float
+) -> tuple[Correlation, float]:
     """Pearson's r, and the p-value that agrees with its interval.
 
-    Fisher's interval assumes normal data, and is far too narrow where a few groups lie far out.
-    The jackknife's is taken where it is wider, with fewer degrees of freedom the more it hangs on
-    a few groups.
+    `units` numbers the independent units from 0. Fisher's interval assumes normal data, and is far
+    too narrow where a few groups lie far out. The jackknife's is taken where it is wider.
     """
-    (r, p), n = stats.pearsonr(x, y), len(x)
-    x, y = x - x.mean(), y - y.mean()
-    xy, xx, yy = (each.sum() - each * n / (n - 1) for each in (x * y, x * x, y * y))
-    errors, quantile = [(stats.norm(), 1 / math.sqrt(n - 3))], 0.5 + confidence / 2
+    (r, p), n = stats.pearsonr(x, y), units.max() + 1
+    reach, cautious = _widest(r, 1 / math.sqrt(n - 3), x, y, units, confidence)
+    return _within(r, reach, p if n == len(x) else max(p, cautious)), max(p, cautious)
+
+
+def spearman(x: np.ndarray, y: np.ndarray, units: np.ndarray, confidence: float) -> Correlation:
+    """Spearman's rho, with Bonett and Wright's interval. p is exact for up to eight groups."""
+    (r, p), n = stats.spearmanr(x, y), units.max() + 1
+    a, b = (stats.rankdata(each) - (len(x) + 1) / 2 for each in (x, y))
+    error = math.sqrt((1 + r**2 / 2) / (n - 3))
+    reach = stats.norm.ppf(0.5 + confidence / 2) * error
+    if n < len(x):
+        reach, p = _widest(r, error, a, b, units, confidence)
+    elif n <= _ENUMERATED:
+        p = np.mean(_all_products(tuple(np.sort(a)), tuple(np.sort(b))) >= abs(a @ b))
+    reach = reach if abs(r) < 1 - 1e-12 else np.nan  # Fisher's z is infinite there
+    return _within(r, reach, max(p, 2 / math.factorial(min(n, 100))))
+
+
+def _widest(
+    r: float, error: float, x: np.ndarray, y: np.ndarray, units: np.ndarray, confidence: float
+) -> tuple[float, float]:
+    """The half-width on Fisher's z and the p-value, by a normal `error` or by the jackknife.
+
+    The jackknife leaves out each unit in turn. It has fewer degrees of freedom the more it hangs
+    on a few of them.
+    """
+    x, y, n = x - x.mean(), y - y.mean(), units.max() + 1
+    rest = len(x) - np.bincount(units)
+    xy, xx, yy = (
+        a @ b - np.bincount(units, a * b) - np.bincount(units, a) * np.bincount(units, b) / rest
+        for a, b in ((x, y), (x, x), (y, y))
+    )
     if (xx <= 1e-12 * xx.max()).any() or (yy <= 1e-12 * yy.max()).any():
-        return Correlation(r, -1, 1, p), 1  # one group holds all the spread
-    without = _fisher(xy / np.sqrt(xx * yy))
+        return np.inf, 1  # one unit holds all the spread
+    errors, without = [(stats.norm(), error)], _fisher(xy / np.sqrt(xx * yy))
     if (squares := (without - without.mean()) ** 2).any():
         freedom = 2 * n / max(np.mean(squares**2) / squares.mean() ** 2 - 1, 1)
         errors.append((stats.t(min(freedom, n - 2)), math.sqrt((n - 1) * squares.mean())))
-    reach = max(law.ppf(quantile) * error for law, error in errors)
-    cautious = max(2 * law.sf(abs(_fisher(r)) / error) for law, error in errors)
-    return _within(r, reach, p), max(p, cautious)
-
-
-def spearman(x: np.ndarray, y: np.ndarray, confidence: float) -> Correlation:
-    """Spearman's rho, with Bonett and Wright's interval. p is exact for up to eight groups."""
-    (r, p), n = stats.spearmanr(x, y), len(x)
-    if n <= _ENUMERATED:
-        a, b = (stats.rankdata(each) - (n + 1) / 2 for each in (x, y))
-        p = np.mean(_all_products(tuple(np.sort(a)), tuple(np.sort(b))) >= abs(a @ b))
-    reach = stats.norm.ppf(0.5 + confidence / 2) * math.sqrt((1 + r**2 / 2) / (n - 3))
-    reach = reach if abs(r) < 1 - 1e-12 else np.nan  # Fisher's z is infinite there
-    return _within(r, reach, max(p, 2 / math.factorial(min(n, 100))))
+    reach = max(law.ppf(0.5 + confidence / 2) * size for law, size in errors)
+    return reach, max(2 * law.sf(abs(_fisher(r)) / size) for law, size in errors)
 
 
 def _within(r: float, reach: float, p: float) -> Correlation:

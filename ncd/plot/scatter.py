@@ -19,6 +19,7 @@ def ratings(
     *,
     identity: bool = False,
     annotate: bool = False,
+    by: pd.Series | Mapping[Any, Any] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """A point per group, with the least-squares line, Pearson's r and its 95% interval.
@@ -28,12 +29,13 @@ def ratings(
         ratings: One number per group. Groups are matched by name.
         identity: Draw the line y = x in place of the fit, for a measure that predicts the rating.
         annotate: Write each group's name beside its point.
+        by: Each group's independent unit, which the interval counts, as in `ncd.correlate`.
         ax: Where to draw.
     """
     values = by_group(measure, "`measure`")
     rated = by_group(ratings, "`ratings`", values.index, grouped_by(measure))
     pairs = pd.DataFrame({"x": rated, "y": values}).rename_axis("group")
-    result = correlate(pairs["y"], pairs["x"]).iloc[0]
+    result = correlate(pairs["y"], pairs["x"], by=by).iloc[0]
     pairs = pairs.loc[np.isfinite(pairs.to_numpy()).all(axis=1)]
     x, y = pairs["x"].to_numpy(), pairs["y"].to_numpy()
     ax = canvas.axes(ax, 5.2, 4.4)

@@ -246,9 +246,10 @@ def _groups(found: Dissection, extras: Extras) -> Iterator[str]:
             )
     if extras.correlations is not None:
         ratings = series(pd.unique(extras.correlations["rating"]))
+        over = " over independent units" * ("units" in extras.correlations)
         yield (
             f"Group measures were correlated with {ratings} (Pearson and Spearman; intervals from "
-            "Fisher's z, widened by the jackknife), and "
+            f"Fisher's z, widened by the jackknife{over}), and "
             "Pearson's p-values were corrected by Holm's method."
         )
 

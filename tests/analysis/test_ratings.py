@@ -97,3 +97,35 @@ def test_case_and_zeros_do_not_lose_a_group(ours, theirs):
     ratings = {theirs.format(index): score for index, score in enumerate(SCORES)}
     row = correlation(ratings, map(ours.format, range(12)))
     assert (row["n"], row["pearson"]) == pytest.approx((12, 1))
+
+
+def test_repeating_each_persons_visit_adds_no_certainty():
+    rating = SCORES + np.random.default_rng(1).random(12)
+    once = ncd.correlate(dict(enumerate(SCORES)), dict(enumerate(rating))).iloc[0]
+    person = {visit: f"P{visit % 12}" if visit < 12 else f"p{visit % 12}" for visit in range(60)}
+    visits = [dict(enumerate(np.tile(each, 5))) for each in (SCORES, rating)]
+    again = ncd.correlate(*visits, by=person).iloc[0]
+    assert (again["n"], again["units"]) == (60, 12)
+    same = ["pearson", "pearson_low", "pearson_high", "pearson_p_adjusted", "spearman"]
+    assert again[same].tolist() == pytest.approx(once[same].tolist())
+    assert again["pearson_p"] >= once["pearson_p"]
+    assert again["spearman_low"] <= once["spearman_low"] + 1e-12
+    assert ncd.correlate(*visits).iloc[0]["pearson_low"] > again["pearson_low"] + 0.1
+
+
+def test_a_correlation_that_rests_on_one_person_is_uncertain():
+    random, person = np.random.default_rng(0), np.r_[np.zeros(8, int), 1:13]
+    x, y = (dict(enumerate(random.normal(size=20) + 8 * (person == 0))) for _ in range(2))
+    row = ncd.correlate(x, y, by=dict(enumerate(person))).iloc[0]
+    assert row["pearson"] > 0.9
+    assert row["pearson_low"] < 0
+    assert row["pearson_p"] > 0.05
+
+
+def test_every_rated_group_needs_its_unit():
+    values = dict(enumerate(SCORES))
+    with pytest.raises(ncd.NcdError, match="names no unit for the groups '11'"):
+        ncd.correlate(values, values, by=dict(enumerate("abcdefghijk")))
+    with pytest.raises(ncd.NcdError, match="as a Series"):
+        ncd.correlate(values, values, by="person")
+    assert np.isnan(ncd.correlate(values, values, by=dict(enumerate("abc" * 4)))["pearson"]).all()
