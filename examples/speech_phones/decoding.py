@@ -7,19 +7,41 @@ there. It makes no guess about a pipe, so such a file is read through one.
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import soundfile
 
+RATE = 16_000
 _UNKNOWN_LENGTH = 2**63 - 1
 _SHORTEST_FRAME = 576
 
+T = TypeVar("T")
 
-def read(path: Path) -> tuple[np.ndarray, int]:
-    """The samples (frames × channels, float32) and their rate."""
-    return _headerless_mp3(path) or soundfile.read(path, dtype="float32", always_2d=True)
+
+def until_changed(function: Callable[[Path], T], files: int) -> Callable[[Path], T]:
+    """Keep a function's results for the latest files, for as long as those stay as they are."""
+    cached = lru_cache(files)(lambda path, *_: function(path))
+
+    def call(path: Path) -> T:
+        stat = path.stat()
+        return cached(path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
+    return call
+
+
+def read(path: Path, start: float = 0, end: float | None = None) -> tuple[np.ndarray, int]:
+    """The samples (frames × channels, float32) between two times, and their rate."""
+    whole = _headerless_mp3(path)
+    rate = whole[1] if whole else soundfile.info(path).samplerate
+    first, last = round(start * rate), None if end is None else round(end * rate)
+    if whole:
+        return whole[0][first:last].copy(), rate
+    return soundfile.read(path, start=first, stop=last, dtype="float32", always_2d=True)
 
 
 def seconds(path: Path) -> float:
@@ -29,7 +51,7 @@ def seconds(path: Path) -> float:
     return soundfile.info(path).duration
 
 
-def _headerless_mp3(path: Path) -> tuple[np.ndarray, int] | None:
+def _decode_headerless_mp3(path: Path) -> tuple[np.ndarray, int] | None:
     if soundfile.info(path).format != "MP3":
         return None
     data = _without_tags(path.read_bytes())
@@ -49,6 +71,10 @@ def _headerless_mp3(path: Path) -> tuple[np.ndarray, int] | None:
                 if os.read(source, 1):
                     raise
             return np.concatenate(blocks), file.samplerate
+
+
+# A pipe cannot seek, so the spans of such a file share one decoding.
+_headerless_mp3 = until_changed(_decode_headerless_mp3, files=1)
 
 
 def _without_tags(data: bytes) -> bytes:

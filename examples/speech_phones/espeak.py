@@ -12,7 +12,7 @@ import soxr
 
 import ncd
 
-from .corpus import RATE
+from .decoding import RATE
 from .textgrids import Interval
 
 # Constants of speak_lib.h.
