@@ -22,6 +22,7 @@ FRAMES_PER_SECOND = 100
 PADDING_FRAMES = 20
 # No part of a frame counts for less than this share of its best fit, so odd sounds cost little.
 FLOOR = 1e-6
+PAUSE_SHARE = 0.2
 SILENT_PHONE = "SIL"
 # Sphinx's front end: 13 cepstra and two derivatives, each a stream with its own mixtures.
 HOP, WINDOW, FFT_SIZE, CEPSTRA, STREAMS = RATE // FRAMES_PER_SECOND, 410, 512, 13, 3
@@ -83,7 +84,7 @@ class AcousticModel:
         cepstra = fft.dct(np.log(energies + 1e-4), norm="ortho")[:, :CEPSTRA]
         lifter = self.settings["lifter"]
         cepstra *= 1 + lifter / 2 * np.sin(np.pi * np.arange(CEPSTRA) / lifter)
-        cepstra -= cepstra.mean(0)
+        cepstra -= _usual_mean(cepstra)
         slope = np.roll(cepstra, -2, 0) - np.roll(cepstra, 2, 0)
         bend = np.roll(slope, -1, 0) - np.roll(slope, 1, 0)
         inside = slice(PADDING_FRAMES, PADDING_FRAMES + -(-len(samples) // HOP))
@@ -118,6 +119,13 @@ class AcousticModel:
 
 
 load_model = cache(AcousticModel)
+
+
+def _usual_mean(cepstra: np.ndarray) -> np.ndarray:
+    """The mean as it would be with no more pauses than the models were trained on."""
+    quiet = cepstra[:, 0] < np.percentile(cepstra[:, 0], [1, 99]) @ [0.65, 0.35]
+    weight = min(1, PAUSE_SHARE / (1 - PAUSE_SHARE) * (~quiet).sum() / max(quiet.sum(), 1))
+    return np.average(cepstra, 0, np.where(quiet, weight, 1))
 
 
 def _floats(path: Path) -> np.ndarray:

@@ -52,7 +52,8 @@ def align(corpus: Path, language: Language, out: Path | None, overwrite: bool = 
         done, failures = _write_all(aligner, {each: folder / name for each, name in names.items()})
         rows = [
             (
-                *(str(each.audio.resolve()), each.start if each.is_span else None, each.end),
+                str(each.audio.resolve()),
+                *((each.start, each.end or -1) if each.is_span else (None, None)),
                 *(each.speaker, f"./{names[each]}"),
                 *(found.words, len(found.unplaced), "yes" if found.doubtful else "no"),
                 " ".join(each.words().split()),

@@ -126,7 +126,7 @@ class Aligner:
                 phone = (
                     self.lexicon.written.get(state.phone, state.phone),
                     state.word,
-                    state.position,
+                    state.progress,
                 )
             elif wrong or state.phone or state.sound < 0 or state.word in unsure:
                 word, phone = (UNPLACED_WORD,), (UNPLACED_PHONE,)

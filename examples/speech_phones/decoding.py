@@ -41,7 +41,12 @@ def read(path: Path, start: float = 0, end: float | None = None) -> tuple[np.nda
     first, last = round(start * rate), None if end is None else round(end * rate)
     if whole:
         return whole[0][first:last].copy(), rate
-    return soundfile.read(path, start=first, stop=last, dtype="float32", always_2d=True)
+    # An MP3 frame draws on those before it, so the first ones after a seek come out silent.
+    lead = min(first, rate)
+    samples, _ = soundfile.read(
+        path, start=first - lead, stop=last, dtype="float32", always_2d=True
+    )
+    return samples[lead:], rate
 
 
 def seconds(path: Path) -> float:

@@ -19,7 +19,7 @@ PAUSE_COST = 20.0
 OTHER_COST, OTHER_AT_EDGE_COST = 60.0, 25.0
 # To begin leaving words out, and for each phone of those words.
 SKIP_COST, SKIPPED_PHONE_COST = 40.0, 8.0
-# To start or end in mid-word.
+# To start or end within a word.
 CUT_COST = 10.0
 
 # States that are not the model's: one that takes no time, any sound, and any sound where the
@@ -28,12 +28,15 @@ JUNCTION, OTHER, ANNOUNCED = -1, -2, -3
 
 
 class State(NamedTuple):
-    """`word` counts the words with a pronunciation. A state without `phone` comes before it."""
+    """`word` counts the words with a pronunciation. A state without `phone` comes before it.
+
+    `progress` is the share of the word that is said by the middle of the phone.
+    """
 
     sound: int
     word: int
     phone: str = ""
-    position: int = 0
+    progress: float = 0.0
 
 
 class _Edge(NamedTuple):
@@ -72,20 +75,22 @@ class Graph:
                 ]
                 ends = self._word(index, ends, after_gap)
 
-        # A recording may start and end anywhere, at the cost of what it then leaves out.
         self.sounds = np.array([state.sound for state in self.states])
-        word = np.array([state.word for state in self.states])
-        in_word = np.array([bool(state.phone) for state in self.states])
-        position = np.array([state.position for state in self.states])
-        lengths = np.cumsum([0, *(len(each.plain[0]) for each in self.words)])
-        self.phones_before = lengths[word] + position
-        phones_after = (lengths[-1] - self.phones_before - in_word).clip(0)
-        cut = np.where(self.sounds == JUNCTION, np.inf, CUT_COST * in_word)
-        self.start_costs = cut + SKIPPED_PHONE_COST * self.phones_before
-        self.start_costs += trust * SKIP_COST * (word > 0)
+        progress = np.array([state.word + state.progress for state in self.states])
+        lengths = np.cumsum([0, *(len(word.plain[0]) for word in self.words)])
+        self.phones_before = before = np.interp(progress, range(len(lengths)), lengths)
+        self.start_costs = self._end_costs(progress, before)
         self.start_costs += trust * OTHER_AT_EDGE_COST * (self.sounds == OTHER)
-        self.end_costs = cut + SKIPPED_PHONE_COST * phones_after
-        self.end_costs += trust * SKIP_COST * (word + in_word < len(self.words))
+        self.end_costs = self._end_costs(len(self.words) - progress, lengths[-1] - before)
+
+    def _end_costs(self, words: np.ndarray, phones: np.ndarray) -> np.ndarray:
+        """The cost for each state to be the first, or the last, and so leave out this much."""
+        in_word = np.array([bool(state.phone) for state in self.states])
+        # Only the outermost word can be cut. A sliver of it costs as much as leaving it out.
+        cut = CUT_COST * (phones > 1) + self.trust * SKIP_COST * words**3
+        whole = self.trust * SKIP_COST * (words > 0)
+        costs = np.where(in_word, cut, whole) + SKIPPED_PHONE_COST * phones
+        return np.where((self.sounds == JUNCTION) | (in_word & (words > 1)), np.inf, costs)
 
     def _add(self, state: State, sources: list[tuple[int, float]]) -> int:
         stay = [] if state.sound == JUNCTION else [(len(self.states), 0.0)]
@@ -133,11 +138,11 @@ class Graph:
                 first, last = position == 0, position == len(phones) - 1
                 # A liaison cannot come before a pause.
                 rights = onsets + [SILENT_PHONE] * (phones in word.plain)
-                exits = []
+                exits, progress = [], (position + 0.5) / len(phones)
                 for left, right in product(entries, rights if last else [phones[position + 1]]):
                     sounds = self.model.states_of(phone, left, right, "ibes"[first + 2 * last])
                     state = self._chain(
-                        [State(sound, index, phone, position) for sound in sounds],
+                        [State(sound, index, phone, progress) for sound in sounds],
                         [(each, 0.0) for each in entries[left]],
                     )
                     exits.append(_Edge(state, phone, right))

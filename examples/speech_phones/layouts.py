@@ -162,8 +162,6 @@ def _from_manifest(path: Path) -> Iterator[Recording]:
             for key in table.columns
             if str(key).lower() in ("start", "end")
         }
-    if len(times) == 1:
-        raise ncd.NcdError(f"{path}: a span needs both columns, `start` and `end`, in seconds.")
     blanks = [math.nan] * len(rows)
     # Two visits of a speaker may reuse a file name in two folders.
     homes: dict[str, list[Path]] = {}
@@ -174,6 +172,11 @@ def _from_manifest(path: Path) -> Iterator[Recording]:
         rows, times.get("start", blanks), times.get("end", blanks), strict=True
     ):
         audio, speaker = located(row["audio"]), row["speaker"]
+        if math.isnan(start) != math.isnan(end):
+            raise ncd.NcdError(
+                f"{path}: a row of {row['audio']} has only one of `start` and `end`. Give both, "
+                "with -1 for the file's end, or neither, for the whole file."
+            )
         stem = audio.absolute().relative_to(home[speaker]).with_suffix("").as_posix()
         recording = Recording(
             clean_name(f"{speaker}/{stem}"),
@@ -182,6 +185,6 @@ def _from_manifest(path: Path) -> Iterator[Recording]:
             located(row["alignment"]) if row.get("alignment") else None,
             text=row.get("text", ""),
             start=0.0 if math.isnan(start) else start,
-            end=None if math.isnan(end) else end,
+            end=None if math.isnan(end) or end == -1 else end,
         )
         yield replace(recording, name=recording.name + recording.span)

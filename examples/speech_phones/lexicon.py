@@ -18,9 +18,7 @@ from .language import Language
 Pronunciation = tuple[str, ...]
 
 # What transcribers write for a sound that is no word, or for words that they could not make out.
-_MARK = re.compile(
-    r"\[[^]\n]{0,80}]|<[^>\n]{0,80}>|{[^}\n]{0,80}}|\(\(.{0,80}?\)\)|\*\w+\*|xxx+\b|!sil\b"
-)
+_MARK = re.compile(r"\[[^]\n]{0,80}]|<[^>\n]{0,80}>|{[^}\n]{0,80}}|\(\(.{0,80}?\)\)|xxx+\b|!sil\b")
 _TOKEN = re.compile(_MARK.pattern + r"|\d+(?:[.,]\d+)+|[^\W_]+(?:['-][^\W_]+)*|[%&€$]|[.,;:!?]")
 
 
