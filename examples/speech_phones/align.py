@@ -15,8 +15,6 @@ from .corpus import Recording, read_corpus
 from .language import Language
 from .outputs import new_folder, safe_name
 
-__all__ = ["Aligner", "align"]
-
 COLUMNS = ("audio", "start", "end", "speaker", "alignment", "words", "unplaced", "doubtful", "text")
 
 log = logging.getLogger(__name__)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -31,8 +30,6 @@ WRONG_ORDER, DOUBTFUL_ORDER = 0.17, 0.2
 # Little speech proves little: the lower bound falls by this over the root of the seconds.
 ORDER_MARGIN = 0.08
 
-log = logging.getLogger(__name__)
-
 
 @dataclass(frozen=True)
 class Placement:
@@ -50,20 +47,6 @@ class Aligner:
     def __init__(self, language: Language) -> None:
         self.lexicon = Lexicon(language)
         self.model = load_model(self.lexicon.folder)
-
-    def align(self, recording: Recording) -> dict[str, list[Interval]]:
-        """The tiers `words` and `phones`. What is unplaced or doubtful goes to the log."""
-        placement = self.place(recording)
-        if placement.unplaced:
-            log.info(
-                "%s: %d of %d words unplaced",
-                recording.name,
-                len(placement.unplaced),
-                placement.words,
-            )
-        if placement.doubtful:
-            log.warning("%s barely fits its transcript; check that it is its own", recording.name)
-        return placement.tiers
 
     def place(self, recording: Recording) -> Placement:
         """Align a recording. A transcript that seems to be of other speech is refused."""

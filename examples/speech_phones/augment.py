@@ -29,26 +29,26 @@ def augmented_energies(
     hop = round(HOP * np.exp(rng.uniform(*np.log(SPEED))) / warp)
     clips = [soxr.resample(clip, RATE * warp, RATE, quality="LQ") for clip in clips]
     if rng.random() < 0.5:
-        response = _room(rng)
+        response = room_response(rng.uniform(0.1, 0.6), rng.uniform(3, 20), rng)
         clips = [signal.oaconvolve(clip, response)[: len(clip)] for clip in clips]
     if rng.random() < 0.7:
         level = np.concatenate(clips).std() * 10 ** (-rng.uniform(*SIGNAL_TO_NOISE_DB) / 20)
         colour = rng.uniform(0, 2)
-        clips = [clip + level * _noise(len(clip), colour, rng) for clip in clips]
+        clips = [clip + level * coloured_noise(len(clip), colour, rng) for clip in clips]
     gains = _channel(rng)
     return [mel_energies(clip, hop) * gains for clip in clips], hop * warp / RATE
 
 
-def _room(rng: np.random.Generator) -> np.ndarray:
-    """An impulse response: the direct sound, then noise that decays by 60 dB."""
-    length = int(rng.uniform(0.1, 0.6) * RATE)
+def room_response(seconds: float, below_db: float, rng: np.random.Generator) -> np.ndarray:
+    """An impulse response: the direct sound, then a weaker echo that decays by 60 dB."""
+    length = int(seconds * RATE)
     response = rng.standard_normal(length) * np.logspace(0, -3, length)
-    response *= 10 ** (-rng.uniform(3, 20) / 20) / np.linalg.norm(response)
+    response *= 10 ** (-below_db / 20) / np.linalg.norm(response)
     response[0] = 1
     return response.astype(np.float32)
 
 
-def _noise(length: int, colour: float, rng: np.random.Generator) -> np.ndarray:
+def coloured_noise(length: int, colour: float, rng: np.random.Generator) -> np.ndarray:
     """Unit noise whose power falls as frequency ** -colour: 0 is white, 2 brown."""
     size = fft.next_fast_len(max(length, HOP), real=True)
     spectrum = fft.rfft(rng.standard_normal(size, dtype=np.float32))

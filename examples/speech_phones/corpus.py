@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Protocol, TypeVar
 
 import soundfile
 
@@ -14,7 +15,7 @@ import ncd
 from . import alignments, decoding
 from .decoding import RATE
 from .language import Language
-from .layouts import empty_speakers, list_recordings, speaker_folders
+from .layouts import empty_speakers, list_recordings
 from .recording import Recording, clean_name
 
 __all__ = [
@@ -28,7 +29,6 @@ __all__ = [
     "in_portions",
     "list_recordings",
     "read_corpus",
-    "speaker_folders",
 ]
 
 # Aligners round up to a frame, and MP3 decoders differ by a few frames of padding.
@@ -37,6 +37,14 @@ ALIGNMENT_SLACK = 0.06
 SPAN_SLACK = 0.5
 
 log = logging.getLogger(__name__)
+
+
+class _Lasting(Protocol):
+    @property
+    def seconds(self) -> float: ...
+
+
+Lasting = TypeVar("Lasting", bound=_Lasting)
 
 
 def read_corpus(path: Path, language: Language | None) -> list[Recording]:
@@ -80,14 +88,14 @@ def by_speaker(recordings: Iterable[Recording]) -> dict[str, list[Recording]]:
     return groups
 
 
-def in_portions(recordings: Iterable[Recording], seconds: float) -> Iterator[list[Recording]]:
+def in_portions(recordings: Iterable[Lasting], seconds: float) -> Iterator[list[Lasting]]:
     """Consecutive recordings that together last `seconds` or just over; the last may be shorter."""
-    portion: list[Recording] = []
+    portion, so_far = [], 0.0
     for recording in recordings:
         portion.append(recording)
-        if sum(each.seconds for each in portion) >= seconds:
+        if (so_far := so_far + recording.seconds) >= seconds:
             yield portion
-            portion = []
+            portion, so_far = [], 0.0
     if portion:
         yield portion
 

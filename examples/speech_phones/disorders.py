@@ -1,4 +1,4 @@
-"""Simulated disorders and microphones: signal processing on real speech, not patients' speech."""
+"""Simulated disorders: signal processing on real speech, not patients' speech."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy import ndimage, signal
+from scipy import ndimage
 
 from .alignments import Segments
 from .corpus import RATE
@@ -20,8 +20,9 @@ LABIAL = (-26, {0: -20, 1000: -3, 8000: 0})
 ALVEOLAR = (-16, {0: -35, 2500: -25, 4500: 0, 8000: 0})
 VELAR = (-16, {0: -35, 1200: -20, 2300: 0, 4000: 0, 8000: -15})
 PLACES = {"p": LABIAL, "b": LABIAL, "t": ALVEOLAR, "d": ALVEOLAR, "k": VELAR, "g": VELAR}
-OBSTRUENTS = ("b", "d", "g", "v", "z", "ʒ")
-SONORANTS = ("m", "n", "ɲ", "l", "j", "w", "ɥ")
+OBSTRUENTS = ("b", "d", "g", "v", "ð", "z", "ʒ", "dʒ")
+NASALS = ("m", "n", "ɲ", "ŋ")
+SONORANTS = (*NASALS, "l", "ɹ", "j", "w", "ɥ")
 
 Change = Callable[[np.ndarray, str, float, float, np.random.Generator], np.ndarray]
 
@@ -86,7 +87,7 @@ class Disorder:
         strength: float,
         rng: np.random.Generator,
     ) -> np.ndarray:
-        """The audio with these phones changed, by a strength from 0 to 1."""
+        """The audio with these phones changed, by a strength from 0 to 1. `classes` are in IPA."""
         spectra = _spectra(np.pad(samples, (0, len(WINDOW))))
         labels = segments.at(np.arange(spectra.shape[1]) * HOP / RATE)
         loud = float(np.percentile(np.linalg.norm(spectra, axis=0), 90))
@@ -101,24 +102,6 @@ class Disorder:
 DISORDERS = {
     "devoiced obstruents": Disorder(OBSTRUENTS, "consonant:voiced", +1, _devoice),
     "devoiced consonants": Disorder(OBSTRUENTS + SONORANTS, "consonant:voiced", +1, _devoice),
-    "lost nasality": Disorder(("m", "n", "ɲ"), "consonant:nasal", +1, _denasalise),
+    "lost nasality": Disorder(NASALS, "consonant:nasal", +1, _denasalise),
     "weakened stops": Disorder(tuple(PLACES), "consonant:continuant", -1, _spirantise),
-}
-
-
-def _filtered(samples: np.ndarray, low: int, high: int, order: int) -> np.ndarray:
-    sections = signal.butter(order, (low, high), "bandpass", fs=RATE, output="sos")
-    return signal.sosfilt(sections, samples).astype(np.float32)
-
-
-def _small_microphone(samples: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Little bass or treble, and hiss 30 dB below the speech."""
-    heard = _filtered(samples, 200, 6000, order=2)
-    return heard + heard.std() * 10 ** (-30 / 20) * rng.standard_normal(len(heard), np.float32)
-
-
-MICROPHONES: dict[str, Callable[[np.ndarray, np.random.Generator], np.ndarray]] = {
-    "duller microphone": lambda samples, _: _filtered(samples, 60, 1500, order=1),
-    "small microphone with hiss": _small_microphone,
-    "telephone band": lambda samples, _: _filtered(samples, 300, 3400, order=6),
 }

@@ -3,38 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import kaldi_native_fbank as knf
 import numpy as np
 from scipy.ndimage import correlate1d
 
-from .corpus import RATE, Recording
-from .language import UNLABELLED
+from .corpus import RATE
 
 BANDS = 40
 HOP = 160
-FRAMES_PER_SECOND = RATE // HOP
+HOP_SECONDS = HOP / RATE
 CONTEXT = 5
 # Both in dB below the speaker's loud frames. The floor hides the difference between a quiet room
 # and digital silence; statistics of active frames alone don't depend on how long the pauses are.
 FLOOR_DB = 60
 ACTIVE_DB = 30
-ABOVE_BACKGROUND_DB = 6
-
-
-@dataclass(frozen=True)
-class Utterance:
-    """A recording as the network sees it: features (frames × 120), and a class per frame.
-
-    `audible` marks the frames that stand out from the recording's background.
-    """
-
-    recording: Recording
-    features: np.ndarray
-    labels: np.ndarray
-    audible: np.ndarray
-    energies: np.ndarray
 
 
 def mel_energies(samples: np.ndarray, hop: int = HOP) -> np.ndarray:
@@ -64,39 +47,9 @@ def normalised_features(energies: Sequence[np.ndarray]) -> list[np.ndarray]:
     return [(frames - mean) / spread for frames in features]
 
 
-def frame_times(frames: int) -> np.ndarray:
-    """The centre of each frame, in seconds."""
-    return (np.arange(frames) + 0.5) / FRAMES_PER_SECOND
-
-
 def with_context(features: np.ndarray) -> np.ndarray:
     """Repeat the first and last frame, so that every frame has a full window."""
     return np.pad(features, ((CONTEXT, CONTEXT), (0, 0)), mode="edge")
-
-
-def utterances(
-    recordings: Sequence[Recording], audio: Sequence[np.ndarray] | None = None
-) -> list[Utterance]:
-    """Features and frame labels of one speaker's recordings. `audio` replaces their samples."""
-    energies = [mel_energies(samples) for samples in audio or map(Recording.samples, recordings)]
-    found = []
-    normalised = normalised_features(energies)
-    for recording, energy, features in zip(recordings, energies, normalised, strict=True):
-        if recording.segments is None:
-            labels = np.full(len(features), UNLABELLED)
-        else:
-            labels = recording.segments.at(frame_times(len(features)))
-        found.append(Utterance(recording, features, labels, _audible(energy), energy))
-    return found
-
-
-def _audible(energies: np.ndarray) -> np.ndarray:
-    # Normalisation would raise steady noise to the level of speech, so this looks before it.
-    sounding = energies.min(axis=1) > 0
-    if not sounding.any():
-        return sounding
-    level = 10 * np.log10(np.maximum(energies, 1e-20)).mean(axis=1)
-    return level > np.percentile(level[sounding], 5) + ABOVE_BACKGROUND_DB
 
 
 def _with_derivatives(log_energies: np.ndarray) -> np.ndarray:

@@ -15,6 +15,8 @@ from matplotlib.figure import Figure
 
 import ncd
 
+from .traits import headline, signed
+
 BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#666666"
 COLOURS = (BLUE, ORANGE, GREEN)
 
@@ -45,10 +47,10 @@ def confusion(counts: pd.DataFrame) -> Figure:
 
 
 def trait_maps(found: ncd.Dissection, family: str) -> Figure:
-    """Fig. 2 of the 2022 paper: t-SNE maps of FC2 and FC3, beside sorted counts of detectors."""
+    """Fig. 2 of the 2022 paper: t-SNE maps of the last two layers, and counts of detectors."""
     figure = Figure(figsize=(13, 8), layout="constrained")
     grid = figure.subplots(2, 2, width_ratios=[1.3, 1])
-    for (left, right), layer in zip(grid, ("FC2", "FC3"), strict=True):
+    for (left, right), layer in zip(grid, list(found.layers)[-2:], strict=True):
         ncd.plot.tsne(found, layer, family=family, ax=left)
         ncd.plot.detectors(found, layer=layer, family=family, ax=right)
     return figure
@@ -58,20 +60,68 @@ def trait_heat_map(comparison: xr.Dataset, rating: pd.Series | None = None) -> F
     """The heat map of Fig. 6 in the 2024 paper: ANPS, with speakers sorted by rating."""
     width = min(13, 5.5 + 0.5 * comparison.sizes["group"])
     figure = Figure(figsize=(width, 6.5), layout="constrained")
-    ncd.plot.anps(comparison, order=rating, ax=figure.subplots())
+    axes = ncd.plot.anps(comparison, order=rating, ax=figure.subplots())
+    # ncd writes "+ consonant:nasal". Tables and pages have the phonologists' way, so this does too.
+    names = [each.get_text().partition(" ") for each in axes.get_yticklabels()]
+    spelled = [signed(concept, 1 if sign == "+" else -1) for sign, _, concept in names]
+    axes.set_yticks(axes.get_yticks(), spelled, parse_math=False)
+    if "anps_healthy_low" in comparison:
+        title = axes.get_title().replace("healthy 95% band", "healthy range")
+        axes.set_title(title, fontsize="medium")
     return figure
 
 
-def dice_against_rating(comparison: xr.Dataset, rating: pd.Series) -> Figure:
-    """The points behind Table 1 of the 2022 paper, for FC3."""
-    families = comparison["family"].values
+def dice_beside_range(
+    comparison: xr.Dataset, judged: pd.DataFrame, rating: pd.Series | None = None
+) -> Figure:
+    """Each speaker's Dice in the last layer, beside healthy speech of the same length."""
+    names, measures = pd.Index(comparison["group"].values), headline(comparison)
+    if rating is not None:
+        names = rating.reindex(names).sort_values(kind="stable").index
+    width, places = min(13, 6 + 0.2 * len(names)), np.arange(len(names))
+    figure = Figure(figsize=(width, 1.2 + 2.4 * len(measures)), layout="constrained")
+    column = figure.subplots(len(measures), sharex=True, squeeze=False)[:, 0]
+    for axes, measure in zip(column, measures, strict=True):
+        own, (_, layer, family) = (
+            judged.xs(measure, level="measure").loc[names],
+            measure.split(" ", 2),
+        )
+        for low, high, colour, label in (
+            ("low", "high", GREEN, "healthy speakers"),
+            ("poor_recording_low", "low", GREY, "healthy speakers in simulated poor recordings"),
+        ):
+            axes.bar(
+                places, own[high] - own[low], 0.8, own[low], color=colour, alpha=0.3, label=label
+            )
+        axes.plot(places, own["value"], "o", color=BLUE, markersize=4, label="the speaker")
+        axes.set(ylim=(0, 1), ylabel=f"Dice: {_plain(family)}, {layer}")
+        axes.spines[["top", "right"]].set_visible(False)
+    step = len(names) // 60 + 1
+    axes.set_xticks(
+        places[::step], [_plain(name)[:24] for name in names[::step]], rotation=90, size=8
+    )
+    axes.set_xlabel("Speaker" + ("" if rating is None else f", by rising {_plain(rating.name)}"))
+    figure.legend(
+        *axes.get_legend_handles_labels(),
+        frameon=False,
+        loc="outside upper center",
+        ncols=3,
+        fontsize=9,
+    )
+    return figure
+
+
+def dice_against_rating(comparison: xr.Dataset, rating: pd.Series, persons: pd.Series) -> Figure:
+    """The points behind Table 1 of the 2022 paper, for the last layer."""
+    families, layer = comparison["family"].values, comparison["layer"].values[-1]
     figure = Figure(figsize=(5 * len(families), 4), layout="constrained")
     for axes, family in zip(
         figure.subplots(1, len(families), squeeze=False)[0], families, strict=True
     ):
-        dice = comparison["dice"].sel(layer="FC3", family=family).to_series()[rating.index]
+        dice = comparison["dice"].sel(layer=layer, family=family).to_series()[rating.index]
         if dice.notna().any():
-            ncd.plot.ratings(dice.rename(f"Dice: {family} detectors in FC3"), rating, ax=axes)
+            named = dice.rename(f"Dice: {family} detectors in {layer}")
+            ncd.plot.ratings(named, rating, by=persons, ax=axes)
     return figure
 
 
@@ -129,14 +179,14 @@ def attributions(points: pd.DataFrame) -> Figure:
     return figure
 
 
-def dice_by_strength(cases: pd.DataFrame) -> Figure:
+def dice_by_strength(cases: pd.DataFrame, layer: str) -> Figure:
     """Dice under each simulated disorder, beside a mere change of microphone: a line per voice."""
     disorders = cases[cases["strength"].notna()].groupby("condition", sort=False)
     clean = cases[cases["strength"] == 0].drop_duplicates("voice").assign(condition="as recorded")
     heard = pd.concat([clean, cases[cases["strength"].isna()]])
     microphones = heard["condition"].unique()
-    figure = Figure(figsize=(2.2 * len(disorders) + 3.4, 5.2), layout="constrained")
-    widths = [1] * len(disorders) + [1.5]
+    figure = Figure(figsize=(2.2 * len(disorders) + 4.2, 5.2), layout="constrained")
+    widths = [1] * len(disorders) + [1.9]
     grid = figure.subplots(2, len(widths), sharex="col", sharey=True, width_ratios=widths)
     measures = {"dice": "Dice (Eq. 2)", "concept_dice": "Concept Dice"}
     for (*panels, last), (measure, label) in zip(grid, measures.items(), strict=True):
@@ -152,7 +202,7 @@ def dice_by_strength(cases: pd.DataFrame) -> Figure:
     grid[0, -1].set_title("no disorder", fontsize=10)
     names = [name.replace(" ", "\n") for name in microphones]
     grid[1, -1].set_xticks(range(len(names)), names, size=8)
-    figure.suptitle("Simulated disorders: consonant detectors in FC3")
+    figure.suptitle(f"Simulated disorders: consonant detectors in {layer}")
     return figure
 
 

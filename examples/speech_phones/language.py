@@ -39,6 +39,8 @@ class Language:
     label_sets: dict[str, LabelSet]
     aligner: dict[str, Any]
     allophones: dict[str, dict[str, str]]
+    # The classes in IPA, as far as the simulated disorders need it.
+    ipa: list[str]
 
     @classmethod
     def load(cls, name: str | Path) -> Language:
@@ -63,9 +65,9 @@ class Language:
             raise ncd.NcdError(f"{file} lacks the key {error}.") from error
         except ValueError as error:
             raise ncd.NcdError(f"{file} cannot be read: {error}.") from error
-        return cls(
-            folder, classes, data.get("merges", {}), sets, data.get("aligner", {}), allophones
-        )
+        ipa = [data.get("ipa", {}).get(name, name) for name in classes]
+        merges, aligner = data.get("merges", {}), data.get("aligner", {})
+        return cls(folder, classes, merges, sets, aligner, allophones, ipa)
 
     @property
     def trait_rows(self) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from . import figures, traits
+from . import figures, healthy, traits
 from .outputs import safe_name
 from .run import Run
-from .scoring import Score
+from .scoring import Scale, Score
 from .synthetic import PREFIX
 
 log = logging.getLogger(__name__)
@@ -27,29 +27,60 @@ class Assessment:
     """All that is known of one speaker. `comparison` is None without aligned phones."""
 
     name: str
-    speech_seconds: float
-    places: pd.DataFrame
-    scores: dict[str, Score]
-    comparison: xr.Dataset | None
     notes: list[str]
+    scores: dict[str, Score] = field(default_factory=dict)
+    speech_seconds: float = 0
+    places: pd.DataFrame = field(default_factory=pd.DataFrame)
+    comparison: xr.Dataset | None = None
+    judged: pd.DataFrame = field(default_factory=pd.DataFrame)
+
+    @property
+    def dice(self) -> pd.DataFrame:
+        """The verdicts on Dice in the last layer."""
+        assert self.comparison is not None
+        return self.judged.droplevel("speaker").loc[traits.headline(self.comparison)]
+
+    @property
+    def traits(self) -> pd.DataFrame:
+        """The verdicts on the signed traits, from the lowest ANPS up."""
+        own = self.judged.droplevel("speaker")
+        return own[own["kind"] == "trait"].sort_values("value", kind="stable")
+
+    @property
+    def told(self) -> int:
+        """How many of the traits could be judged."""
+        return int(self.traits["verdict"].isin(healthy.TOLD).sum())
+
+    @property
+    def weakened(self) -> pd.DataFrame:
+        """The traits that are under the healthy range."""
+        return self.traits[self.traits["verdict"].isin(healthy.UNDER)]
 
 
 class Pages:
     """Writes an index, a page per speaker, and a page per pair of visits."""
 
     def __init__(
-        self, run: Run, assessed: Mapping[str, Assessment], refused: Mapping[str, str]
+        self,
+        run: Run,
+        assessed: Mapping[str, Assessment],
+        refused: Mapping[str, str],
+        scales: Mapping[str, Scale],
+        healthy_speakers: int,
     ) -> None:
-        self.assessed, self.refused = assessed, refused
-        self.ratings = list(next(iter(assessed.values())).scores)
-        self.healthy = run.healthy
+        self.assessed, self.refused, self.scales = assessed, refused, scales
         loader = jinja2.FileSystemLoader(Path(__file__).parent / "templates")
         self.templates = jinja2.Environment(
             loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
         )
         self.templates.filters["share"] = lambda value: "–" if pd.isna(value) else f"{value:.2f}"
         synthetic = all(name.startswith(PREFIX) for name in run.speakers("train"))
-        self.templates.globals["synthetic"] = synthetic
+        self.templates.globals |= {
+            "synthetic": synthetic,
+            "healthy": healthy,
+            "healthy_speakers": healthy_speakers,
+            "scales": scales,
+        }
 
     def write(self, folder: Path, visits: Sequence[tuple[str, str]]) -> None:
         """Write all pages into a folder."""
@@ -68,7 +99,9 @@ class Pages:
             "index.html",
             folder / "index.html",
             title="Assessed speakers",
-            ratings=self.ratings,
+            families=next(
+                (each.comparison["family"].values for each, _ in speakers if each.comparison), ()
+            ),
             speakers=speakers,
             visits=pairs,
             refused=self.refused,
@@ -83,25 +116,7 @@ class Pages:
         return {
             "title": " and ".join(each.name for each in speakers),
             "speakers": speakers,
-            "ratings": [_rating_section(rating, speakers) for rating in self.ratings],
-            **self._traits(speakers),
-        }
-
-    def _traits(self, speakers: list[Assessment]) -> dict[str, Any]:
-        comparisons = [each.comparison for each in speakers if each.comparison is not None]
-        if not comparisons:
-            return {"traits": []}
-        anps = traits.anps_table(traits.joined(comparisons))
-        anps = anps[anps.min().sort_values(kind="stable").index]
-        healthy = self.healthy.reindex(anps.columns)
-        return {
-            "traits": [
-                {"name": name, "anps": anps[name], **healthy.loc[name]} for name in anps.columns
-            ],
-            "findings": {
-                name: list(row.index[row < healthy["lowest"]]) for name, row in anps.iterrows()
-            },
-            "has_range": healthy["lowest"].notna().any(),
+            "ratings": [_rating_section(rating, speakers) for rating in self.scales],
         }
 
     def _heat_map(self) -> str:
@@ -109,10 +124,13 @@ class Pages:
         if not compared:
             return ""
         order = None
-        if self.ratings:
-            scores = {each.name: each.scores[self.ratings[0]].value for each in compared}
-            order = pd.Series(scores, name=f"predicted {self.ratings[0]}")
-        comparison = traits.joined([each.comparison for each in compared if each.comparison])
+        if rating := next(iter(self.scales), None):
+            scores = {each.name: each.scores[rating].value for each in compared}
+            order = pd.Series(scores, name=f"predicted {rating}")
+        comparison = healthy.with_bands(
+            traits.joined([each.comparison for each in compared if each.comparison]),
+            pd.concat([each.judged for each in compared]),
+        )
         return figures.data_url(figures.trait_heat_map(comparison, order))
 
 
@@ -120,7 +138,7 @@ def _rating_section(rating: str, speakers: list[Assessment]) -> dict[str, Any]:
     scores = {each.name: each.scores[rating] for each in speakers}
     seconds = {name: score.seconds for name, score in scores.items()}
     levels = {name: score.value for name, score in scores.items()}
-    points = pd.DataFrame({name: score.traits for name, score in scores.items()}).T
+    points = pd.DataFrame({name: score.parts for name, score in scores.items()}).T
     first, last = speakers[0].scores[rating], speakers[-1].scores[rating]
     return {
         "name": rating,

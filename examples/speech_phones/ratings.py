@@ -53,11 +53,9 @@ class Ratings:
                 return self.details[column].mask(self.details[column] == "", own).str.casefold()
         return own
 
-    def groups(self, condition: str | None) -> dict[str, pd.Index]:
-        """All speakers, and those for whom a condition such as `age>=18` or `sex=f` holds."""
-        return {"all": self.scores.index} | (
-            {condition: self._where(condition)} if condition else {}
-        )
+    def groups(self, conditions: Sequence[str]) -> dict[str, pd.Index]:
+        """All speakers, and for each condition such as `age>=18` or `sex=f`, those who meet it."""
+        return {"all": self.scores.index} | {each: self._where(each) for each in conditions}
 
     def _where(self, condition: str) -> pd.Index:
         match = re.fullmatch(r"\s*(.+?)\s*(>=|<=|>|<|==?)\s*(.+?)\s*", condition)

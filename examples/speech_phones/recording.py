@@ -80,21 +80,12 @@ class Recording:
             return ncd.tables.read_text(self.transcript)
 
     def digest(self) -> str:
-        """A digest of all the audio file's bytes and of the span, whatever the file is called."""
-        if not self.is_span:
-            return _digest(self.audio)
-        key = f"{_shared_digest(self.audio)} {float(self.start)} {self.end and float(self.end)}"
-        return hashlib.sha256(key.encode()).hexdigest()[:32]
+        """A digest of the file's size and first megabyte, and of the span, whatever its name."""
+        with self.audio.open("rb") as file:
+            head = hashlib.sha256(file.read(2**20)).hexdigest()[:16]
+        return f"{self.audio.stat().st_size}-{head}{self.span}"
 
 
 def clean_name(text: str) -> str:
     """A name as it is compared: macOS stores accents in file names decomposed."""
     return unicodedata.normalize("NFC", text.strip())
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
-
-
-_shared_digest = decoding.until_changed(_digest, files=4096)

@@ -1,49 +1,32 @@
-"""`regress`: the 2024 paper's scores from detector embeddings, one model per rating."""
+"""`regress`: the 2024 paper's scores from audio alone, one model per rating."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
 
 import ncd
 
 from . import figures
-from .blocks import Blocks, TooLittleSpeechError, speaker_blocks
+from .blocks import DETECTORS, OTHER_NEURONS, Blocks, TooLittleSpeechError, speaker_blocks
 from .corpus import by_speaker, read_corpus
-from .evaluation import CrossValidation, agreement, line_predictions
+from .evaluation import CrossValidation, agreement, table2
 from .outputs import new_folder, safe_name
-from .ratings import Ratings, read_ratings
+from .ratings import HIGHEST, Ratings, read_ratings
 from .run import Run
-from .scorer import DESIGNS, STOPS, Candidate, Scorer, best, fit_candidate
-from .scoring import explain, save_scorers
-from .shallow import Design
+from .scorer import Inputs, Scorer, fit_scorer
+from .scoring import Scale, Scorers, explain
+from .shallow import WIDTHS
 
 FEWEST_PEOPLE = 10
 RANDOM_DRAWS = 3
-SHAPLEY_ORDERS = 2
-OURS, PAPER = "chosen and calibrated", "the paper's network"
+OURS, PAPER = "ridge regression", "the paper's network"
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Search:
-    """The designs and training lengths that the inner folds choose from."""
-
-    designs: Sequence[Design] = DESIGNS
-    stops: Sequence[int] = STOPS
-    seed: int = 0
-
-    @property
-    def papers(self) -> list[Design]:
-        """The designs that the paper has."""
-        return [each for each in self.designs if (each.pooling, each.loss) == ("average", "second")]
 
 
 def regress(
@@ -52,11 +35,12 @@ def regress(
     ratings_file: Path,
     *,
     columns: Sequence[str] = (),
-    subset: str | None = None,
-    search: Search | None = None,
+    subsets: Sequence[str] = (),
+    seed: int = 0,
+    widths: Sequence[int] = WIDTHS,
     overwrite: bool = False,
 ) -> pd.DataFrame:
-    """Test a scorer per rating in five folds by speaker, then fit one to all speakers."""
+    """Test a scorer per rating in five folds by person, then fit one to all speakers."""
     if run.dissection.detectors.empty:
         raise ncd.NcdError(
             f"{run.folder} has no detectors to score with. "
@@ -64,32 +48,33 @@ def regress(
         )
     speakers = run.unheard(by_speaker(read_corpus(corpus, None)))
     ratings = read_ratings(ratings_file, list(speakers), columns)
-    groups = ratings.groups(subset)
+    groups = ratings.groups(subsets)
     _require_enough(ratings, list(speakers))
     with new_folder(run.folder / "regress", overwrite) as out:
         log.info("Embedding %d speakers", len(ratings.scores))
         blocks = {}
         for name in ratings.scores.index:
             try:
-                blocks[name] = speaker_blocks(run, speakers[name])
+                blocks[name] = speaker_blocks(run, list(run.front_end.utterances(speakers[name])))
             except TooLittleSpeechError as error:
                 log.warning("%s is left out: %s", name, error)
         _require_enough(ratings, list(blocks))
-        scorers, summaries = {}, {}
+        clarity = pd.Series({name: each.clarity for name, each in blocks.items()})
+        scorers, scales, summaries = {}, {}, {}
         for column in map(str, ratings.scores):
             log.info("Fitting %r", column)
             rating = ratings.scores[column][list(blocks)].dropna()
+            tested = CrossValidation(rating, ratings.persons[rating.index], seed)
             (folder := out / safe_name(column)).mkdir()
-            scorers[column], predictions = _fit_rating(
-                run, blocks, rating, ratings.persons[rating.index], search or Search(), folder
-            )
-            if scorers[column].slope == 0:
-                log.warning("The speech does not predict %r: all will get its mean", column)
-            summaries[column] = agreement(predictions, rating, groups)
+            scorers[column], predictions = _fit_rating(run, blocks, tested, widths, folder)
+            scales[column] = Scale.of(rating, clarity, tested.persons)
+            summaries[column] = agreement(predictions, rating, tested.persons, groups)
+            if not summaries[column]["r_low"].iloc[0] > 0:
+                log.warning("The speech does not predict %r beyond chance", column)
         summary = pd.concat(summaries, names=["rating"]).droplevel(-1).reset_index()
         ncd.tables.write_csv(summary, out / "summary.csv")
         narrow_share = float(np.mean([each.narrowband for each in blocks.values()]))
-        save_scorers(scorers, run.dissection, narrow_share, out)
+        Scorers(scorers, scales, narrow_share).save(out, run.dissection)
     return summary
 
 
@@ -108,118 +93,75 @@ def _require_enough(ratings: Ratings, speakers: list[str]) -> None:
 def _fit_rating(
     run: Run,
     blocks: Mapping[str, Blocks],
-    rating: pd.Series,
-    persons: pd.Series,
-    search: Search,
+    tested: CrossValidation,
+    widths: Sequence[int],
     folder: Path,
 ) -> tuple[Scorer, pd.DataFrame]:
     """The final scorer, and each method's scores of the speakers as test speakers."""
-    inputs = {name: torch.from_numpy(blocks[name].detectors) for name in rating.index}
-    tested = CrossValidation.run(inputs, rating, persons, search.designs, search.stops, search.seed)
-    predictions = pd.DataFrame(
-        {
-            OURS: tested.predictions(),
-            "chosen, before calibration": tested.predictions(calibrated=False),
-            PAPER: tested.predictions(search.papers, calibrated=False),
-            **_baselines(run, blocks, tested, persons, search),
-        }
+    rating = tested.rating
+    own = {name: blocks[name] for name in rating.index}
+    means = {
+        kind: np.array([each.inputs[kind].mean(axis=0, dtype=float) for each in own.values()])
+        for kind in own[rating.index[0]].inputs
+    }
+    seconds = tested.papers_network(
+        {name: each.inputs[DETECTORS] for name, each in own.items()}, widths
     )
-    final = [
-        fit_candidate(inputs, rating, persons, design, search.stops, search.seed)
-        for design in search.designs
-    ]
-    ncd.tables.write_csv(tested.table2(), folder / "table2.csv")
-    chosen = {f"fold {k}": best(fold).scorer for k, fold in enumerate(tested.candidates)}
-    chosen["all speakers"] = best(final).scorer
-    choices = [
-        {"fitted_for": name, **vars(each.design), "steps": each.steps, "slope": each.slope}
-        for name, each in chosen.items()
-    ]
-    ncd.tables.write_csv(pd.DataFrame(choices), folder / "choices.csv")
-    speakers = predictions.assign(rated=rating, fold=tested.folds).rename_axis("speaker")
-    ncd.tables.write_csv(speakers, folder / "speakers.csv")
-    _write_details(run, blocks, tested, folder)
-    _draw_validation(final, rating, search, folder / "fig4.png")
+    papers = seconds[seconds["chosen"]].pivot_table("score", "speaker", "set")
+    details = _write_details(run, own, tested.scorers(means), rating, folder)
+    predictions = pd.DataFrame(
+        {OURS: details["score"], PAPER: papers["test"], **_baselines(own, means, tested)}
+    )
+    ncd.tables.write_csv(table2(seconds), folder / "table2.csv")
+    speakers = predictions.join(details[["low", "high"]]).assign(rated=rating, fold=tested.folds)
+    ncd.tables.write_csv(speakers.rename_axis("speaker"), folder / "speakers.csv")
+    panels = {f"Validation: {PAPER}": papers["validation"]}
+    figures.save(figures.predicted_against_rated(rating, panels), folder / "fig4.png")
     panels = {f"Test: {name}": predictions[name] for name in (PAPER, OURS)}
     figures.save(figures.predicted_against_rated(rating, panels), folder / "fig5.png")
-    return chosen["all speakers"], predictions
+    return fit_scorer(means, rating, tested.persons, tested.seed), predictions
 
 
 def _baselines(
-    run: Run,
-    blocks: Mapping[str, Blocks],
-    tested: CrossValidation,
-    persons: pd.Series,
-    search: Search,
+    blocks: Mapping[str, Blocks], means: Inputs, tested: CrossValidation
 ) -> dict[str, pd.Series]:
-    """What other inputs give. All sets of neurons get the same average-pooling designs."""
-    rating, found = tested.rating, run.dissection
-    averaging = [each for each in search.designs if each.pooling == "average"]
-    designs = [each for each in averaging if each.hidden == averaging[0].hidden]
-
-    def from_neurons(neurons: np.ndarray) -> pd.Series:
-        # On the reference's scale, as the detectors are.
-        scale = found.profile["high"].values[neurons].astype(np.float32)
-        inputs = {
-            name: torch.from_numpy(blocks[name].all_neurons[:, None, neurons] / scale)
-            for name in rating.index
-        }
-        fitted = CrossValidation.run(inputs, rating, persons, designs, search.stops, search.seed)
-        return fitted.predictions()
-
-    living = np.flatnonzero(~found.profile["dead"].values)
-    layer = found.profile["layer"].values
-    counts = found.detectors.groupby("layer", observed=True)["unit"].nunique()
-    rng = np.random.default_rng(search.seed)
-    baselines = {"detectors, average pooling": tested.predictions(designs)}
+    """What the same regression gets from fewer inputs."""
+    inputs = {f"{kind} alone": rows for kind, rows in means.items()}
+    neurons = np.hstack([means[kind] for kind in (DETECTORS, OTHER_NEURONS) if kind in means])
+    rng = np.random.default_rng(tested.seed)
     for draw in range(1, RANDOM_DRAWS + 1):
-        drawn = [rng.permutation(living[layer[living] == name])[:n] for name, n in counts.items()]
-        baselines[f"as many random neurons, draw {draw}"] = from_neurons(np.concatenate(drawn))
-    time = pd.Series({name: each.speaking_time for name, each in blocks.items()})
-    return baselines | {
-        "all neurons": from_neurons(living),
-        "speaking time alone": line_predictions(time, rating, tested.folds),
-        "the mean rating": line_predictions(0 * time, rating, tested.folds),
-    }
+        drawn = rng.permutation(neurons.shape[1])[: means[DETECTORS].shape[1]]
+        inputs[f"as many random neurons, draw {draw}"] = neurons[:, drawn]
+    inputs["speaking time alone"] = np.array([[each.speaking_time] for each in blocks.values()])
+    baselines = {name: tested.predictions({name: rows}) for name, rows in inputs.items()}
+    return baselines | {"always the mean": tested.rating * 0 + tested.rating.mean()}
 
 
 def _write_details(
-    run: Run, blocks: Mapping[str, Blocks], tested: CrossValidation, folder: Path
-) -> None:
-    """Scores per second and utterance, and Shapley values, of the speakers as test speakers."""
-    scores, seconds, recordings = {}, [], []
-    for name, scorer in tested.scorers().items():
-        scores[name] = explain(
-            scorer, tested.blocks[name], run.dissection.detectors, SHAPLEY_ORDERS
-        )
-        seconds.append(blocks[name].places.assign(score=scores[name].seconds))
-        raw = blocks[name].places.assign(score=scorer.raw(tested.blocks[name]))
-        recordings.append(
-            scorer.calibrated(raw.groupby(["speaker", "recording"])[["score"]].mean())
-        )
-    ncd.tables.write_csv(pd.concat(seconds), folder / "seconds.csv")
-    ncd.tables.write_csv(pd.concat(recordings), folder / "utterances.csv")
-    shapley = pd.DataFrame({name: {"base": s.base, **s.traits} for name, s in scores.items()})
+    run: Run,
+    blocks: Mapping[str, Blocks],
+    scorers: Mapping[str, Scorer],
+    rating: pd.Series,
+    folder: Path,
+) -> pd.DataFrame:
+    """Write test speakers' seconds, utterances and Shapley values. Returns their scores."""
+    scores = {
+        name: explain(scorers[name], each.inputs, run.dissection) for name, each in blocks.items()
+    }
+    raw = pd.concat(
+        each.places.assign(score=scorers[name].raw(each.inputs)) for name, each in blocks.items()
+    )
+    utterances = raw.groupby(["speaker", "recording"])[["score"]].mean()
+    ncd.tables.write_csv(raw.assign(score=raw["score"].clip(0, HIGHEST)), folder / "seconds.csv")
+    ncd.tables.write_csv(utterances.clip(0, HIGHEST), folder / "utterances.csv")
+    shapley = pd.DataFrame({name: {"base": s.base, **s.parts} for name, s in scores.items()})
     ncd.tables.write_csv(shapley.T.rename_axis("speaker"), folder / "shapley.csv")
-    ranked = tested.rating.sort_values(ascending=False)
+    ranked = rating.sort_values(ascending=False)
     middle = (ranked - (ranked.max() + ranked.min()) / 2).abs().idxmin()
     shown = {name: scores[name].seconds for name in (ranked.index[0], middle, ranked.index[-1])}
     figure = figures.scores_over_time(
         shown, {name: ranked[name] for name in shown}, "listeners' rating"
     )
     figures.save(figure, folder / "fig5_seconds.png")
-
-
-def _draw_validation(final: list[Candidate], rating: pd.Series, search: Search, path: Path) -> None:
-    def means(candidate: Candidate) -> pd.Series:
-        return pd.Series({name: scores.mean() for name, scores in candidate.held_out.items()})
-
-    papers, ours = (
-        best([each for each in final if each.scorer.design in search.papers]),
-        best(final),
-    )
-    panels = {
-        f"Validation: {PAPER}": means(papers),
-        f"Validation: {OURS}": ours.scorer.calibrated(means(ours)),
-    }
-    figures.save(figures.predicted_against_rated(rating, panels), path)
+    rows = [(each.value, *each.interval) for each in scores.values()]
+    return pd.DataFrame(rows, list(scores), ["score", "low", "high"])

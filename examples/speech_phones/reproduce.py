@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-
-import pandas as pd
+from typing import Any
 
 import ncd
 
@@ -19,11 +18,10 @@ from .dissect import dissect
 from .language import Language
 from .outputs import new_folder
 from .ratings import read_ratings
-from .regress import Search, regress
+from .regress import regress
 from .run import Run
-from .scorer import DESIGNS
 from .settings import Settings
-from .shallow import Design
+from .shallow import WIDTHS
 from .simulate import STRENGTHS, can_simulate, simulate
 from .train import train
 
@@ -42,18 +40,18 @@ class Study:
     rated: Path | None = None
     ratings: Path | None = None
     columns: Sequence[str] = ()
-    subset: str | None = None
+    subsets: Sequence[str] = ()
     new_speakers: Path | None = None
-    search: Search = field(default_factory=Search)
-    strengths: Sequence[float] = STRENGTHS
-    best_rated: bool = True
+    widths: Sequence[int] = WIDTHS
+    strengths: Sequence[float] = STRENGTHS  # none: no simulated disorders
+    states: Path | None = None
 
 
-def synthetic_study(out: Path, tiny: bool, seed: int = 0) -> Study:
+def synthetic_study(out: Path, tiny: bool, encoder: str, seed: int = 0) -> Study:
     """Synthesise three corpora under `out`, and size the steps for them."""
     log.info("No corpus was given: all that follows is on SYNTHETIC speech, from espeak-ng")
     language, root = Language.load("french"), out / "synthetic"
-    sizes = {"plain": (6, 5), "rated": (10, 3), "new": (2, 3)}
+    sizes = {"plain": (10, 4), "rated": (10, 3), "new": (2, 3)}
     if not tiny:
         sizes = {"plain": (30, 10), "rated": (20, 5), "new": (3, 6)}
     if not (root / "rated" / "ratings.csv").exists():
@@ -63,77 +61,58 @@ def synthetic_study(out: Path, tiny: bool, seed: int = 0) -> Study:
     study = Study(
         root / "plain",
         language,
-        Settings(steps=1000, seed=seed, width=512),
+        Settings.of(encoder, steps=1000, seed=seed, width=512),
         rated=root / "rated",
         ratings=root / "rated" / "ratings.csv",
         new_speakers=root / "new",
-        search=Search([each for each in DESIGNS if each.hidden == 64], stops=(25, 50)),
+        widths=[64],
     )
     if not tiny:
         return study
-    return replace(
-        study,
-        settings=Settings(300, seed, batch=64, learning_rate=3e-3, width=128, augment=False),
-        search=Search([Design("average", "second", 64), Design("attentive", "speaker", 64)], [20]),
-        strengths=[1.0],
-        best_rated=False,
+    small = replace(
+        study.settings, steps=300, batch=64, learning_rate=3e-3, l2=1e-3, width=128, augment=False
     )
+    return replace(study, settings=small, widths=[16], strengths=[1.0])
 
 
-def reproduce(study: Study, out: Path, show: Callable[[str, pd.DataFrame], None]) -> None:
+def reproduce(study: Study, out: Path, show: Callable[..., None]) -> None:
     """Run the steps into `out/run`. A step that has finished is not run again."""
-    run = Run(out / "run")
+    run = Run(out / "run", study.states or out / "run" / "states")
     if (study.rated is None) != (study.ratings is None):
         raise ncd.NcdError("--rated and --ratings go together.")
     if study.rated and study.ratings:
         # Their faults should show now, not after the training.
         speakers = by_speaker(aligned(read_corpus(study.rated, study.language)))
-        read_ratings(study.ratings, list(speakers), study.columns).groups(study.subset)
+        read_ratings(study.ratings, list(speakers), study.columns).groups(study.subsets)
     accuracy = train(
-        study.corpus, run.folder, study.language, study.settings, study.validation, study.test
+        study.corpus, run, study.language, study.settings, study.validation, study.test
     )
     show("Frame accuracy", accuracy)
 
-    def step(title: str, folder: Path, work: Callable[[], pd.DataFrame]) -> None:
+    def due(folder: Path) -> bool:
         if folder.exists():
             log.info("%s exists, and is kept as it is. Delete it to run that step again.", folder)
-        else:
-            show(title, work())
+        return not folder.exists()
 
-    step("Detectors", run.folder / "dissect", lambda: dissect(run).summary())
-    if can_simulate(run):
-        step(
-            "Simulated disorders",
-            run.folder / "simulate_test",
-            lambda: simulate(run, "test", study.strengths),
-        )
+    if due(run.folder / "dissect"):
+        show("Detectors", dissect(run).summary())
+    if study.strengths and can_simulate(run) and due(run.folder / "simulate_test"):
+        show("Simulated disorders", simulate(Run(run.folder), "test", study.strengths))
     compared = run.folder / "compare"
     if not (study.rated and study.ratings):
-        held_out = run.speakers("validation") + run.speakers("test")
-        step(
-            "Held-out speakers",
-            compared,
-            lambda: compare(run, study.corpus, compared, patterns=held_out),
-        )
+        if due(compared):
+            held_out = run.speakers("validation") + run.speakers("test")
+            show("Held-out speakers", *compare(run, study.corpus, compared, patterns=held_out))
         return
-    rated, ratings, columns, subset = study.rated, study.ratings, study.columns, study.subset
-    step(
-        "Table 1",
-        compared,
-        lambda: compare(
-            run,
-            rated,
-            compared,
-            ratings_file=ratings,
-            columns=columns,
-            subset=subset,
-            best_rated=study.best_rated,
-        ),
-    )
-    step(
-        "Scores of test speakers",
-        run.folder / "regress",
-        lambda: regress(run, rated, ratings, columns=columns, subset=subset, search=study.search),
-    )
-    if new_speakers := study.new_speakers:
-        step("New speakers", out / "assess", lambda: assess(run, new_speakers, out / "assess"))
+    chosen: dict[str, Any] = {"columns": study.columns, "subsets": study.subsets}
+    with Run(run.folder, study.states).keeping_states() as run:
+        if due(compared):
+            show(
+                "Table 1",
+                *compare(run, study.rated, compared, ratings_file=study.ratings, **chosen),
+            )
+        if due(run.folder / "regress"):
+            scores = regress(run, study.rated, study.ratings, widths=study.widths, **chosen)
+            show("Scores of test speakers", scores)
+        if study.new_speakers and due(out / "assess"):
+            show("New speakers", assess(run, study.new_speakers, out / "assess"))

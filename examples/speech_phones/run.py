@@ -5,29 +5,45 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
 
-import pandas as pd
 import torch
 
 import ncd
 
 from .corpus import Recording, read_corpus
 from .language import Language
-from .network import PhoneNetwork, best_device
+from .network import AfterEncoder, PapersCnn, PhoneNetwork, best_device
+from .settings import CNN, Settings
+from .utterances import EncoderStates, Filterbank
+
+if TYPE_CHECKING:
+    from .encoder import Encoder
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Run:
-    """Reads a run's parts, and says which command makes a missing one."""
+    """Reads a run's parts, and says which command makes a missing one.
+
+    An encoder's output is kept in the folder `states`, if there is one.
+    """
 
     folder: Path
+    states: Path | None = None
+
+    @contextmanager
+    def keeping_states(self) -> Iterator[Run]:
+        """This run, with a temporary folder for states if it has none. They can reveal speech."""
+        with TemporaryDirectory() as scratch:
+            yield replace(self, states=self.states or Path(scratch))
 
     def need(self, name: str, command: str) -> Path:
         """The path of a part that `command` writes."""
@@ -46,9 +62,36 @@ class Run:
         return Language.load(self.need("language", "train").absolute())
 
     @cached_property
+    def settings(self) -> Settings:
+        """How the network was trained."""
+        return Settings(**self.plan["settings"])
+
+    @cached_property
+    def front_end(self) -> Filterbank | EncoderStates:
+        """What turns recordings into the network's input."""
+        if self.settings.encoder == CNN:
+            return Filterbank()
+        encoder = load_encoder(self.settings.encoder, tuple(self.settings.layers))
+        if encoder.weights != self.plan["encoder"]["weights"]:
+            raise ncd.NcdError(
+                f"The weights of {encoder.name} have changed since {self.folder} was trained. "
+                "Restore them, or train a new run."
+            )
+        return EncoderStates(encoder, self.states)
+
+    def untrained_network(self) -> PhoneNetwork:
+        """The network as training begins."""
+        classes, width = len(self.language.classes), self.settings.width
+        with torch.random.fork_rng([]):
+            torch.manual_seed(self.settings.seed)
+            if self.settings.encoder == CNN:
+                return PapersCnn(classes, width)
+            return AfterEncoder(self.plan["encoder"]["width"], classes, width)
+
+    @cached_property
     def network(self) -> PhoneNetwork:
         """The trained network, in evaluation mode."""
-        network = PhoneNetwork(len(self.language.classes), self.plan["settings"]["width"])
+        network = self.untrained_network()
         weights = torch.load(self.need("network.pt", "train"), "cpu", weights_only=True)
         network.load_state_dict(weights)
         return network.to(best_device()).eval()
@@ -58,11 +101,6 @@ class Run:
         """The detectors that `dissect` found."""
         return ncd.load(self.need("dissect/dissection.ncd", "dissect"))
 
-    @property
-    def healthy(self) -> pd.DataFrame:
-        """Per signed trait, the `typical` and `lowest` ANPS of healthy held-out speakers."""
-        return pd.read_csv(self.need("dissect/healthy.csv", "dissect"), index_col="trait")
-
     def forget_dissection(self) -> None:
         """Make `dissection` read the file again."""
         vars(self).pop("dissection", None)
@@ -71,10 +109,13 @@ class Run:
         """The speakers who train, validate or test."""
         return [name for name, given in self.plan["roles"].items() if given == role]
 
+    def has_heard(self, recordings: Sequence[Recording]) -> bool:
+        """Whether any of the recordings is of a training speaker, whatever its name."""
+        return not set(self.plan["heard"]).isdisjoint(each.digest() for each in recordings)
+
     def unheard(self, speakers: dict[str, list[Recording]]) -> dict[str, list[Recording]]:
         """Leave out the speakers with a recording that trained the network, whatever its name."""
-        digests = set(self.plan["heard"])
-        heard = [name for name, own in speakers.items() if digests & set(map(audio_digest, own))]
+        heard = [name for name, own in speakers.items() if self.has_heard(own)]
         if len(heard) == len(speakers):
             raise ncd.NcdError(
                 "The network was trained on all of these speakers, which would flatter them. "
@@ -109,11 +150,12 @@ class Run:
         return recordings
 
 
-def audio_digest(recording: Recording) -> str:
-    """A digest of an audio file's size and first megabyte."""
-    with recording.audio.open("rb") as file:
-        head = file.read(2**20)
-    return f"{recording.audio.stat().st_size}-{hashlib.sha256(head).hexdigest()[:16]}"
+@lru_cache(1)
+def load_encoder(name: str, layers: tuple[int, ...]) -> Encoder:
+    """An encoder, loaded once. transformers is slow to import, and the CNN does without it."""
+    from .encoder import Encoder
+
+    return Encoder(name, layers)
 
 
 def fingerprint(recordings: Sequence[Recording]) -> str:

@@ -1,121 +1,61 @@
-"""A rating's scorer: shallow networks, chosen and calibrated on training speakers alone."""
+"""A rating's scorer: ridge regression on a speaker's mean block.
+
+It is linear, so the scores of the seconds average to the speaker's, and Shapley values are exact.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-import torch
+from sklearn.linear_model import Ridge
+from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
-from .ratings import HIGHEST, deal_folds
-from .shallow import Design, Shallow, train_shallow
+from .ratings import deal_folds
 
-WIDTHS = (64, 128, 256)
-DESIGNS = tuple(
-    Design(pooling, loss, hidden)
-    for pooling, loss in (("average", "second"), ("average", "speaker"), ("attentive", "speaker"))
-    for hidden in WIDTHS
-)
-STOPS = (25, 50, 100, 200, 400)
-INNER_FOLDS = 4
+PENALTIES = np.logspace(-2, 3, 16)
+INNER_FOLDS = 8
+
+# For each kind of input, such as the detectors, an array of `row × input`.
+Inputs = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)
 class Scorer:
-    """The mean of one network per inner fold, stretched by a line.
+    """`base` is the mean rating, and `error` the root mean square miss on held-out speakers."""
 
-    The line undoes the pull toward the mean. It is fitted to the scores that speakers got from
-    the network that had not heard them, and `error` is the root mean square of what it leaves.
-    """
-
-    design: Design
-    steps: int
-    members: list[Shallow]
-    slope: float
-    intercept: float
+    base: float
+    centres: dict[str, np.ndarray]
+    weights: dict[str, np.ndarray]
     error: float
 
-    @torch.no_grad()
-    def raw(self, blocks: torch.Tensor) -> np.ndarray:
-        """A score per block, before calibration."""
-        return torch.stack([member(blocks) for member in self.members]).mean(dim=0).numpy()
+    def shapley(self, inputs: Inputs) -> dict[str, np.ndarray]:
+        """What each input adds to each row's score, against the mean rated speaker."""
+        return {kind: (inputs[kind] - self.centres[kind]) * w for kind, w in self.weights.items()}
 
-    def calibrated(self, raw: Any) -> Any:
-        """Raw scores, or a mean of them, on the listeners' scale."""
-        return np.clip(self.slope * raw + self.intercept, 0, HIGHEST)
-
-    def shapley(self, blocks: torch.Tensor, orders: int) -> tuple[float, np.ndarray]:
-        """A base and a value per neuron, which add up to the speaker's score before clipping."""
-        parts = [member.shapley(blocks, orders, seed) for seed, member in enumerate(self.members)]
-        bases, values = zip(*parts, strict=True)
-        base = self.slope * float(np.mean(bases)) + self.intercept
-        return base, self.slope * np.mean(values, axis=0)
-
-    def state(self) -> dict[str, Any]:
-        """Tensors and plain values, for `torch.save`."""
-        members = [member.state_dict() for member in self.members]
-        return vars(self) | {"design": asdict(self.design), "members": members}
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any], neurons: int) -> Scorer:
-        """The reverse of `state`."""
-        design = Design(**state["design"])
-        members = [Shallow(neurons, design).eval() for _ in state["members"]]
-        for member, weights in zip(members, state["members"], strict=True):
-            member.load_state_dict(weights)
-        return replace(cls(**state), design=design, members=members)
+    def raw(self, inputs: Inputs) -> np.ndarray:
+        """A score per row, which may lie outside the scale."""
+        return self.base + np.hstack(list(self.shapley(inputs).values())).sum(axis=1)
 
 
-@dataclass(frozen=True)
-class Candidate:
-    """A scorer, and the raw score per block that each training speaker got while held out."""
-
-    scorer: Scorer
-    held_out: dict[str, np.ndarray]
-
-
-def fit_candidate(
-    blocks: Mapping[str, torch.Tensor],
-    rating: pd.Series,
-    persons: pd.Series,
-    design: Design,
-    stops: Sequence[int] = STOPS,
-    seed: int = 0,
-) -> Candidate:
-    """Fit a design to the speakers of `rating`, for as many steps as the inner folds favour."""
-    inputs = {name: blocks[name] for name in rating.index}
-    if design.pooling == "average":
-        inputs = {name: own.mean(dim=1, keepdim=True) for name, own in inputs.items()}
-    folds = deal_folds(rating, persons, INNER_FOLDS, seed)
-    members: dict[int, list[Shallow]] = {steps: [] for steps in stops}
-    held_out: dict[int, dict[str, np.ndarray]] = {steps: {} for steps in stops}
-    for fold in range(INNER_FOLDS):
-        taught = rating[folds != fold]
-        own = [inputs[name] for name in taught.index]
-        models = train_shallow(own, taught.tolist(), design, stops, seed * INNER_FOLDS + fold)
-        for steps, model in zip(stops, models, strict=True):
-            members[steps].append(model)
-            for name in rating.index[folds == fold]:
-                held_out[steps][name] = model(inputs[name]).detach().numpy()
-    candidates = []
-    for steps in stops:
-        means = np.array([held_out[steps][name].mean() for name in rating.index], float)
-        scorer = Scorer(design, steps, members[steps], *fit_line(means, rating.to_numpy()))
-        candidates.append(Candidate(scorer, held_out[steps]))
-    return best(candidates)
-
-
-def best(candidates: Sequence[Candidate]) -> Candidate:
-    """The one with the least error on its held-out training speakers."""
-    return min(candidates, key=lambda candidate: candidate.scorer.error)
-
-
-def fit_line(raw: np.ndarray, rated: np.ndarray) -> tuple[float, float, float]:
-    """Slope, intercept and residual error of least squares. The slope is never negative."""
-    slope = max(0.0, np.cov(raw, rated)[0, 1] / (raw.var(ddof=1) + 1e-6))
-    intercept = rated.mean() - slope * raw.mean()
-    residuals = rated - slope * raw - intercept
-    return float(slope), float(intercept), float(np.sqrt((residuals**2).sum() / (len(raw) - 2)))
+def fit_scorer(speakers: Inputs, rating: pd.Series, persons: pd.Series, seed: int) -> Scorer:
+    """Fit to a row per speaker of `rating`. Folds of whole people choose the penalty."""
+    centres = {kind: rows.mean(axis=0, dtype=float) for kind, rows in speakers.items()}
+    scales = {}
+    for kind, rows in speakers.items():
+        # An input that hardly moves must not be amplified without bound. Each kind weighs the same.
+        spread = rows.std(axis=0, dtype=float)
+        scales[kind] = (spread + 0.1 * spread.mean() + 1e-12) * np.sqrt(rows.shape[1])
+    table = np.hstack([(rows - centres[kind]) / scales[kind] for kind, rows in speakers.items()])
+    # The speakers span few directions, and the fit is the same, and much quicker, within those.
+    basis = np.linalg.svd(table, full_matrices=False)[2].T
+    table, targets = table @ basis, np.tile(rating.to_numpy()[:, None], len(PENALTIES))
+    folds = PredefinedSplit(deal_folds(rating, persons, INNER_FOLDS, seed))
+    misses = cross_val_predict(Ridge(PENALTIES, solver="svd"), table, targets, cv=folds) - targets
+    errors = np.sqrt((misses**2).mean(axis=0))
+    weights = basis @ Ridge(PENALTIES[errors.argmin()], solver="svd").fit(table, rating).coef_
+    parts = np.split(weights, np.cumsum([len(each) for each in centres.values()])[:-1])
+    by_kind = {kind: part / scales[kind] for kind, part in zip(scales, parts, strict=True)}
+    return Scorer(float(rating.mean()), centres, by_kind, float(errors.min()))

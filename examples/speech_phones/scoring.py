@@ -3,21 +3,75 @@
 from __future__ import annotations
 
 import hashlib
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
 
 import ncd
 
+from .blocks import DETECTORS, detector_mask
 from .ratings import HIGHEST
 from .run import Run
-from .scorer import Scorer
+from .scorer import Inputs, Scorer
+from .traits import signed
 
-SCORERS = "scorers.pt"
+SCORERS = "scorers.json"
+
+
+@dataclass(frozen=True)
+class Scale:
+    """What the rated speakers show of a rating: its range, and the end where speech is clear.
+
+    `clear_end` is "higher", "lower", or "" where the speakers do not show it.
+    """
+
+    lowest: float
+    highest: float
+    clear_end: str
+
+    @classmethod
+    def of(cls, rating: pd.Series, clarity: pd.Series, persons: pd.Series) -> Scale:
+        """The clear end is the one where the network is surer of the phones that it hears."""
+        r = ncd.correlate(clarity[rating.index], rating, by=persons).iloc[0]
+        end = "higher" if r["pearson_low"] > 0 else "lower" if r["pearson_high"] < 0 else ""
+        return cls(float(rating.min()), float(rating.max()), end)
+
+
+@dataclass(frozen=True)
+class Scorers:
+    """All that `regress` leaves for `assess`, and the share of narrowband rated speakers."""
+
+    scorers: Mapping[str, Scorer]
+    scales: Mapping[str, Scale]
+    narrow_share: float
+
+    def save(self, folder: Path, found: ncd.Dissection) -> None:
+        """Write them with a digest of their detectors."""
+        text = json.dumps(asdict(self) | {"detectors": _digest(found)}, default=np.ndarray.tolist)
+        (folder / SCORERS).write_text(text, "utf-8")
+
+    @classmethod
+    def of(cls, run: Run) -> Scorers:
+        """The run's scorers by rating. There are none before `regress`."""
+        if not (folder := run.folder / "regress").exists():
+            return cls({}, {}, np.nan)
+        saved = json.loads(path.read_bytes()) if (path := folder / SCORERS).exists() else {}
+        if saved.get("detectors") != _digest(run.dissection):
+            raise ncd.NcdError(
+                f"{folder} has no scorers for the run's present detectors. "
+                "Run `regress` again, with --overwrite."
+            )
+        scorers = {}
+        for name, own in saved["scorers"].items():
+            for key in ("centres", "weights"):
+                own[key] = {kind: np.array(values) for kind, values in own[key].items()}
+            scorers[name] = Scorer(**own)
+        scales = {name: Scale(**own) for name, own in saved["scales"].items()}
+        return cls(scorers, scales, saved["narrow_share"])
 
 
 @dataclass(frozen=True)
@@ -29,9 +83,9 @@ class Score:
     # Standard errors: from the choice of seconds alone, and with the scorer's own error.
     sampling_error: float
     error: float
-    # Shapley values, in points: `base` and `traits` add up to `value` before it is kept to 0–10.
+    # Shapley values, in points: `base` and `parts` add up to `value` before it is kept to 0–10.
     base: float
-    traits: pd.Series
+    parts: pd.Series
 
     @property
     def quartiles(self) -> np.ndarray:
@@ -44,55 +98,34 @@ class Score:
         return max(0, self.value - 2 * self.error), min(HIGHEST, self.value + 2 * self.error)
 
 
-def explain(scorer: Scorer, blocks: torch.Tensor, detectors: pd.DataFrame, orders: int) -> Score:
-    """Score a speaker's blocks, and share the score out among the traits."""
-    raw = scorer.raw(blocks).astype(float)
-    sampling = scorer.slope * raw.std(ddof=1) / np.sqrt(len(raw)) if len(raw) > 1 else np.nan
-    base, values = scorer.shapley(blocks, orders)
+def explain(scorer: Scorer, blocks: Inputs, found: ncd.Dissection) -> Score:
+    """Score a speaker's blocks, and share the score out among the traits and the other inputs."""
+    raw = scorer.raw(blocks)
+    sampling = raw.std(ddof=1) / np.sqrt(len(raw)) if len(raw) > 1 else np.nan
+    values = {kind: each.mean(axis=0) for kind, each in scorer.shapley(blocks).items()}
+    neurons = found.profile[["layer", "unit"]].to_dataframe()[detector_mask(found)]
+    by_neuron = pd.Series(
+        values.pop(DETECTORS), pd.MultiIndex.from_frame(neurons[["layer", "unit"]])
+    )
+    others = pd.Series({kind: each.sum() for kind, each in values.items()}, dtype=float)
     return Score(
-        float(scorer.calibrated(raw.mean())),
-        scorer.calibrated(raw),
+        float(np.clip(raw.mean(), 0, HIGHEST)),
+        raw.clip(0, HIGHEST),
         sampling,
         float(np.hypot(scorer.error, sampling)),
-        base,
-        per_trait(values, detectors),
+        scorer.base,
+        pd.concat([per_trait(by_neuron, found.detectors), others]),
     )
 
 
-def per_trait(values: np.ndarray, detectors: pd.DataFrame) -> pd.Series:
-    """Sum a value per embedded neuron by trait. A neuron with two traits gives half to each."""
-    neuron = detectors.groupby(["layer", "unit"], sort=False, observed=True).ngroup().to_numpy()
-    shares = pd.Series(values[neuron] / np.bincount(neuron)[neuron], dtype=float)
-    return shares.groupby(detectors["concept"].astype(str).to_numpy()).sum()
-
-
-def save_scorers(
-    scorers: Mapping[str, Scorer], found: ncd.Dissection, narrow_share: float, folder: Path
-) -> None:
-    """Write the scorers, a digest of their detectors, and the share of narrowband speakers."""
-    states = {rating: scorer.state() for rating, scorer in scorers.items()}
-    torch.save(
-        {"detectors": _digest(found), "narrow_share": narrow_share, "scorers": states},
-        folder / SCORERS,
-    )
-
-
-def load_scorers(run: Run) -> tuple[dict[str, Scorer], float]:
-    """The run's scorers by rating (none before `regress`), and their narrowband share."""
-    if not (path := run.folder / "regress" / SCORERS).exists():
-        return {}, np.nan
-    saved = torch.load(path, "cpu", weights_only=True)
-    if saved["detectors"] != _digest(run.dissection):
-        raise ncd.NcdError(
-            f"The detectors of {run.folder} have changed since its scorers were trained. "
-            "Run `regress` again, with --overwrite."
-        )
-    neurons = len(run.dissection.detectors[["layer", "unit"]].drop_duplicates())
-    scorers = {name: Scorer.from_state(state, neurons) for name, state in saved["scorers"].items()}
-    return scorers, saved["narrow_share"]
+def per_trait(values: pd.Series, detectors: pd.DataFrame) -> pd.Series:
+    """Sum a value per (layer, unit) by signed trait. A neuron with two gives half to each."""
+    neurons = pd.MultiIndex.from_frame(detectors[["layer", "unit"]])
+    shares = values[neurons].to_numpy() / neurons.value_counts()[neurons].to_numpy()
+    names = list(map(signed, detectors["concept"], detectors["sign"]))
+    return pd.Series(shares, names).groupby(level=0).sum()
 
 
 def _digest(found: ncd.Dissection) -> str:
-    return hashlib.sha256(
-        str(found.detectors[["layer", "unit"]].values.tolist()).encode()
-    ).hexdigest()
+    neurons = found.detectors[["layer", "unit"]].values.tolist()
+    return hashlib.sha256(f"{found.provenance.weights} {neurons}".encode()).hexdigest()

@@ -10,12 +10,14 @@ import pandas as pd
 
 import ncd
 
-from . import figures, traits
+from . import figures, healthy, traits
+from .activations import record_frames
+from .conditions import CONDITIONS, heard_under, own_random
 from .corpus import Recording, by_speaker, in_portions
-from .disorders import DISORDERS, MICROPHONES
-from .features import utterances
+from .disorders import DISORDERS, Disorder
 from .outputs import new_folder
 from .run import Run
+from .utterances import Audio
 
 STRENGTHS = (0.25, 0.5, 0.75, 1.0)
 VOICE_SECONDS = 60
@@ -29,7 +31,10 @@ def simulate(
 ) -> pd.DataFrame:
     """Damage held-out speech, a minute at a time, and compare it with the reference."""
     if not can_simulate(run):
-        raise ncd.NcdError("The simulated disorders need the French phones and traits.")
+        raise ncd.NcdError(
+            "The simulated disorders need the consonant traits voiced, nasal and continuant, "
+            "and phones in IPA, or a table `ipa` in language.toml."
+        )
     with new_folder(run.folder / f"simulate_{role}", overwrite) as out:
         rows = []
         for name, recordings in voices(run.recordings(role)).items():
@@ -41,14 +46,17 @@ def simulate(
         summary = summarise(cases)
         ncd.tables.write_csv(cases, out / "cases.csv")
         ncd.tables.write_csv(summary, out / "summary.csv")
-        figures.save(figures.dice_by_strength(cases), out / "dice.png")
+        figures.save(figures.dice_by_strength(cases, run.network.layers[-1]), out / "dice.png")
     return summary
 
 
 def can_simulate(run: Run) -> bool:
-    """Whether the run's language has the phones and traits that the disorders damage."""
-    known = {*run.language.classes, *run.dissection.concepts.names}
-    return all(known.issuperset([*each.phones, each.trait]) for each in DISORDERS.values())
+    """Whether the run's language has the traits that the disorders damage, and their phones."""
+    return all(
+        each.trait in run.dissection.concepts.names
+        and len({*each.phones} & {*run.language.ipa}) > 1
+        for each in DISORDERS.values()
+    )
 
 
 def voices(recordings: Sequence[Recording]) -> dict[str, list[Recording]]:
@@ -71,19 +79,20 @@ def voices(recordings: Sequence[Recording]) -> dict[str, list[Recording]]:
 
 def summarise(cases: pd.DataFrame) -> pd.DataFrame:
     """Per condition, means over voices: the measures at full strength, and how they follow it."""
-    measures = ["dice", "concept_dice", "lowest_anps"]
+    measures = ["dice", "concept_dice", "lowest_anps", "dice_low", "any_trait_low"]
     clean = cases[cases["strength"] == 0].drop_duplicates("voice")
     rows = [{"condition": "as recorded", **clean[measures].mean()}]
     for condition, own in cases.groupby("condition", sort=False):
         row = {"condition": condition, **own.groupby("voice").tail(1)[measures].mean()}
         if condition in DISORDERS:
             damaged = own[own["strength"] > 0]
-            ranks = own.groupby("voice")[["strength", *measures]].corr("spearman")
+            ranks = own.groupby("voice")[["strength", "dice", "concept_dice"]].corr("spearman")
             # A Dice that does not move has no correlation, and counts as none.
             spearman = ranks["strength"].unstack().fillna(0).mean()
             row |= {
                 "spearman_dice": spearman["dice"],
                 "spearman_concept_dice": spearman["concept_dice"],
+                "damaged_trait_low": own.groupby("voice").tail(1)["damaged_trait_low"].mean(),
                 "cases": len(damaged),
                 "among_two_lowest": (damaged["rank"] <= 2).mean(),
                 "among_two_largest_falls": (damaged["rank_of_fall"] <= 2).mean(),
@@ -93,48 +102,47 @@ def summarise(cases: pd.DataFrame) -> pd.DataFrame:
 
 
 def _cases(run: Run, recordings: list[Recording], strengths: Sequence[float]) -> Iterator[dict]:
-    samples = {each: each.samples() for each in recordings}
+    last = {"layer": run.network.layers[-1], "family": "consonant"}
+    ranges = healthy.HealthyRange.of(run)
 
-    def measure(audio: dict[Recording, np.ndarray]) -> tuple[dict, pd.Series]:
-        heard = [
-            utterance
-            for own in by_speaker(recordings).values()
-            for utterance in utterances(own, [audio[each] for each in own])
-        ]
-        (result,) = traits.compare_speaker(run, "", heard, [run.dissection])
-        anps = traits.anps_table(result, "anps_uncapped").iloc[0]
-        return {
+    def measure(audio: Audio) -> tuple[dict, pd.Series, pd.Series]:
+        acts = record_frames(run, run.front_end.utterances(recordings, audio))
+        result = traits.compare_phones(run, recordings[0].speaker, acts, run.dissection)
+        anps = traits.anps_table(result, "anps_uncapped").iloc[0].dropna()
+        verdicts = ranges.judge(result, run.dissection)["verdict"].droplevel("speaker")
+        low = verdicts.isin(healthy.UNDER).astype(float).where(verdicts.isin(healthy.TOLD))
+        row = {
             "accuracy": result["accuracy"].item(),
-            "dice": result["dice"].sel(layer="FC3", family="consonant").item(),
-            "concept_dice": result["concept_dice"].sel(layer="FC3", family="consonant").item(),
+            "dice": result["dice"].sel(last).item(),
+            "concept_dice": result["concept_dice"].sel(last).item(),
             "lowest_anps": anps.min(),
             "two_lowest": ", ".join(anps.nsmallest(2).index),
-        }, anps
+            "dice_low": low["dice {layer} {family}".format(**last)],
+            "any_trait_low": low[anps.index].max(),
+        }
+        return row, anps, low
 
-    clean, clean_anps = measure(samples)
+    clean = measure(Recording.samples)
     for name, disorder in DISORDERS.items():
         trait = traits.signed(disorder.trait, disorder.sign)
         for strength in (0, *strengths):
-            rng = np.random.default_rng(0)
-            row, anps = clean, clean_anps
-            if strength:
-                row, anps = measure(
-                    {
-                        each: disorder.apply(
-                            audio, each.segments, run.language.classes, strength, rng
-                        )
-                        for each, audio in samples.items()
-                        if each.segments
-                    }
-                )
+            row, anps, low = measure(_damaged(run, disorder, strength)) if strength else clean
             yield row | {
                 "condition": name,
                 "strength": strength,
                 "damaged_anps": anps.get(trait),
+                "damaged_trait_low": low[trait],
                 "rank": anps.rank(method="max").get(trait, np.nan),
-                "rank_of_fall": (anps / clean_anps).rank(method="max").get(trait, np.nan),
+                "rank_of_fall": (anps / clean[1]).rank(method="max").get(trait, np.nan),
             }
-    for name, microphone in MICROPHONES.items():
-        rng = np.random.default_rng(0)
-        row, _ = measure({each: microphone(audio, rng) for each, audio in samples.items()})
-        yield row | {"condition": name}
+    for name in CONDITIONS:
+        yield measure(heard_under(name))[0] | {"condition": name}
+
+
+def _damaged(run: Run, disorder: Disorder, strength: float) -> Audio:
+    def audio(each: Recording) -> np.ndarray:
+        assert each.segments is not None
+        phones = run.language.ipa
+        return disorder.apply(each.samples(), each.segments, phones, strength, own_random(each))
+
+    return audio

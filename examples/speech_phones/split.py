@@ -12,13 +12,14 @@ import numpy as np
 
 import ncd
 
-from .corpus import Recording, by_speaker
+from .corpus import Recording, by_speaker, in_portions
 from .language import SILENCE, Language
 
 # BREF-Int, the papers' reference set, has 85,000 frames of 31 phones.
 MOST_SECONDS_PER_PHONE = 27.0
 SHARE_OF_SPEECH = 0.1
 MOST_OF_A_PHONE = 0.25
+HELD_OUT_SECONDS = 600
 
 
 def split_speakers(
@@ -26,7 +27,8 @@ def split_speakers(
 ) -> dict[str, str]:
     """Give each speaker a role, by names or glob patterns.
 
-    A role without patterns gets a tenth of the speakers, the same for every training seed.
+    A role without patterns gets a tenth of the speakers, the same for every training seed. In a
+    small corpus it gets up to a fifth, since the healthy range rests on both roles.
     """
     roles = dict.fromkeys(sorted(speakers), "train")
     named = {"test": test, "validation": validation}
@@ -38,7 +40,7 @@ def split_speakers(
             roles |= dict.fromkeys(matches, role)
     free = [name for name, role in roles.items() if role == "train"]
     np.random.default_rng(0).shuffle(free)
-    share = max(1, len(roles) // 10)
+    share = max(1, len(roles) // 10, min(5, len(roles) // 5))
     for role in (role for role, patterns in named.items() if not patterns):
         roles |= dict.fromkeys(free[:share], role)
         free = free[share:]
@@ -57,6 +59,23 @@ def matching(speakers: Sequence[str], pattern: str) -> list[str]:
     if found := [name for name in speakers if fnmatchcase(name, pattern)]:
         return found
     raise ncd.NcdError(f"No speaker matches {pattern!r}. There are: {', '.join(speakers[:10])}…")
+
+
+def worth_encoding(
+    recordings: Sequence[Recording], roles: dict[str, str], minutes: float
+) -> list[Recording]:
+    """The recordings that a run with an encoder uses, since encoding is most of its work.
+
+    The training speakers take turns, up to `minutes` in all. A held-out speaker gives ten minutes.
+    """
+    kept, queues = [], []
+    for name, own in by_speaker(recordings).items():
+        if roles[name] == "train":
+            queues.append([own[index] for index in np.random.default_rng(0).permutation(len(own))])
+        else:
+            kept += next(in_portions(own, HELD_OUT_SECONDS))
+    in_turn = filter(None, chain.from_iterable(zip_longest(*queues)))
+    return sorted(kept + next(in_portions(in_turn, 60 * minutes)), key=lambda each: each.name)
 
 
 def reference_segments(

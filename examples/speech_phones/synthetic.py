@@ -58,7 +58,7 @@ def write_corpus(folder: Path, language: Language, speakers: int, sentences: int
             phones = [(start + pause, end + pause, label) for start, end, label in phones]
             segments = to_segments(phones, language)
             for disorder in DISORDERS.values() if strength else ():
-                samples = disorder.apply(samples, segments, language.classes, strength, rng)
+                samples = disorder.apply(samples, segments, language.ipa, strength, rng)
             samples = samples / 2 + rng.normal(0, 1e-4, len(samples))
             stem = folder / name / f"{index:03}"
             soundfile.write(stem.with_suffix(".flac"), samples, RATE)

@@ -6,8 +6,9 @@ import json
 import logging
 import shutil
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,70 +17,93 @@ import torch
 import ncd
 
 from . import figures
+from .activations import record_frames
 from .corpus import Recording, aligned, by_speaker, read_corpus
-from .features import utterances
 from .fit import fit
 from .language import SILENCE, Language
+from .network import AfterEncoder
 from .outputs import new_folder
-from .run import Run, audio_digest, fingerprint
-from .settings import Settings
-from .split import masked, matching, reference_segments, split_speakers
+from .run import Run, fingerprint, load_encoder
+from .samplers import StateSampler, WindowSampler
+from .settings import CNN, Settings
+from .split import masked, matching, reference_segments, split_speakers, worth_encoding
+from .traits import aligned_seconds
 
 log = logging.getLogger(__name__)
 
 
 def train(
     corpus: Path,
-    folder: Path,
+    run: Run,
     language: Language,
     settings: Settings,
     validation: Sequence[str] = (),
     test: Sequence[str] = (),
 ) -> pd.DataFrame:
     """Train a run, or finish an interrupted one. Returns the accuracy of each held-out set."""
-    recordings = aligned(read_corpus(corpus, language))
+    recordings = [
+        each for each in aligned(read_corpus(corpus, language)) if aligned_seconds([each])
+    ]
     language.concepts()  # A faulty trait table should stop the run now, not after training.
     roles = split_speakers(list(by_speaker(recordings)), validation, test)
+    heard = [each.digest() for each in recordings if roles[each.speaker] == "train"]
+    folder, encoder_facts = run.folder, None
+    if settings.encoder != CNN:
+        encoder = load_encoder(settings.encoder, settings.layers)
+        settings = replace(settings, encoder=encoder.name, layers=tuple(encoder.layers))
+        encoder_facts = {"weights": encoder.weights, "width": encoder.width}
+        recordings = worth_encoding(recordings, roles, settings.minutes)
     training = [each for each in recordings if roles[each.speaker] == "train"]
     reference = reference_segments(training, language, settings.seed)
     training = [masked(each, reference.get(each.name, []), keep=False) for each in training]
     if not any(each.segments and each.segments.classes.max() > SILENCE for each in training):
         raise ncd.NcdError("Too little speech: none is left after the reference set is taken.")
-    run = Run(folder)
     plan = {
         "settings": asdict(settings),
+        "encoder": encoder_facts,
         "classes": language.classes,
         "fingerprint": fingerprint(recordings),
         "roles": roles,
         "corpus": str(corpus.resolve()),
         "recordings": [each.name for each in recordings],
         "reference": reference,
-        "heard": [audio_digest(each) for each in training],
+        "heard": heard,
     }
     _start(run, plan, language)
     if not (folder / "network.pt").exists():
         minutes = sum(each.seconds for each in training) / 60
         log.info("Training on %d speakers, %.0f minutes", len(run.speakers("train")), minutes)
-        network = fit(training, len(language.classes), settings, folder / "checkpoint.pt")
-        torch.save(network.state_dict(), folder / "network.partial")
-        (folder / "network.partial").replace(folder / "network.pt")
-        (folder / "checkpoint.pt").unlink()
+        _fit(run, training)
 
     held_out = by_speaker(each for each in recordings if roles[each.speaker] != "train")
-    counts = {speaker: _confusions(run, own) for speaker, own in held_out.items()}
+    tested = {speaker: _confusions(run, own) for speaker, own in held_out.items()}
     sets = {role: run.speakers(role) for role in ("validation", "test")}
     if len(test) > 1:
         sets |= {f"test: {pattern}": matching(list(roles), pattern) for pattern in test}
-    summary = _accuracies("set", sets, counts)
+    summary = _accuracies("set", sets, tested)
     with new_folder(folder / "train", overwrite=True) as out:
         ncd.tables.write_csv(summary, out / "accuracy.csv")
-        per_speaker = _accuracies("speaker", {name: [name] for name in counts}, counts)
+        per_speaker = _accuracies("speaker", {name: [name] for name in tested}, tested)
         ncd.tables.write_csv(per_speaker.drop(columns="speakers"), out / "speakers.csv")
-        total = np.sum([counts[name] for name in sets["test"]], axis=0)
+        total = np.sum([tested[name].counts for name in sets["test"]], axis=0)
         confusion = pd.DataFrame(total, pd.Index(language.classes, name="phone"), language.classes)
         ncd.tables.write_csv(confusion.reset_index(), out / "confusion.csv")
         figures.save(figures.confusion(confusion), out / "confusion.png")
     return summary
+
+
+def _fit(run: Run, training: Sequence[Recording]) -> None:
+    network, checkpoint = run.untrained_network(), run.folder / "checkpoint.pt"
+    sampler: StateSampler | WindowSampler
+    if isinstance(network, AfterEncoder):
+        sampler = StateSampler(run.front_end.utterances(training))
+        network.centre, network.spread = map(torch.from_numpy, sampler.scale())
+    else:
+        sampler = WindowSampler(training, run.settings.augment)
+    fit(network, sampler, run.settings, checkpoint)
+    torch.save(network.state_dict(), run.folder / "network.partial")
+    (run.folder / "network.partial").replace(run.folder / "network.pt")
+    checkpoint.unlink()
 
 
 def _start(run: Run, plan: dict, language: Language) -> None:
@@ -93,10 +117,10 @@ def _start(run: Run, plan: dict, language: Language) -> None:
                 shutil.copyfile(language.folder / name, out / "language" / name)
             (out / "run.json").write_text(json.dumps(plan, ensure_ascii=False), "utf-8")
         return
-    before = run.plan
+    before, plan = run.plan, json.loads(json.dumps(plan))
     differences = [
         f"{key} {value}"
-        for key, value in before["settings"].items()
+        for key, value in json.loads(json.dumps(asdict(run.settings))).items()
         if plan["settings"][key] != value
     ]
     others = {
@@ -114,29 +138,34 @@ def _start(run: Run, plan: dict, language: Language) -> None:
         (run.folder / "run.json").write_text(json.dumps(plan, ensure_ascii=False), "utf-8")
 
 
-def _confusions(run: Run, recordings: Sequence[Recording]) -> np.ndarray:
+class _Tested(NamedTuple):
+    """A speaker's frames, aligned × predicted, and the summed log posterior of the right phones."""
+
+    counts: np.ndarray
+    log_posterior: float
+
+
+def _confusions(run: Run, recordings: Sequence[Recording]) -> _Tested:
     counts = np.zeros((len(run.language.classes),) * 2, int)
-    for utterance in utterances(recordings):
-        labelled = utterance.labels >= SILENCE
-        predicted = run.network.classify(utterance.features, labelled)
-        np.add.at(counts, (utterance.labels[labelled], predicted), 1)
-    return counts
+    acts = record_frames(run, run.front_end.utterances(recordings), lowest=SILENCE)
+    posteriors, speech = run.network.log_posteriors(acts), np.flatnonzero(acts.codes > SILENCE)
+    np.add.at(counts, (acts.codes, posteriors.argmax(axis=1)), 1)
+    return _Tested(counts, float(posteriors[speech, acts.codes[speech]].sum()))
 
 
-def _accuracies(
-    key: str, sets: dict[str, list[str]], counts: dict[str, np.ndarray]
-) -> pd.DataFrame:
+def _accuracies(key: str, sets: dict[str, list[str]], tested: dict[str, _Tested]) -> pd.DataFrame:
     rows = []
     for name, speakers in sets.items():
-        total = np.sum([counts[speaker] for speaker in speakers], axis=0)
-        speech = total[1:].sum()
+        total = np.sum([tested[speaker].counts for speaker in speakers], axis=0)
+        speech = total[1:].sum() or np.nan
         rows.append(
             {
                 key: name,
                 "speakers": len(speakers),
-                "speech_frames": speech,
-                "accuracy": total.diagonal()[1:].sum() / speech if speech else np.nan,
-                "accuracy_with_silence": total.trace() / total.sum() if total.any() else np.nan,
+                "speech_frames": total[1:].sum(),
+                "accuracy": total.diagonal()[1:].sum() / speech,
+                "log_posterior": sum(tested[each].log_posterior for each in speakers) / speech,
+                "accuracy_with_silence": total.trace() / (total.sum() or np.nan),
             }
         )
     return pd.DataFrame(rows)

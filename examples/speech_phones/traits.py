@@ -1,47 +1,66 @@
-"""Dice and ANPS of a speaker, and the range that healthy speakers get."""
+"""What is measured of a speaker's aligned phones: Dice, ANPS, and the network's own accuracy."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pandas as pd
-import torch
 import xarray as xr
-from scipy import stats
 
 import ncd
 
-from .activations import record_phones
+from .activations import record_frames
 from .corpus import Recording
-from .features import Utterance
-from .language import SILENCE
+from .language import SILENCE, UNLABELLED
 from .run import Run
+from .screening import above_background_db, is_narrowband
+from .utterances import Utterance
 
 LEAST_ALIGNED_SECONDS = 5.0
-FEWEST_FOR_A_RANGE = 3
 
 
-def aligned_seconds(recordings: Sequence[Recording]) -> float:
+def aligned_seconds(recordings: Iterable[Recording]) -> float:
     """How long the recordings' aligned phones last."""
     segments = [each.segments for each in recordings if each.segments is not None]
     return sum(float((each.ends - each.starts)[each.classes > SILENCE].sum()) for each in segments)
 
 
+def unplaced_seconds(recordings: Iterable[Recording]) -> float:
+    """How much of the recordings has no alignment, or is marked as neither phone nor pause."""
+    return sum(
+        each.seconds
+        if (own := each.segments) is None
+        else float((own.ends - own.starts)[own.classes == UNLABELLED].sum())
+        for each in recordings
+    )
+
+
+def compare_phones(
+    run: Run, name: str, acts: ncd.Activations, reference: ncd.Dissection
+) -> xr.Dataset:
+    """`ncd.compare` of some phones, their `seconds`, and how well the network knows them."""
+    posteriors, right = run.network.log_posteriors(acts), acts.codes + 1
+    own = {
+        "seconds": len(acts) * run.front_end.frame_seconds,
+        "accuracy": (posteriors.argmax(axis=1) == right).mean(),
+        "log_posterior": posteriors[np.arange(len(acts)), right].mean(),
+    }
+    result = ncd.compare(reference, acts).assign_coords(group=[name])
+    return result.assign({key: ("group", [float(value)]) for key, value in own.items()})
+
+
 def compare_speaker(
     run: Run, name: str, utterances: Sequence[Utterance], references: Sequence[ncd.Dissection]
 ) -> list[xr.Dataset]:
-    """`ncd.compare` of one speaker with each reference, and the network's frame `accuracy`."""
-    acts = record_phones(run, utterances)
-    labels = np.concatenate([each.labels[each.labels > SILENCE] for each in utterances])
-    output = run.network.dense[-1]
-    with torch.no_grad():
-        logits = output(torch.tensor(acts["FC3"].values, device=next(output.parameters()).device))
-    accuracy = ("group", [(logits.argmax(dim=1).cpu().numpy() == labels).mean()])
-    return [
-        ncd.compare(reference, acts).assign_coords(group=[name]).assign(accuracy=accuracy)
-        for reference in references
-    ]
+    """`compare_phones` with each reference, and what the recordings themselves are like."""
+    facts = {
+        "unplaced_seconds": unplaced_seconds(each.recording for each in utterances),
+        "above_background_db": above_background_db(utterances),
+        "narrowband": is_narrowband(utterances),
+    }
+    acts, own = record_frames(run, utterances), {k: ("group", [v]) for k, v in facts.items()}
+    return [compare_phones(run, name, acts, each).assign(own) for each in references]
 
 
 def joined(comparisons: Sequence[xr.Dataset]) -> xr.Dataset:
@@ -56,18 +75,32 @@ def signed(concept: str, sign: int) -> str:
     return f"{family} [{'+' if sign > 0 else '−'}{trait}]".strip()
 
 
+def dice_table(comparison: xr.Dataset) -> pd.DataFrame:
+    """Speaker × Dice, in columns such as `dice FC3 vowel`."""
+    cells = _cells(comparison["dice"], "layer", "family")
+    return cells.set_axis([f"dice {layer} {family}" for layer, family in cells.columns], axis=1)
+
+
+def headline(comparison: xr.Dataset) -> list[str]:
+    """The columns of `dice_table` that the paper leads with: those of the last layer."""
+    return list(dice_table(comparison.isel(layer=[-1])))
+
+
 def anps_table(comparison: xr.Dataset, measure: str = "anps") -> pd.DataFrame:
-    """Speaker × signed trait, for the traits that have detectors."""
-    stacked = comparison[measure].stack(trait=("concept", "sign")).transpose("group", "trait")
-    names = [signed(*trait) for trait in stacked["trait"].values]
+    """Speaker × signed trait. A trait without detectors, or without its phones, is NaN."""
+    cells = _cells(comparison[measure], "concept", "sign")
+    return cells.set_axis([signed(*trait) for trait in cells.columns], axis=1)
+
+
+def speaker_table(comparison: xr.Dataset) -> pd.DataFrame:
+    """A row per speaker: the measures that have one value, Dice, and global ANPS per family."""
+    single = ["seconds", "unplaced_seconds", "accuracy", "log_posterior", "above_background_db"]
+    table = comparison[[*single, "narrowband"]].to_pandas()
+    anps = comparison["anps_global"].to_pandas().add_prefix("anps ")
+    return pd.concat([table, dice_table(comparison), anps], axis=1).rename_axis("speaker")
+
+
+def _cells(values: xr.DataArray, *dims: str) -> pd.DataFrame:
+    stacked = values.stack(cell=dims).transpose("group", "cell")
     speakers = pd.Index(stacked["group"].values, name="speaker")
-    return pd.DataFrame(stacked.values, speakers, names).dropna(axis=1, how="all")
-
-
-def healthy_range(anps: pd.DataFrame) -> pd.DataFrame:
-    """Per trait, healthy speakers' mean ANPS, and the bound that 1 new one in 40 falls under."""
-    count = anps.count()
-    reach = stats.t.ppf(0.975, count - 1) * np.sqrt(1 + 1 / count) * anps.std()
-    lowest = (anps.mean() - reach).clip(0, 1).where(count >= FEWEST_FOR_A_RANGE)
-    table = pd.DataFrame({"speakers": count, "typical": anps.mean().clip(0, 1), "lowest": lowest})
-    return table.rename_axis("trait")
+    return pd.DataFrame(stacked.values, speakers, stacked["cell"].values)

@@ -143,7 +143,7 @@ def test_a_digest_follows_the_content_and_not_the_name(tmp_path, tone):
     shutil.copy(path, tone(tmp_path / "bob" / "b.wav"))
     first, second = list_recordings(tmp_path)
     assert first.digest() == second.digest()
-    path.write_bytes(path.read_bytes()[:-2] + b"\1\1")
+    path.write_bytes(path.read_bytes() + b"\1\1")
     assert first.digest() != second.digest()
 
 
