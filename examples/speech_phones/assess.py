@@ -135,9 +135,7 @@ def _summary(each: Assessment) -> dict[str, object]:
     if each.comparison is not None:
         for measure, own in each.dice.iterrows():
             row |= {str(measure): own["value"], f"{measure}: verdict": own["verdict"]}
-        row["weakened traits"] = ", ".join(each.weakened.index) or (
-            "none" if each.told else "cannot tell"
-        )
+        row |= {"traits judged": each.told, "weakened traits": ", ".join(each.weakened.index)}
     return row
 
 

@@ -48,6 +48,7 @@ def _library() -> tuple[ctypes.CDLL, int]:
     library = ctypes.CDLL(espeakng_loader.get_library_path())
     data = espeakng_loader.get_data_path().encode()
     rate = library.espeak_Initialize(SYNCHRONOUS, 0, data, PHONEME_EVENTS_IN_IPA | DONT_EXIT)
+    library.espeak_ng_SetRandSeed(1)  # Otherwise the clock seeds its noise.
     library.espeak_TextToPhonemes.restype = ctypes.c_char_p
     return library, rate
 

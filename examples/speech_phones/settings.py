@@ -37,6 +37,8 @@ class Settings:
         if wrong := [
             key for key in (("layers", "minutes") if cnn else ("augment",)) if given.get(key)
         ]:
-            raise ncd.NcdError(f"--{wrong[0]} does not go with --encoder {encoder}.")
+            raise ncd.NcdError(
+                f"--{wrong[0].replace('layers', 'layer')} does not go with --encoder {encoder}."
+            )
         own = {} if cnn else {"encoder": encoder, "steps": 1200, "l2": 3e-3, "augment": False}
         return cls(**own | given)

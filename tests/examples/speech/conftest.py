@@ -1,7 +1,17 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
-for module in ("soundfile", "soxr", "praatio", "soundswallower", "kaldi_native_fbank"):
+for module in (
+    "soundfile",
+    "soxr",
+    "praatio",
+    "soundswallower",
+    "kaldi_native_fbank",
+    "transformers",
+):
     pytest.importorskip(module, reason="needs the extra `speech`")
 
 
@@ -26,10 +36,11 @@ def command():
 
 
 @pytest.fixture(scope="session")
-def tiny(tmp_path_factory, command):
-    """The folder that `reproduce --tiny` writes."""
+def tiny(tmp_path_factory, pytestconfig):
+    """What `reproduce --tiny` writes. espeak-ng repeats itself only in a new process."""
     out = tmp_path_factory.mktemp("tiny")
-    assert command("reproduce", "--tiny", "--out", out) == ""
+    arguments = ["-m", "examples.speech_phones", "reproduce", "--tiny", "--out", out]
+    subprocess.run([sys.executable, *arguments], cwd=pytestconfig.rootpath, check=True)
     return out
 
 

@@ -8,7 +8,8 @@ from praatio import textgrid
 import ncd
 from examples.speech_phones import aligner as aligner_module
 from examples.speech_phones import espeak, search
-from examples.speech_phones.align import Aligner, align
+from examples.speech_phones.align import align
+from examples.speech_phones.aligner import Aligner
 from examples.speech_phones.alignments import to_segments
 from examples.speech_phones.corpus import RATE, Recording, checked, read_corpus
 from examples.speech_phones.disorders import DISORDERS
@@ -149,7 +150,7 @@ def test_a_transcript_far_longer_than_the_search_reaches(place, french, monkeypa
 def test_too_long_a_recording_is_refused_unread(aligner, tmp_path):
     seconds = 60 * aligner_module.LONGEST_MINUTES + 1
     with pytest.raises(ncd.NcdError, match="longer than"):
-        aligner.align(Recording("a", "a", tmp_path / "absent.wav", text=FIRST, seconds=seconds))
+        aligner.place(Recording("a", "a", tmp_path / "absent.wav", text=FIRST, seconds=seconds))
 
 
 @pytest.mark.parametrize("name", ["french", "english"])

@@ -33,9 +33,9 @@ def test_facts_are_not_ratings(read):
 
 def test_subset(read):
     ratings = read("speaker,total,age\n6,1,8\nAnn,2,40\nbob,3,18\ncy,4,100\n")
-    assert list(ratings.groups("Age >= 18")["Age >= 18"]) == ["Ann", "bob", "cy"]
+    assert list(ratings.groups(["Age >= 18"])["Age >= 18"]) == ["Ann", "bob", "cy"]
     with pytest.raises(ncd.NcdError, match="Cannot read the subset"):
-        ratings.groups("height>2")
+        ratings.groups(["height>2"])
 
 
 @pytest.mark.parametrize(

@@ -3,90 +3,96 @@ from itertools import permutations
 import numpy as np
 import pandas as pd
 import pytest
-import torch
+from sklearn.linear_model import Ridge
 
-from examples.speech_phones.blocks import block_frames, stretches
-from examples.speech_phones.evaluation import CrossValidation
-from examples.speech_phones.scorer import fit_line
-from examples.speech_phones.scoring import per_trait
-from examples.speech_phones.shallow import Design, Shallow
-from examples.speech_phones.traits import healthy_range
+from examples.speech_phones.blocks import block_spans, stretches
+from examples.speech_phones.evaluation import CrossValidation, table2
+from examples.speech_phones.scorer import PENALTIES, fit_scorer
+from examples.speech_phones.scoring import Scale, per_trait
 
-AVERAGE, ATTENTIVE = Design("average", "second", 64), Design("attentive", "speaker", 64)
+NAMES = pd.Series(names := [f"s{index}" for index in range(30)], names)
 
 
-def planted():
-    """Speakers whose first neuron follows their rating, under much noise."""
+def planted(width=40):
+    """Speakers whose inputs follow their rating, under noise."""
     rng = np.random.default_rng(0)
-    rating = pd.Series(rng.uniform(1, 9, 30), [f"s{index}" for index in range(30)])
-    blocks = {
-        name: torch.from_numpy(rng.standard_normal((60, 2, 3), np.float32)) for name in rating.index
-    }
-    for name, own in blocks.items():
-        own[..., 0] += rating[name] / 4
-    return blocks, rating
+    rating = pd.Series(rng.uniform(1, 9, 30), NAMES.index)
+    return rng.standard_normal((30, width)) + rating.to_numpy()[:, None] / 4, rating
 
 
-def validate(blocks, rating, design=AVERAGE):
-    return CrossValidation.run(blocks, rating, rating.index.to_series(), [design], [40], seed=0)
-
-
-def test_calibration_cures_the_pull_toward_the_mean():
-    blocks, rating = planted()
-    tested = validate(blocks, rating)
-    assert np.polyfit(rating, tested.predictions(calibrated=False)[rating.index], 1)[0] < 0.6
-    assert np.polyfit(rating, tested.predictions()[rating.index], 1)[0] == pytest.approx(1, abs=0.1)
+def test_the_scorer_is_ridge_regression_on_standardised_inputs():
+    rows, rating = planted()
+    scorer = fit_scorer({"a": rows}, rating, NAMES, seed=0)
+    new = np.random.default_rng(1).standard_normal((5, 40))
+    scale = (rows.std(axis=0) + 0.1 * rows.std(axis=0).mean()) * np.sqrt(40)
+    fits = [Ridge(each).fit(rows / scale, rating).predict(new / scale) for each in PENALTIES]
+    assert sum(np.allclose(each, scorer.raw({"a": new})) for each in fits) == 1
 
 
 def test_a_test_speakers_rating_has_no_say_in_its_score():
-    blocks, rating = planted()
+    rows, rating = planted()
     changed, top = rating.copy(), rating.idxmax()
     changed[top] = 10  # Its rank stays, and so do the folds.
-    before, after = (validate(blocks, each).predictions() for each in (rating, changed))
+    tests = [CrossValidation(each, NAMES, 0) for each in (rating, changed)]
+    before, after = (each.predictions({"a": rows}) for each in tests)
     assert before[top] == after[top]
     assert (before != after).sum() > 20
+    assert before.corr(rating) > 0.9
+    blocks = dict(zip(names, rows[:, None].repeat(3, axis=1).astype(np.float32), strict=True))
+    before, after = (each.papers_network(blocks, [8]).query("set == 'test'") for each in tests)
+    own = before["speaker"] == top
+    assert before["score"][own].tolist() == after["score"][own].tolist()
+    assert before["score"].corr(before["rated"]) > 0.85
+    assert table2(before)["mae_second"].item() == pytest.approx(before["miss"].abs().mean())
 
 
-def test_a_scorer_without_signal_gives_the_mean():
-    slope, intercept, _ = fit_line(np.array([3.0, 2, 1]), np.array([1.0, 5, 9]))
-    assert (slope, intercept) == (0, 5)
+def test_visits_of_one_person_do_not_flatter_the_scorer():
+    rng, persons = np.random.default_rng(0), pd.Series(np.arange(30) // 2, names)
+    rows, rating = rng.standard_normal((15, 200))[persons], rng.uniform(1, 9, 15)[persons]
+    rating = pd.Series(rating, names)
+    assert CrossValidation(rating, persons, 0).predictions({"a": rows}).corr(rating) < 0.5
+    assert fit_scorer({"a": rows}, rating, persons, 0).error > 0.8 * rating.std()
 
 
-@pytest.mark.parametrize("design", [AVERAGE, ATTENTIVE])
-def test_shapley_against_its_definition(design):
-    torch.manual_seed(0)
-    model, blocks = Shallow(3, design).eval(), 3 * torch.randn(2, 4, 3)
-    pooled = model.pool(blocks)
+def test_shapley_against_its_definition():
+    rows, rating = planted(3)
+    scorer, new = fit_scorer({"a": rows}, rating, NAMES, seed=0), np.array([[3.0, -1, 2]])
 
     def worth(present):
-        mask = torch.tensor([index % 3 in present for index in range(pooled.shape[1])])
-        return model.score(model.hidden(pooled * mask)).mean().item()
+        return scorer.raw({"a": np.where(np.isin(range(3), present), new, rows)}).mean()
 
     exact = np.zeros(3)
     for order in permutations(range(3)):
         for place, neuron in enumerate(order):
             exact[neuron] += (worth(order[: place + 1]) - worth(order[:place])) / 6
-    base, values = model.shapley(blocks, orders=400)
-    np.testing.assert_allclose(values, exact, atol=0.01)
-    assert base + values.sum() == pytest.approx(model(blocks).mean().item(), abs=1e-3)
+    np.testing.assert_allclose(scorer.shapley({"a": new})["a"][0], exact)
+    assert scorer.base == pytest.approx(worth(()))
 
 
 def test_a_neuron_with_two_traits_gives_half_to_each():
     detectors = pd.DataFrame(
-        {"layer": ["FC2", "FC2", "FC3"], "unit": [7, 7, 7], "concept": ["a", "b", "a"]}
+        {"layer": ["FC3", "FC2", "FC2"], "unit": 7, "concept": ["a", "b", "a"], "sign": [1, -1, 1]}
     )
-    assert per_trait(np.array([2.0, 5.0]), detectors).to_dict() == {"a": 6, "b": 1}
+    values = pd.Series({("FC2", 7): 2.0, ("FC3", 7): 5.0})
+    assert per_trait(values, detectors).to_dict() == {"[+a]": 6, "[−b]": 1}
 
 
-def test_blocks_keep_short_pauses_and_drop_breaks():
-    speech = np.zeros(1500, bool)
-    speech[100:200] = speech[240:400] = speech[1000:1040] = speech[1400:1402] = True
-    assert stretches(speech) == [range(100, 400), range(1000, 1040)]
-    np.testing.assert_array_equal(block_frames(range(100, 400)).ravel(), np.arange(100, 400))
-    assert set(block_frames(range(1000, 1040)).ravel()) == set(range(1000, 1040))
+def test_the_clear_end_of_a_scale_is_named_only_where_it_shows():
+    rows, rating = planted()
+    clarity = pd.Series(rows.mean(axis=1), names)
+    unrelated = pd.Series(np.random.default_rng(1).random(30), names)
+    ends = [Scale.of(each, clarity, NAMES).clear_end for each in (rating, 10 - rating, unrelated)]
+    assert ends == ["higher", "lower", ""]
 
 
-def test_one_healthy_speaker_in_forty_falls_under_the_range():
-    anps = pd.DataFrame(np.random.default_rng(0).normal(0.8, 0.05, (6, 8000)))
-    assert (anps.iloc[5] < healthy_range(anps[:5])["lowest"]).mean() == pytest.approx(0.025, 0.2)
-    assert healthy_range(anps[:2])["lowest"].isna().all()
+@pytest.mark.parametrize("step", [0.01, 0.02])
+def test_blocks_keep_short_pauses_and_drop_breaks(step):
+    times = (np.arange(round(15 / step)) + 0.5) * step
+    spans = [(1, 2), (2.4, 4), (10, 10.4), (14, 14.02)]
+    found = stretches(np.any([(a < times) & (times < b) for a, b in spans], axis=0), step)
+    np.testing.assert_allclose(
+        [(e.start * step, e.stop * step) for e in found], [(1, 4), (10, 10.4)]
+    )
+    blocks = block_spans(found[0], step)
+    assert [len(each) * step for each in blocks] == pytest.approx([1, 1, 1])
+    assert list(np.concatenate(blocks)) == list(found[0])

@@ -7,12 +7,15 @@ import pandas as pd
 import pytest
 import soundfile
 import soxr
+import torch
 
 import ncd
-from examples.speech_phones.features import mel_energies
+from examples.speech_phones.corpus import read_corpus
+from examples.speech_phones.features import mel_energies, with_context
 from examples.speech_phones.outputs import new_folder, safe_name
 from examples.speech_phones.run import Run
 from examples.speech_phones.screening import LEAST_VARIETY_DB, spectral_variety
+from examples.speech_phones.traits import signed
 
 
 def test_the_network_learns_and_has_detectors(tiny):
@@ -34,17 +37,47 @@ def test_table_1_is_the_correlation_of_the_speakers_table(tiny):
     assert r == pytest.approx(speakers["dice FC3 vowel"].corr(rating))
 
 
+def test_accuracy_and_log_posterior_against_a_plain_pass(tiny, french):
+    run, name = Run(tiny / "run"), "synthetic_rated_03"
+    own = [each for each in read_corpus(tiny / "synthetic/rated", french) if each.speaker == name]
+    right, logs = [], []
+    for each in run.front_end.utterances(own):
+        padded, frames = with_context(each.features), np.flatnonzero(each.labels > 0)
+        windows = torch.from_numpy(np.stack([padded[at : at + 11] for at in frames]))
+        logs.append(run.network(windows).log_softmax(dim=1).detach().numpy())
+        right.append(each.labels[frames])
+    right, logs = np.concatenate(right), np.concatenate(logs)
+    row = pd.read_csv(tiny / "run/compare/speakers.csv", index_col="speaker").loc[name]
+    assert row["accuracy"] == pytest.approx((logs.argmax(axis=1) == right).mean(), abs=0.002)
+    assert row["log_posterior"] == pytest.approx(logs[np.arange(len(right)), right].mean(), 1e-3)
+    assert row["seconds"] == pytest.approx(len(right) / 100)
+
+
+def test_intervals_of_table_1_count_people(tiny, tmp_path, command):
+    table = pd.read_csv(tiny / "synthetic/rated/ratings.csv").assign(person=list("aabbccddee"))
+    table.to_csv(ratings := tmp_path / "ratings.csv", index=False)
+    corpus, out = tiny / "synthetic/rated", tmp_path / "out"
+    assert (
+        command("compare", corpus, "--run", tiny / "run", "--ratings", ratings, "--out", out) == ""
+    )
+    alone, joined = (pd.read_csv(each / "table1.csv") for each in (tiny / "run/compare", out))
+    np.testing.assert_allclose(joined["r simulated"], alone["r simulated"])
+    assert joined["low simulated"].mean() < alone["low simulated"].mean() - 0.1
+    assert "the 5 people behind 10 rated speakers" in (out / "notes.txt").read_text("utf-8")
+
+
 def test_seconds_and_shapley_values_add_up_to_the_speakers_score(tiny):
     folder = tiny / "run/regress/simulated"
-    score = pd.read_csv(folder / "speakers.csv", index_col="speaker")["chosen and calibrated"]
+    score = pd.read_csv(folder / "speakers.csv", index_col="speaker")["ridge regression"]
     rated = pd.read_csv(tiny / "synthetic/rated/ratings.csv", index_col="speaker")["simulated"]
     assert score.corr(rated) > 0.5
     shapley = pd.read_csv(folder / "shapley.csv", index_col="speaker")
     np.testing.assert_allclose(shapley.sum(axis=1).clip(0, 10)[score.index], score, atol=1e-2)
-    seconds = pd.read_csv(folder / "seconds.csv").groupby("speaker")["score"]
-    unclipped = score.index[((seconds.min() > 0) & (seconds.max() < 10))[score.index]]
+    seconds = pd.read_csv(folder / "seconds.csv").groupby("recording")["score"]
+    utterances = pd.read_csv(folder / "utterances.csv", index_col="recording")["score"]
+    unclipped = utterances.index[((seconds.min() > 0) & (seconds.max() < 10))[utterances.index]]
     assert len(unclipped) > 2
-    np.testing.assert_allclose(seconds.mean()[unclipped], score[unclipped], atol=1e-3)
+    np.testing.assert_allclose(seconds.mean()[unclipped], utterances[unclipped], atol=1e-3)
 
 
 def test_assess(tiny, tmp_path, command):
@@ -62,7 +95,7 @@ def test_assess(tiny, tmp_path, command):
 
     scores = pd.read_csv(out / "speakers.csv", index_col="speaker")
     aligned = pd.read_csv(tiny / "assess/speakers.csv", index_col="speaker").loc[source.name]
-    assert scores.to_dict() == {"simulated": dict.fromkeys([f"'{odd}", "audio"], aligned.item())}
+    assert dict(scores["simulated"]) == dict.fromkeys([f"'{odd}", "audio"], aligned["simulated"])
     assert list(pd.read_csv(out / "refused.csv")["speaker"]) == [
         "brief",
         "noise",
@@ -73,6 +106,10 @@ def test_assess(tiny, tmp_path, command):
     page = (out / "speakers" / f"{safe_name(odd)}.html").read_text("utf-8")
     assert "$a^$ &amp; b" in page
     assert "synthetic speech" in page
+    assert 'href="../index.html"' in page
+    for concept in Run(tiny / "run").dissection.concepts.names:
+        assert f">{signed(concept, 1)}<" in page
+        assert concept not in page
     assert "Traits need" in (out / "speakers/audio.html").read_text("utf-8")
     assert "+0.0" in next((out / "visits").iterdir()).read_text("utf-8")
     assert "is not empty" in command(*arguments)
@@ -102,7 +139,7 @@ def test_assess_cut_joined_and_faulty_audio(tiny, tmp_path, command):
     assert scores["joined"] == pytest.approx(scores["cut"], abs=0.2)
     seconds = pd.read_csv(out / "seconds.csv")["speaker"].value_counts()
     assert seconds["joined"] == seconds["cut"]
-    assert "not for traits" in (out / "speakers/joined.html").read_text("utf-8")
+    assert "does not count for Dice and traits" in (out / "speakers/joined.html").read_text("utf-8")
     reasons = pd.read_csv(out / "refused.csv", index_col="speaker")["reason"]
     assert "8 kHz" in reasons["narrow"]
     assert "damaged audio" in reasons["truncated"]

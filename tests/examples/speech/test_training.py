@@ -6,10 +6,12 @@ import ncd
 from examples.speech_phones import fit as fitting
 from examples.speech_phones.augment import augmented_energies
 from examples.speech_phones.corpus import read_corpus
-from examples.speech_phones.features import mel_energies, utterances, with_context
-from examples.speech_phones.network import PhoneNetwork
+from examples.speech_phones.features import mel_energies, with_context
+from examples.speech_phones.network import PapersCnn
+from examples.speech_phones.samplers import WindowSampler
 from examples.speech_phones.settings import Settings
-from examples.speech_phones.split import masked, reference_segments, split_speakers
+from examples.speech_phones.split import masked, reference_segments, split_speakers, worth_encoding
+from examples.speech_phones.utterances import Filterbank
 
 
 @pytest.fixture(scope="module")
@@ -24,12 +26,12 @@ def click(at):
 
 
 def test_the_network_has_the_published_size():
-    assert sum(each.numel() for each in PhoneNetwork(32).parameters()) == 9_963_104
+    assert sum(each.numel() for each in PapersCnn(32).parameters()) == 9_963_104
 
 
 def test_convolving_an_utterance_equals_convolving_its_windows():
     torch.manual_seed(0)
-    network = PhoneNetwork(32, width=32).eval()
+    network = PapersCnn(32, width=32).eval()
     rng = np.random.default_rng(0)
     features, wanted = rng.standard_normal((600, 120), np.float32), rng.random(600) < 0.5
     padded = with_context(features)
@@ -46,8 +48,8 @@ def test_frames_keep_their_time_under_augmentation():
 
 
 def test_features_ignore_the_recording_level(recordings):
-    (loud,) = utterances(recordings[:1])
-    (quiet,) = utterances(recordings[:1], [recordings[0].samples() / 100])
+    (loud,) = Filterbank().utterances(recordings[:1])
+    (quiet,) = Filterbank().utterances(recordings[:1], lambda each: each.samples() / 100)
     np.testing.assert_allclose(quiet.features, loud.features, atol=1e-2)
 
 
@@ -55,11 +57,20 @@ def test_split():
     speakers = [f"s{index:02}" for index in range(30)]
     roles = split_speakers(speakers, [], ["s0*"])
     assert [name for name, role in roles.items() if role == "test"] == speakers[:10]
-    assert list(roles.values()).count("validation") == 3
+    assert list(roles.values()).count("validation") == 5
     with pytest.raises(ncd.NcdError, match="both validation and test"):
         split_speakers(speakers, ["s01"], ["s0*"])
     with pytest.raises(ncd.NcdError, match="left to train on"):
         split_speakers(speakers[:2], [], [])
+
+
+def test_training_speakers_share_the_minutes_that_are_encoded(recordings):
+    roles = split_speakers(sorted({each.speaker for each in recordings}), [], [])
+    kept = worth_encoding(recordings, roles, minutes=0.5)
+    training = [each for each in kept if roles[each.speaker] == "train"]
+    assert 30 <= sum(each.seconds for each in training) < 36
+    assert {each.speaker for each in kept} == set(roles)
+    assert len(kept) - len(training) == sum(roles[e.speaker] != "train" for e in recordings)
 
 
 def test_the_reference_is_balanced_and_apart_from_training(recordings, french):
@@ -83,7 +94,14 @@ def test_the_reference_is_balanced_and_apart_from_training(recordings, french):
 def test_a_resumed_training_ends_like_an_unbroken_one(recordings, tmp_path, monkeypatch):
     monkeypatch.setattr(fitting, "STEPS_PER_ROUND", 3)
     settings = Settings(steps=6, batch=16, width=16)
-    unbroken = fitting.fit(recordings, 32, settings, tmp_path / "a.pt")
+
+    def fit(name):
+        torch.manual_seed(0)
+        return fitting.fit(
+            PapersCnn(32, 16), WindowSampler(recordings, True), settings, tmp_path / name
+        )
+
+    unbroken = fit("a.pt")
     real_round, begun = fitting._round, []
 
     def interrupted(*arguments):
@@ -94,13 +112,22 @@ def test_a_resumed_training_ends_like_an_unbroken_one(recordings, tmp_path, monk
 
     monkeypatch.setattr(fitting, "_round", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        fitting.fit(recordings, 32, settings, tmp_path / "b.pt")
-    resumed = fitting.fit(recordings, 32, settings, tmp_path / "b.pt")
+        fit("b.pt")
+    resumed = fit("b.pt")
     assert begun == [0, 3, 3]
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
 
 
 def test_a_run_is_not_resumed_with_other_settings(tiny, command):
-    message = command("train", tiny / "synthetic" / "plain", "--run", tiny / "run", "--seed", 1)
+    message = command(
+        "train",
+        tiny / "synthetic" / "plain",
+        "--run",
+        tiny / "run",
+        "--seed",
+        1,
+        "--encoder",
+        "cnn",
+    )
     assert "was begun with" in message
     assert "seed 0" in message
