@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -67,9 +68,12 @@ class Encoder:
 
     def record(self, clips: Mapping[str, np.ndarray], store: Path | None = None) -> ncd.Activations:
         """A sample for each frame of the clips. The group `clip` has their keys."""
+        # `record` runs its first batch several times, so that is a short one, and is left out.
+        inputs, labels, groups = next(self._batches("trial", np.zeros(RATE // 10, np.float32)))
+        batches = (batch for key, clip in clips.items() for batch in self._batches(key, clip))
         return ncd.record(
             self._model,
-            (batch for key, clip in clips.items() for batch in self._batches(key, clip)),
+            chain([(inputs, labels - 1, groups)], batches),
             self._names,
             view="positions:channels_last",
             groups="clip",

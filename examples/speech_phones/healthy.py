@@ -27,7 +27,8 @@ AS_RECORDED = "as recorded"
 LENGTHS, POOR_LENGTHS = (5, 10, 20, 40, 80, 160), (5, 10, 20, 40)
 SPEAKERS, POOR_SPEAKERS = 40, 8
 PORTIONS, POOR_PORTIONS = 3, 1
-FEWEST_SPEAKERS = 3
+# A length that few of the speakers reach would give a wider range than a shorter one does.
+FEWEST_SPEAKERS, ENOUGH_SPEAKERS = 3, 6
 # The share of healthy speakers under each Dice's range, and with any trait under its own.
 DICE_RISK, TRAITS_RISK = 0.025, 0.05
 
@@ -152,7 +153,7 @@ def prediction_range(portions: pd.DataFrame, risks: pd.Series, seconds: float) -
     values = portions.set_index(["length", "speaker"])[risks.index]
     speakers = values.groupby(["length", "speaker"]).mean().groupby("length")
     count, mean = speakers.count(), speakers.mean()
-    count = count.where(count >= FEWEST_SPEAKERS)
+    count = count.where(count >= count.max().clip(FEWEST_SPEAKERS, ENOUGH_SPEAKERS))
     reach = stats.t.isf(risks, count - 1) * np.sqrt(1 + 1 / count) * values.groupby("length").std()
     table = pd.DataFrame(np.nan, risks.index, _RANGE)
     for measure in risks.index:
