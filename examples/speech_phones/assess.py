@@ -38,7 +38,8 @@ def assess(
         raise ncd.NcdError(f"{run.folder} has no detectors. Train for longer, then dissect again.")
     scorers, ranges = Scorers.of(run), HealthyRange.of(run)
     # A sub-folder without audio is refused like any other lack of speech, not passed over.
-    speakers = by_speaker(list_recordings(corpus)) | {name: [] for name in empty_speakers(corpus)}
+    speakers = by_speaker(list_recordings(corpus))
+    speakers |= {name: [] for name in empty_speakers(corpus)}
     if unknown := [name for pair in visits for name in pair if name not in speakers]:
         raise ncd.NcdError(
             f"The visit {unknown[0]!r} is not among {', '.join(list(speakers)[:10])}."

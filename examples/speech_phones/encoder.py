@@ -22,7 +22,7 @@ from .network import best_device
 WINDOW_SECONDS = 20
 CONTEXT_SECONDS = 2
 # The default layers, as shares of the depth: where phones were told apart best.
-WHISPER_DEPTHS = (2 / 3, 5 / 6, 1)
+WHISPER_DEPTHS = (2 / 3, 5 / 6, 1.0)
 WAV2VEC2_DEPTHS = (1 / 4, 1 / 2, 2 / 3)
 
 
@@ -63,7 +63,7 @@ class Encoder:
             trial = self.record({"silence": np.zeros(RATE, np.float32)})
         except ncd.NcdError as error:
             raise ncd.NcdError(f"{name} does not work as wav2vec2 does. ({error})") from error
-        self.weights = trial.provenance.weights
+        self.weights = str(trial.provenance.weights)
         self.width = sum(trial[layer].sizes["unit"] for layer in trial.layers)
 
     def record(self, clips: Mapping[str, np.ndarray], store: Path | None = None) -> ncd.Activations:

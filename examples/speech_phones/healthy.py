@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -70,7 +71,7 @@ def _portions(
     so_far = np.cumsum([traits.aligned_seconds([each]) for each in recordings])
     if so_far[-1] < lengths[0]:
         return
-    needed = recordings[: np.searchsorted(so_far, lengths[-1] + 1) + 1]
+    needed = recordings[: int(np.searchsorted(so_far, lengths[-1] + 1)) + 1]
     audio = heard_under(condition) if poor else Recording.samples
     acts = record_frames(run, run.front_end.utterances(needed, audio))
     for length in lengths:
@@ -117,7 +118,7 @@ class HealthyRange:
             dice.join(anps).iterrows(), comparison["seconds"].values, strict=True
         ):
             own = self._bounds(risks, seconds, str(name))
-            verdicts = {
+            verdicts: dict[Any, Any] = {
                 NO_DETECTORS: ~values.index.isin(detected),
                 NO_PHONES: values.isna(),
                 NO_RANGE: ~(own["low"] > 0),

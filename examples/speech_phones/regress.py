@@ -12,7 +12,7 @@ import pandas as pd
 import ncd
 
 from . import figures
-from .blocks import DETECTORS, OTHER_NEURONS, Blocks, TooLittleSpeechError, speaker_blocks
+from .blocks import DETECTORS, OTHER_NEURONS, STATES, Blocks, TooLittleSpeechError, speaker_blocks
 from .corpus import by_speaker, read_corpus
 from .evaluation import CrossValidation, agreement, table2
 from .outputs import new_folder, safe_name
@@ -108,7 +108,9 @@ def _fit_rating(
         {name: each.inputs[DETECTORS] for name, each in own.items()}, widths
     )
     papers = seconds[seconds["chosen"]].pivot_table("score", "speaker", "set")
-    details = _write_details(run, own, tested.scorers(means), rating, folder)
+    # Beside an encoder's states, the other neurons add nothing.
+    used = {k: rows for k, rows in means.items() if k != OTHER_NEURONS or STATES not in means}
+    details = _write_details(run, own, tested.scorers(used), rating, folder)
     predictions = pd.DataFrame(
         {OURS: details["score"], PAPER: papers["test"], **_baselines(own, means, tested)}
     )
@@ -119,7 +121,7 @@ def _fit_rating(
     figures.save(figures.predicted_against_rated(rating, panels), folder / "fig4.png")
     panels = {f"Test: {name}": predictions[name] for name in (PAPER, OURS)}
     figures.save(figures.predicted_against_rated(rating, panels), folder / "fig5.png")
-    return fit_scorer(means, rating, tested.persons, tested.seed), predictions
+    return fit_scorer(used, rating, tested.persons, tested.seed), predictions
 
 
 def _baselines(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ncd
@@ -40,5 +40,5 @@ class Settings:
             raise ncd.NcdError(
                 f"--{wrong[0].replace('layers', 'layer')} does not go with --encoder {encoder}."
             )
-        own = {} if cnn else {"encoder": encoder, "steps": 1200, "l2": 3e-3, "augment": False}
-        return cls(**own | given)
+        usual = cls() if cnn else cls(steps=1200, l2=3e-3, augment=False, encoder=encoder)
+        return replace(usual, **given)

@@ -78,12 +78,12 @@ def signed(concept: str, sign: int) -> str:
 def dice_table(comparison: xr.Dataset) -> pd.DataFrame:
     """Speaker × Dice, in columns such as `dice FC3 vowel`."""
     cells = _cells(comparison["dice"], "layer", "family")
-    return cells.set_axis([f"dice {layer} {family}" for layer, family in cells.columns], axis=1)
+    return cells.set_axis([" ".join(["dice", *cell]) for cell in cells.columns], axis=1)
 
 
 def headline(comparison: xr.Dataset) -> list[str]:
     """The columns of `dice_table` that the paper leads with: those of the last layer."""
-    return list(dice_table(comparison.isel(layer=[-1])))
+    return dice_table(comparison.isel(layer=[-1])).columns.tolist()
 
 
 def anps_table(comparison: xr.Dataset, measure: str = "anps") -> pd.DataFrame:
