@@ -11,12 +11,11 @@ import pandas as pd
 
 import ncd
 
-from . import traits
+from . import healthy, traits
 from .aligner import Aligner
 from .alignments import to_segments
 from .blocks import TooLittleSpeechError, speaker_blocks
 from .corpus import Recording, by_speaker, checked, empty_speakers, list_recordings
-from .healthy import HealthyRange
 from .outputs import new_folder
 from .pages import Assessment, Pages
 from .run import Run
@@ -36,7 +35,7 @@ def assess(
     """Write `speakers.csv` and a page per speaker, and return that table."""
     if run.dissection.detectors.empty:
         raise ncd.NcdError(f"{run.folder} has no detectors. Train for longer, then dissect again.")
-    scorers, ranges = Scorers.of(run), HealthyRange.of(run)
+    scorers, ranges = Scorers.of(run), healthy.HealthyRange.of(run)
     # A sub-folder without audio is refused like any other lack of speech, not passed over.
     speakers = by_speaker(list_recordings(corpus))
     speakers |= {name: [] for name in empty_speakers(corpus)}
@@ -69,7 +68,7 @@ def _assess_speaker(
     name: str,
     recordings: list[Recording],
     scorers: Scorers,
-    ranges: HealthyRange,
+    ranges: healthy.HealthyRange,
     aligner: Aligner | None,
 ) -> Assessment:
     if not recordings:
@@ -136,7 +135,9 @@ def _summary(each: Assessment) -> dict[str, object]:
     if each.comparison is not None:
         for measure, own in each.dice.iterrows():
             row |= {str(measure): own["value"], f"{measure}: verdict": own["verdict"]}
-        row |= {"traits judged": each.told, "weakened traits": ", ".join(each.weakened.index)}
+        row["traits judged"] = each.told
+        row["weakened traits"] = each.traits_that_are(healthy.LOW)
+        row["weakened, perhaps by the recording"] = each.traits_that_are(healthy.CONDITIONS_SUFFICE)
     return row
 
 

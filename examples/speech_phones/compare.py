@@ -186,6 +186,6 @@ def _about_ratings(correlations: pd.DataFrame, ratings: Ratings) -> list[str]:
         if row["measure"] in causes:
             notes.append(
                 f"{row['rating']!r} also goes with {causes[row['measure']]} "
-                f"(r = {row['pearson']:.2f}), which moves Dice too and may explain some of its r."
+                f"(r = {row['pearson']:.2f}), which moves Dice too. Allow for that."
             )
     return notes

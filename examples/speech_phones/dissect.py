@@ -10,7 +10,8 @@ import ncd
 from . import figures
 from .activations import record_frames
 from .corpus import Recording
-from .healthy import FEWEST_SPEAKERS, HealthyRange, measure_healthy
+from .healthy import FEWEST_SPEAKERS, HealthyRange
+from .held_out import measure_healthy
 from .outputs import new_folder, safe_name
 from .run import Run
 from .split import masked
@@ -44,7 +45,9 @@ def dissect(run: Run, threshold: float = 0.25, overwrite: bool = False) -> ncd.D
         log.info("Measuring the held-out speakers, as recorded and under poor conditions")
         healthy = HealthyRange(measure_healthy(run, found))
         ncd.tables.write_csv(healthy.portions, out / "healthy_portions.csv")
-        if healthy.speakers < FEWEST_SPEAKERS:
+        if healthy.speakers > FEWEST_SPEAKERS:
+            ncd.tables.write_csv(healthy.false_alarms(), out / "false_alarms.csv")
+        elif healthy.speakers < FEWEST_SPEAKERS:
             log.warning(
                 "There is no healthy range: it needs %d held-out speakers with 5 s of phones, "
                 "and ten are better. Hold out more with --validation and --test.",

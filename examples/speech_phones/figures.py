@@ -65,6 +65,10 @@ def trait_heat_map(comparison: xr.Dataset, rating: pd.Series | None = None) -> F
     names = [each.get_text().partition(" ") for each in axes.get_yticklabels()]
     spelled = [signed(concept, 1 if sign == "+" else -1) for sign, _, concept in names]
     axes.set_yticks(axes.get_yticks(), spelled, parse_math=False)
+    if rating is not None and len(axes.get_xticks()) == len(rating) == comparison.sizes["group"]:
+        top = axes.secondary_xaxis("top")
+        top.set_ticks(range(len(rating)), [f"{each:.1f}" for each in sorted(rating)], size=8)
+        top.set_xlabel(_plain(rating.name), size=9)
     if "anps_healthy_low" in comparison:
         title = axes.get_title().replace("healthy 95% band", "healthy range")
         axes.set_title(title, fontsize="medium")

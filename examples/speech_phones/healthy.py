@@ -1,12 +1,7 @@
-"""What healthy strangers get, as recorded and under poor conditions, and who falls under that.
-
-Dice rises with the length of the speech. So the held-out speakers are measured on portions of
-several lengths, and each new speaker is set beside portions as long as their own speech.
-"""
+"""The range of healthy speakers on speech of a given length, and who falls under it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,16 +13,9 @@ from scipy import stats
 import ncd
 
 from . import traits
-from .activations import record_frames
-from .conditions import CONDITIONS, heard_under
-from .corpus import Recording, by_speaker
+from .held_out import AS_RECORDED
 from .run import Run
 
-AS_RECORDED = "as recorded"
-# Seconds of phones. Poor conditions are tried on fewer speakers and lengths, to save time.
-LENGTHS, POOR_LENGTHS = (5, 10, 20, 40, 80, 160), (5, 10, 20, 40)
-SPEAKERS, POOR_SPEAKERS = 40, 8
-PORTIONS, POOR_PORTIONS = 3, 1
 # A length that few of the speakers reach would give a wider range than a shorter one does.
 FEWEST_SPEAKERS, ENOUGH_SPEAKERS = 3, 6
 # The share of healthy speakers under each Dice's range, and with any trait under its own.
@@ -43,41 +31,6 @@ NO_DETECTORS = "not assessed: no detectors"
 NO_PHONES = "not assessed: too few of its phones"
 UNDER = (CONDITIONS_SUFFICE, LOW)
 TOLD = (WITHIN, *UNDER)
-
-
-def measure_healthy(run: Run, found: ncd.Dissection) -> pd.DataFrame:
-    """A row per portion of a held-out speaker: `condition`, `speaker`, `length`, Dice and ANPS."""
-    held_out = by_speaker(run.recordings("validation", "test"))
-    longest = sorted(held_out, key=lambda name: -traits.aligned_seconds(held_out[name]))
-    comparisons, keys = [], []
-    for place, name in enumerate(longest[:SPEAKERS]):
-        for condition in (AS_RECORDED, *(CONDITIONS if place < POOR_SPEAKERS else ())):
-            for length, acts in _portions(run, held_out[name], condition):
-                comparisons.append(ncd.compare(found, acts))
-                keys.append((condition, name, length))
-    table = pd.DataFrame(keys, columns=["condition", "speaker", "length"])
-    if not comparisons:
-        return table
-    whole = traits.joined(comparisons)
-    measures = [traits.dice_table(whole), traits.anps_table(whole, "anps_uncapped")]
-    return pd.concat([table, *(each.reset_index(drop=True) for each in measures)], axis=1)
-
-
-def _portions(
-    run: Run, recordings: Sequence[Recording], condition: str
-) -> Iterator[tuple[int, ncd.Activations]]:
-    poor = condition != AS_RECORDED
-    lengths, most = (POOR_LENGTHS, POOR_PORTIONS) if poor else (LENGTHS, PORTIONS)
-    so_far = np.cumsum([traits.aligned_seconds([each]) for each in recordings])
-    if so_far[-1] < lengths[0]:
-        return
-    needed = recordings[: int(np.searchsorted(so_far, lengths[-1] + 1)) + 1]
-    audio = heard_under(condition) if poor else Recording.samples
-    acts = record_frames(run, run.front_end.utterances(needed, audio))
-    for length in lengths:
-        frames = round(length / run.front_end.frame_seconds)
-        for number in range(min(most, len(acts) // frames)):
-            yield length, acts.select(np.arange(len(acts)) // frames == number)
 
 
 @dataclass(frozen=True)
@@ -109,10 +62,7 @@ class HealthyRange:
             *map(traits.signed, detectors["concept"], detectors["sign"]),
             *map("dice {} {}".format, detectors["layer"], detectors["family"]),
         }
-        tested = max(1, len(detected.intersection(anps)))
-        risks = pd.Series(
-            dict.fromkeys(dice, DICE_RISK) | dict.fromkeys(anps, TRAITS_RISK / tested)
-        )
+        risks = _risks(dice.columns, anps.columns, len(detected.intersection(anps)))
         tables = {}
         for (name, values), seconds in zip(
             dice.join(anps).iterrows(), comparison["seconds"].values, strict=True
@@ -133,6 +83,20 @@ class HealthyRange:
         columns = ["kind", "value", "typical", "low", "high", "poor_recording_low", "verdict"]
         return pd.concat(tables, names=["speaker", "measure"])[columns]
 
+    def false_alarms(self) -> pd.DataFrame:
+        """Per length, how often a healthy portion is under the range of the other speakers."""
+        clean = self.portions[self.portions["condition"] == AS_RECORDED].dropna(axis=1, how="all")
+        dice, anps = (clean.filter(regex=each).columns for each in ("^dice ", r"\]$"))
+        risks, rows = _risks(dice, anps, len(anps)), []
+        for _, own in clean.groupby(["speaker", "length"]):
+            name, length = own[["speaker", "length"]].iloc[0]
+            low = prediction_range(clean[clean["speaker"] != name], risks, length)["low"]
+            under = own[risks.index] < low
+            shares = {"dice": under[dice].mean(axis=1), "any_trait": under[anps].any(axis=1)}
+            rows.append(pd.DataFrame({"length": length, "portions": 1, **shares}))
+        means = {"portions": "sum", "dice": "mean", "any_trait": "mean"}
+        return pd.concat(rows).groupby("length").agg(means)
+
     def _bounds(self, risks: pd.Series, seconds: float, without: str) -> pd.DataFrame:
         others = self.portions[self.portions["speaker"] != without]
         ranges = {
@@ -144,6 +108,12 @@ class HealthyRange:
         lows = pd.DataFrame({key: each["low"] for key, each in ranges.items()}, risks.index)
         clean = ranges.get(AS_RECORDED, pd.DataFrame(np.nan, risks.index, _RANGE))
         return clean.assign(poor_recording_low=lows.min(axis=1, skipna=False)).clip(0, 1)
+
+
+def _risks(dice: pd.Index, anps: pd.Index, tested: int) -> pd.Series:
+    """The risk for each measure. The traits that have detectors share one."""
+    each_trait = TRAITS_RISK / max(1, tested)
+    return pd.Series(dict.fromkeys(dice, DICE_RISK) | dict.fromkeys(anps, each_trait))
 
 
 def prediction_range(portions: pd.DataFrame, risks: pd.Series, seconds: float) -> pd.DataFrame:

@@ -51,10 +51,9 @@ class Assessment:
         """How many of the traits could be judged."""
         return int(self.traits["verdict"].isin(healthy.TOLD).sum())
 
-    @property
-    def weakened(self) -> pd.DataFrame:
-        """The traits that are under the healthy range."""
-        return self.traits[self.traits["verdict"].isin(healthy.UNDER)]
+    def traits_that_are(self, verdict: str) -> str:
+        """The traits with one verdict, as a list in words."""
+        return ", ".join(self.traits.index[self.traits["verdict"] == verdict])
 
 
 class Pages:

@@ -82,3 +82,10 @@ def test_one_healthy_speaker_in_forty_falls_under_the_range():
     expected = values[:5].mean() - stats.t.ppf(0.975, 4) * np.sqrt(1.2) * values[:5].std()
     np.testing.assert_allclose(low, expected)
     assert (values.iloc[5] < low).mean() == pytest.approx(0.025, abs=0.008)
+
+
+def test_false_alarms_are_counted_on_speakers_left_out():
+    table = portions()
+    table.loc[(table["speaker"] == "h0") & (table["length"] == 5), ["dice L c", "c [+nasal]"]] = 0.1
+    alarms = HealthyRange(table).false_alarms()
+    assert alarms.to_numpy().tolist() == [[8, 1 / 8, 1 / 8], [8, 0, 0]]
