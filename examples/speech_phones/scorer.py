@@ -13,6 +13,7 @@ import pandas as pd
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
+from .blocks import DETECTORS, STATES
 from .ratings import deal_folds
 
 PENALTIES = np.logspace(-2, 3, 16)
@@ -45,9 +46,12 @@ def fit_scorer(speakers: Inputs, rating: pd.Series, persons: pd.Series, seed: in
     centres = {kind: rows.mean(axis=0, dtype=float) for kind, rows in speakers.items()}
     scales = {}
     for kind, rows in speakers.items():
-        # An input that hardly moves must not be amplified without bound. Each kind weighs the same.
+        # An input that hardly moves must not be amplified without bound.
         spread = rows.std(axis=0, dtype=float)
         scales[kind] = (spread + 0.1 * spread.mean() + 1e-12) * np.sqrt(rows.shape[1])
+    if STATES in scales and DETECTORS in scales:
+        # At full weight the detectors cost accuracy. At half, they explain the score for free.
+        scales[DETECTORS] *= 2
     table = np.hstack([(rows - centres[kind]) / scales[kind] for kind, rows in speakers.items()])
     # The speakers span few directions, and the fit is the same, and much quicker, within those.
     basis = np.linalg.svd(table, full_matrices=False)[2].T
