@@ -79,7 +79,7 @@ def _assess_speaker(
     notes: list[str] = []
     if run.has_heard(recordings):
         notes.append("This speaker trained the network, which flatters every figure.")
-    recordings = [_with_phones(run, each, aligner, notes) for each in recordings]
+    recordings = _with_phones(run, recordings, aligner, notes)
     seconds = traits.aligned_seconds(recordings)
     if too_few := seconds < traits.LEAST_ALIGNED_SECONDS:
         notes.append(
@@ -111,21 +111,30 @@ def _assess_speaker(
 
 
 def _with_phones(
-    run: Run, recording: Recording, aligner: Aligner | None, notes: list[str]
-) -> Recording:
-    """The recording with its alignment, made from the transcript if need be."""
-    try:
-        if recording.alignment:
-            return checked(recording, run.language)
-        if not aligner or not (recording.text or recording.transcript):
-            return recording
-        placed = aligner.place(recording)
-    except ncd.NcdError as error:
-        notes.append(f"{recording.name} does not count for Dice and traits: {error}.")
-        return recording
-    if placed.doubtful:
-        notes.append(f"{recording.name} barely fits its transcript; check that it is its own.")
-    return replace(recording, segments=to_segments(placed.tiers["phones"], run.language))
+    run: Run, recordings: list[Recording], aligner: Aligner | None, notes: list[str]
+) -> list[Recording]:
+    """The recordings with their alignments, made from the transcripts if need be."""
+    found, misfits = [], 0
+    for each in recordings:
+        try:
+            if each.alignment:
+                each = checked(each, run.language)
+            elif aligner and (each.text or each.transcript):
+                placed = aligner.place(each)
+                each = replace(each, segments=to_segments(placed.tiers["phones"], run.language))
+                if placed.doubtful:
+                    notes.append(
+                        f"{each.name} barely fits its transcript; check that it is its own."
+                    )
+        except ncd.NcdError as error:
+            notes.append(f"{each.name} does not count for Dice and traits: {error}.")
+            misfits += not each.alignment
+        found.append(each)
+    if misfits > sum(each.segments is not None for each in found):
+        # Some wrong transcripts pass the aligner, and would read as a severe disorder.
+        notes.append("Most transcripts could not be aligned, so the others are not trusted either.")
+        return recordings
+    return found
 
 
 def _summary(each: Assessment) -> dict[str, object]:
@@ -138,7 +147,7 @@ def _summary(each: Assessment) -> dict[str, object]:
         row["traits judged"] = each.told
         row["weakened traits"] = each.traits_that_are(healthy.LOW)
         row["weakened, perhaps by the recording"] = each.traits_that_are(healthy.CONDITIONS_SUFFICE)
-    return row
+    return row | {"notes": " ".join(each.notes)}
 
 
 def _write_details(assessed: dict[str, Assessment], refused: dict[str, str], folder: Path) -> None:

@@ -1,6 +1,7 @@
 """The command line. Each command imports its own step, so that `--help` is quick."""
 
 import logging
+import signal
 import sys
 import textwrap
 from collections.abc import Sequence
@@ -52,7 +53,7 @@ Seed = Annotated[int, Option(min=0, max=2**31)]
 
 def show(title: str, table: "pd.DataFrame", notes: Sequence[str] = ()) -> None:
     """Print a table of results, and notes on it."""
-    text = table.to_string(index=False, na_rep="", float_format="{:.3f}".format)
+    text = table.to_string(index=False, max_colwidth=40, na_rep="", float_format="{:.3f}".format)
     print(f"\n{title}", text, *map(textwrap.fill, notes), "", sep="\n", flush=True)
 
 
@@ -298,6 +299,8 @@ def main(arguments: list[str] | None = None) -> None:
     """Run a command. An error that the user can mend is printed without a traceback."""
     logging.basicConfig(format="%(message)s")
     logging.getLogger(__package__).setLevel(logging.INFO)
+    # As on Ctrl-C, so that a cluster's time limit leaves no speaker's states in a temporary folder.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(arguments, prog_name="python -m examples.speech_phones")
     except (ncd.NcdError, OSError) as error:

@@ -160,11 +160,11 @@ def _correlations(
 
 
 def _table1(correlations: pd.DataFrame) -> pd.DataFrame:
-    """Pearson's r and its 95% interval, with three columns per rating."""
+    """Pearson's r and its 95% interval, per rating. They are blank for a constant measure."""
     keys = ["reference", "speakers", "measure", "layer", "family"]
-    shown = correlations["measure"].isin(TABLE_1) & correlations["pearson"].notna()
+    shown = correlations["measure"].isin(TABLE_1)
     rows = correlations[shown].fillna(dict.fromkeys(keys, "")).set_index(keys)
-    names = {"pearson": "r", "pearson_low": "low", "pearson_high": "high"}
+    names = {"pearson": "r", "pearson_low": "low", "pearson_high": "high", "people": "people"}
     columns = {
         f"{short} {rating}": own[name]
         for rating, own in rows.groupby("rating", sort=False)
@@ -175,7 +175,9 @@ def _table1(correlations: pd.DataFrame) -> pd.DataFrame:
 
 def _about_ratings(correlations: pd.DataFrame, ratings: Ratings) -> list[str]:
     speakers, people = len(ratings.persons), ratings.persons.nunique()
-    notes = [f"The 95% intervals resample the {people} people behind {speakers} rated speakers."]
+    notes = [
+        f"The 95% intervals resample people. The {speakers} rated speakers are {people} people."
+    ]
     if people == speakers:
         notes[0] += " If some are one person, give the ratings a column `person`."
     causes = {"seconds": "the length of the speech", "above_background_db": "background noise"}

@@ -53,5 +53,5 @@ def dissect(run: Run, threshold: float = 0.25, overwrite: bool = False) -> ncd.D
                 "and ten are better. Hold out more with --validation and --test.",
                 FEWEST_SPEAKERS,
             )
-    run.forget_dissection()
+    run.forget("dissection")
     return found

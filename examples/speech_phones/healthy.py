@@ -26,7 +26,7 @@ _RANGE = ["typical", "low", "high"]
 WITHIN = "within the healthy range"
 CONDITIONS_SUFFICE = "low, but recording conditions alone could explain it"
 LOW = "lower than healthy speech in poor recordings"
-NO_RANGE = "cannot tell: too few healthy speakers"
+NO_RANGE = "cannot tell: the healthy speakers are too few, or vary too much"
 NO_DETECTORS = "not assessed: no detectors"
 NO_PHONES = "not assessed: too few of its phones"
 UNDER = (CONDITIONS_SUFFICE, LOW)
@@ -42,7 +42,7 @@ class HealthyRange:
     @classmethod
     def of(cls, run: Run) -> HealthyRange:
         """The range that `dissect` measured."""
-        path = run.need("dissect/healthy_portions.csv", "dissect")
+        path = run.need("dissect/healthy_portions.csv", "dissect --overwrite")
         table = pd.read_csv(path, keep_default_na=False, na_values="", dtype={"speaker": str})
         return cls(table)
 
@@ -54,7 +54,7 @@ class HealthyRange:
     def judge(self, comparison: xr.Dataset, found: ncd.Dissection) -> pd.DataFrame:
         """A row per speaker and Dice or signed trait, with its range and a `verdict` in words.
 
-        A speaker who is among the healthy ones is left out of their own range.
+        A speaker who is `held_out_as` one of the healthy is left out of their own range.
         """
         dice, anps = traits.dice_table(comparison), traits.anps_table(comparison, "anps_uncapped")
         detectors = found.detectors
@@ -64,10 +64,9 @@ class HealthyRange:
         }
         risks = _risks(dice.columns, anps.columns, len(detected.intersection(anps)))
         tables = {}
-        for (name, values), seconds in zip(
-            dice.join(anps).iterrows(), comparison["seconds"].values, strict=True
-        ):
-            own = self._bounds(risks, seconds, str(name))
+        for name, values in dice.join(anps).iterrows():
+            facts = comparison.sel(group=name)
+            own = self._bounds(risks, facts["seconds"].item(), facts["held_out_as"].item())
             verdicts: dict[Any, Any] = {
                 NO_DETECTORS: ~values.index.isin(detected),
                 NO_PHONES: values.isna(),
@@ -99,12 +98,8 @@ class HealthyRange:
 
     def _bounds(self, risks: pd.Series, seconds: float, without: str) -> pd.DataFrame:
         others = self.portions[self.portions["speaker"] != without]
-        ranges = {
-            condition: prediction_range(rows, risks, seconds)
-            if condition == AS_RECORDED
-            else prediction_range(rows, risks * 0 + DICE_RISK, seconds)
-            for condition, rows in others.groupby("condition")
-        }
+        conditions = others.groupby("condition")
+        ranges = {name: prediction_range(rows, risks, seconds) for name, rows in conditions}
         lows = pd.DataFrame({key: each["low"] for key, each in ranges.items()}, risks.index)
         clean = ranges.get(AS_RECORDED, pd.DataFrame(np.nan, risks.index, _RANGE))
         return clean.assign(poor_recording_low=lows.min(axis=1, skipna=False)).clip(0, 1)
@@ -162,6 +157,6 @@ def in_words(judged: pd.DataFrame, measure: str) -> str:
     if excused:
         text += (
             f" For {excused} of them, recording conditions alone could explain it: healthy speech "
-            "fell as low with a simulated poor microphone, telephone or noisy room."
+            "could fall as low with a simulated poor microphone, telephone or noisy room."
         )
     return text

@@ -50,7 +50,9 @@ class Ratings:
         own = self.scores.index.to_series()
         for column in self.details:
             if str(column).lower() == "person":
-                return self.details[column].mask(self.details[column] == "", own).str.casefold()
+                # Speaker 1 without a person is not person 1.
+                named = self.details[column]
+                return ("person:" + named.map(_loose)).mask(named == "", "speaker:" + own)
         return own
 
     def groups(self, conditions: Sequence[str]) -> dict[str, pd.Index]:
@@ -169,5 +171,7 @@ def _corpus_names(path: Path, written: pd.Series, speakers: Sequence[str]) -> pd
             "and give each visit its own speaker name."
         )
     if len(absent := written[index.isna()]):
-        log.warning("Rated, but not in the corpus (%d): %s", len(absent), ", ".join(absent[:10]))
+        log.warning(
+            "Rated, but left out or not in the corpus (%d): %s", len(absent), ", ".join(absent[:10])
+        )
     return index

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -71,6 +71,13 @@ class Recording:
             raise ncd.NcdError(f"{self.audio}: damaged audio (some samples are not numbers)")
         mono = channels.mean(axis=1)
         return mono if rate == RATE else soxr.resample(mono, rate, RATE)
+
+    def head(self, seconds: float) -> Recording:
+        """Its first seconds, under the same name."""
+        if seconds >= self.seconds:
+            return self
+        phones = self.segments and self.segments.keeping(self.segments.ends <= seconds)
+        return replace(self, end=self.start + seconds, seconds=seconds, segments=phones)
 
     def words(self) -> str:
         """The transcript, from the corpus's list or from the file beside the audio; '' if none."""

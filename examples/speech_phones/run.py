@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -101,9 +101,10 @@ class Run:
         """The detectors that `dissect` found."""
         return ncd.load(self.need("dissect/dissection.ncd", "dissect"))
 
-    def forget_dissection(self) -> None:
-        """Make `dissection` read the file again."""
-        vars(self).pop("dissection", None)
+    def forget(self, *parts: str) -> None:
+        """Make some parts, such as `dissection`, read their files again."""
+        for name in parts:
+            vars(self).pop(name, None)
 
     def speakers(self, role: str) -> list[str]:
         """The speakers who train, validate or test."""
@@ -112,6 +113,11 @@ class Run:
     def has_heard(self, recordings: Sequence[Recording]) -> bool:
         """Whether any of the recordings is of a training speaker, whatever its name."""
         return not set(self.plan["heard"]).isdisjoint(each.digest() for each in recordings)
+
+    def held_out_as(self, recordings: Iterable[Recording]) -> str:
+        """The held-out speaker whose recordings these are, whatever their name here; or ''."""
+        known = self.plan.get("held_out", {})
+        return next(filter(None, (known.get(each.digest()) for each in recordings)), "")
 
     def unheard(self, speakers: dict[str, list[Recording]]) -> dict[str, list[Recording]]:
         """Leave out the speakers with a recording that trained the network, whatever its name."""
@@ -139,9 +145,14 @@ class Run:
 
     @cached_property
     def _corpus(self) -> list[Recording]:
-        corpus = read_corpus(Path(self.plan["corpus"]), self.language)
-        names = set(self.plan["recordings"])
-        recordings = [each for each in corpus if each.name in names]
+        if not (path := Path(self.plan["corpus"])).exists():
+            raise ncd.NcdError(
+                f"{self.folder} was trained on {path}, which is gone. If it has moved, repeat "
+                "`train` with its new path; nothing is trained again."
+            )
+        names, cut = set(self.plan["recordings"]), self.plan.get("cut", {})
+        corpus = (each for each in read_corpus(path, self.language) if each.name in names)
+        recordings = [each.head(cut.get(each.name, each.seconds)) for each in corpus]
         if fingerprint(recordings) != self.plan["fingerprint"]:
             raise ncd.NcdError(
                 f"The recordings or alignments in {self.plan['corpus']} have changed since "

@@ -108,6 +108,7 @@ def _cases(run: Run, recordings: list[Recording], strengths: Sequence[float]) ->
     def measure(audio: Audio) -> tuple[dict, pd.Series, pd.Series]:
         acts = record_frames(run, run.front_end.utterances(recordings, audio))
         result = traits.compare_phones(run, recordings[0].speaker, acts, run.dissection)
+        result["held_out_as"] = ("group", [recordings[0].speaker])
         anps = traits.anps_table(result, "anps_uncapped").iloc[0].dropna()
         verdicts = ranges.judge(result, run.dissection)["verdict"].droplevel("speaker")
         low = verdicts.isin(healthy.UNDER).astype(float).where(verdicts.isin(healthy.TOLD))

@@ -19,7 +19,7 @@ from .language import SILENCE, Language
 MOST_SECONDS_PER_PHONE = 27.0
 SHARE_OF_SPEECH = 0.1
 MOST_OF_A_PHONE = 0.25
-HELD_OUT_SECONDS = 600
+HELD_OUT_SECONDS, LEAST_SHARE_SECONDS = 600, 30
 
 
 def split_speakers(
@@ -67,15 +67,21 @@ def worth_encoding(
     """The recordings that a run with an encoder uses, since encoding is most of its work.
 
     The training speakers take turns, up to `minutes` in all. A held-out speaker gives ten minutes.
+    A recording that is longer than its speaker's share is cut short.
     """
     kept, queues = [], []
+    share = max(60 * minutes / list(roles.values()).count("train"), LEAST_SHARE_SECONDS)
     for name, own in by_speaker(recordings).items():
         if roles[name] == "train":
-            queues.append([own[index] for index in np.random.default_rng(0).permutation(len(own))])
+            order = np.random.default_rng(0).permutation(len(own))
+            queues.append([own[index].head(share) for index in order])
         else:
-            kept += next(in_portions(own, HELD_OUT_SECONDS))
-    in_turn = filter(None, chain.from_iterable(zip_longest(*queues)))
-    return sorted(kept + next(in_portions(in_turn, 60 * minutes)), key=lambda each: each.name)
+            kept += next(in_portions((e.head(HELD_OUT_SECONDS) for e in own), HELD_OUT_SECONDS))
+    turns = [list(filter(None, turn)) for turn in zip_longest(*queues)]
+    # If not all get a turn, names must not decide who does: they often begin with the sex.
+    np.random.default_rng(0).shuffle(turns[0])  # type: ignore[arg-type]
+    kept += next(in_portions(chain.from_iterable(turns), 60 * minutes))
+    return sorted(kept, key=lambda each: each.name)
 
 
 def reference_segments(

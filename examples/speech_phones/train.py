@@ -47,7 +47,8 @@ def train(
     language.concepts()  # A faulty trait table should stop the run now, not after training.
     roles = split_speakers(list(by_speaker(recordings)), validation, test)
     heard = [each.digest() for each in recordings if roles[each.speaker] == "train"]
-    folder, encoder_facts = run.folder, None
+    held_out_digests = {e.digest(): e.speaker for e in recordings if roles[e.speaker] != "train"}
+    folder, encoder_facts, whole = run.folder, None, set(recordings)
     if settings.encoder != CNN:
         encoder = load_encoder(settings.encoder, settings.layers)
         settings = replace(settings, encoder=encoder.name, layers=tuple(encoder.layers))
@@ -68,11 +69,13 @@ def train(
         "recordings": [each.name for each in recordings],
         "reference": reference,
         "heard": heard,
+        "held_out": held_out_digests,
+        "cut": {each.name: each.seconds for each in recordings if each not in whole},
     }
     _start(run, plan, language)
     if not (folder / "network.pt").exists():
         minutes = sum(each.seconds for each in training) / 60
-        log.info("Training on %d speakers, %.0f minutes", len(run.speakers("train")), minutes)
+        log.info("Training on %d speakers, %.0f minutes", len(by_speaker(training)), minutes)
         _fit(run, training)
 
     held_out = by_speaker(each for each in recordings if roles[each.speaker] != "train")
@@ -118,15 +121,17 @@ def _start(run: Run, plan: dict, language: Language) -> None:
             (out / "run.json").write_text(json.dumps(plan, ensure_ascii=False), "utf-8")
         return
     before, plan = run.plan, json.loads(json.dumps(plan))
+    same_encoder = plan["encoder"] == before.get("encoder")
     differences = [
         f"{key} {value}"
         for key, value in json.loads(json.dumps(asdict(run.settings))).items()
-        if plan["settings"][key] != value
+        # An encoder is known by its weights, so its folder may move.
+        if plan["settings"][key] != value and not (key == "encoder" and same_encoder)
     ]
     others = {
         "classes": "other phones",
         "fingerprint": "other recordings",
-        "roles": "another split",
+        "roles": "another split (run.json has it; name it with --validation and --test)",
     }
     differences += [words for key, words in others.items() if plan[key] != before[key]]
     if differences:
@@ -134,8 +139,12 @@ def _start(run: Run, plan: dict, language: Language) -> None:
             f"{run.folder} was begun with {', '.join(differences)}. "
             "Repeat that command to resume it, or name a new folder."
         )
-    if plan["corpus"] != before["corpus"]:  # The same recordings, moved.
-        (run.folder / "run.json").write_text(json.dumps(plan, ensure_ascii=False), "utf-8")
+    moved = {key: plan[key] for key in ("corpus", "settings") if plan[key] != before[key]}
+    if moved:
+        (run.folder / "run.json").write_text(
+            json.dumps(before | moved, ensure_ascii=False), "utf-8"
+        )
+        run.forget("plan", "settings")
 
 
 class _Tested(NamedTuple):

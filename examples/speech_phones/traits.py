@@ -47,6 +47,12 @@ def compare_phones(
         "log_posterior": posteriors[np.arange(len(acts)), right].mean(),
     }
     result = ncd.compare(reference, acts).assign_coords(group=[name])
+    # On the phones that both have, the reference may gain detectors that `dissect` never listed.
+    listed = reference.summary().set_index(["layer", "family"])["detectors"].to_xarray() > 0
+    for measure in ("dice", "concept_dice"):
+        result[measure] = result[measure].where(
+            listed.sel(layer=result["layer"], family=result["family"])
+        )
     return result.assign({key: ("group", [float(value)]) for key, value in own.items()})
 
 
@@ -58,6 +64,7 @@ def compare_speaker(
         "unplaced_seconds": unplaced_seconds(each.recording for each in utterances),
         "above_background_db": above_background_db(utterances),
         "narrowband": is_narrowband(utterances),
+        "held_out_as": run.held_out_as(each.recording for each in utterances),
     }
     acts, own = record_frames(run, utterances), {k: ("group", [v]) for k, v in facts.items()}
     return [compare_phones(run, name, acts, each).assign(own) for each in references]

@@ -21,6 +21,7 @@ def speakers(dice, nasal, voiced=0.9, seconds=20):
             "dice": (("group", "layer", "family"), np.reshape(dice, (-1, 1, 1))),
             "anps_uncapped": (("group", "concept", "sign"), anps),
             "seconds": ("group", np.broadcast_to(seconds, len(dice))),
+            "held_out_as": ("group", [""] * len(dice)),
         },
         {
             "group": [f"p{index}" for index in range(len(dice))],
@@ -70,8 +71,9 @@ def test_too_few_healthy_speakers_give_no_verdict():
 
 def test_a_healthy_speaker_has_no_say_in_their_own_range():
     table = portions()
-    table.loc[table["speaker"] == "h0", ["speaker", "dice L c"]] = "p0", 0.1
-    judged = HealthyRange(table).judge(speakers([0.5, 0.5], [0.9, 0.9]), Found)
+    table.loc[table["speaker"] == "h0", ["speaker", "dice L c"]] = "p1", 0.1
+    some = speakers([0.5, 0.5], [0.9, 0.9]).assign(held_out_as=("group", ["p1", ""]))
+    judged = HealthyRange(table).judge(some, Found)
     assert list(judged["verdict"].unstack()["dice L c"]) == [healthy.LOW, healthy.WITHIN]
 
 

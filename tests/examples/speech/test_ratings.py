@@ -68,3 +68,9 @@ def test_visits_of_one_person_share_a_fold(read):
     folds = deal_folds(ratings.scores["total"], ratings.persons, 5, seed=0)[names]
     assert folds.iloc[::2].tolist() == folds.iloc[1::2].tolist()
     assert pd.Series(folds).value_counts().tolist() == [8] * 5
+
+
+def test_persons_are_matched_as_a_spreadsheet_may_spell_them(read):
+    persons = read("speaker,total,person\n6,1,\nAnn,2,6\nbob,3,06\ncy,4,7\n").persons
+    assert persons["Ann"] == persons["bob"]
+    assert persons.nunique() == 3

@@ -63,7 +63,7 @@ def test_intervals_of_table_1_count_people(tiny, tmp_path, command):
     alone, joined = (pd.read_csv(each / "table1.csv") for each in (tiny / "run/compare", out))
     np.testing.assert_allclose(joined["r simulated"], alone["r simulated"])
     assert joined["low simulated"].mean() < alone["low simulated"].mean() - 0.1
-    assert "the 5 people behind 10 rated speakers" in (out / "notes.txt").read_text("utf-8")
+    assert "10 rated speakers are 5 people" in (out / "notes.txt").read_text("utf-8")
 
 
 def test_seconds_and_shapley_values_add_up_to_the_speakers_score(tiny):
@@ -144,6 +144,38 @@ def test_assess_cut_joined_and_faulty_audio(tiny, tmp_path, command):
     assert "8 kHz" in reasons["narrow"]
     assert "damaged audio" in reasons["truncated"]
     assert "empty" in reasons["zero"]
+
+
+def test_wrong_transcripts_do_not_read_as_a_disorder(tiny, tmp_path, command):
+    source, new, out = (
+        tiny / "synthetic/plain/synthetic_plain_00",
+        tmp_path / "new",
+        tmp_path / "out",
+    )
+    shutil.copytree(source, new / "ann", ignore=shutil.ignore_patterns("*.TextGrid"))
+    for file in sorted(new.glob("ann/*.txt"))[1:]:
+        file.write_text("[rires]")
+    assert command("assess", new, "--run", tiny / "run", "--out", out) == ""
+    table = pd.read_csv(out / "speakers.csv")
+    assert "not trusted" in table["notes"].item()
+    assert not table.columns.str.startswith("dice").any()
+    assert "see its notes" in (out / "index.html").read_text("utf-8")
+
+
+def test_without_detectors_there_is_no_dice(tiny, tmp_path, command):
+    run = shutil.copytree(tiny / "run", tmp_path / "run")
+    found = Run(run).dissection
+    found.evidence["threshold"].loc[{"family": "consonant"}] = (
+        abs(found.scores)
+        .max("neuron")
+        .sel(concept=[name for name in found.concepts.names if name.startswith("consonant")])
+        .max()
+    )
+    found.save(run / "dissect/dissection.ncd", overwrite=True)
+    assert command("compare", tiny / "synthetic/new", "--run", run, "--out", tmp_path / "out") == ""
+    table = pd.read_csv(tmp_path / "out/speakers.csv")
+    assert table.filter(regex="dice .* consonant").isna().all(axis=None)
+    assert table["dice FC3 vowel"].notna().all()
 
 
 def test_bursts_of_noise_lack_the_variety_of_speech(tiny):

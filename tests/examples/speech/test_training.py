@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -71,6 +73,19 @@ def test_training_speakers_share_the_minutes_that_are_encoded(recordings):
     assert 30 <= sum(each.seconds for each in training) < 36
     assert {each.speaker for each in kept} == set(roles)
     assert len(kept) - len(training) == sum(roles[e.speaker] != "train" for e in recordings)
+
+
+def test_long_recordings_and_many_speakers_share_the_minutes_fairly(recordings):
+    names = [f"{sex}{index:03}" for sex in "fm" for index in range(100)]
+    long = [replace(recordings[0], name=name, speaker=name, seconds=600) for name in names]
+    kept = worth_encoding(long[90:110], dict.fromkeys(names[90:110], "train"), minutes=60)
+    assert [each.seconds for each in kept] == [180] * 20
+    kept = worth_encoding(long, dict.fromkeys(names, "train"), minutes=40)
+    assert len(kept) == 80
+    assert 30 < sum(each.name < "m" for each in kept) < 50
+    head = recordings[0].head(1.5)
+    np.testing.assert_array_equal(head.samples(), recordings[0].samples()[:24_000])
+    assert head.segments.ends[head.segments.classes > 0].max() <= 1.5
 
 
 def test_the_reference_is_balanced_and_apart_from_training(recordings, french):
