@@ -13,7 +13,7 @@ import ncd
 from benchmarks.calibration import annotations
 from benchmarks.calibration import runs as measured
 
-_PARTS = ("alarms", "power", "bands", "intervals", "annotations", "weak-annotations")
+_PARTS = ("alarms", "power", "bands", "intervals", "visits", "annotations", "weak-annotations")
 _STRENGTHS = (1.5, 3, 6, 24)
 
 

@@ -93,6 +93,8 @@ def _assess_speaker(
         blocks = speaker_blocks(run, utterances)
         if fault := bandwidth_fault(blocks.narrowband, scorers.narrow_share):
             raise ncd.NcdError(fault)
+        if any(each.is_unusual(blocks.inputs) for each in scorers.scorers.values()):
+            notes.append("This speech is unlike any rated speaker's, so its score may be far off.")
         scores = {
             rating: explain(scorer, blocks.inputs, run.dissection)
             for rating, scorer in scorers.scorers.items()

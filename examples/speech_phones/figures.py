@@ -68,7 +68,6 @@ def trait_heat_map(comparison: xr.Dataset, rating: pd.Series | None = None) -> F
     if rating is not None and len(axes.get_xticks()) == len(rating) == comparison.sizes["group"]:
         top = axes.secondary_xaxis("top")
         top.set_ticks(range(len(rating)), [f"{each:.1f}" for each in sorted(rating)], size=8)
-        top.set_xlabel(_plain(rating.name), size=9)
     if "anps_healthy_low" in comparison:
         title = axes.get_title().replace("healthy 95% band", "healthy range")
         axes.set_title(title, fontsize="medium")
@@ -176,6 +175,7 @@ def attributions(points: pd.DataFrame) -> Figure:
         axes.barh(places, row, height, color=COLOURS[number], label=" " + _plain(name))
     axes.set_yticks(range(points.shape[1]), list(map(_plain, points)))
     axes.axvline(0, color=GREY, linewidth=0.8)
+    axes.margins(y=0.01)
     axes.set_xlabel("Points of the score")
     axes.spines[["top", "right"]].set_visible(False)
     if len(points) > 1:

@@ -14,6 +14,7 @@ import pandas as pd
 import xarray as xr
 
 from . import figures, healthy, traits
+from .blocks import OTHER_NEURONS, STATES
 from .outputs import safe_name
 from .run import Run
 from .scoring import Scale, Score
@@ -138,6 +139,8 @@ def _rating_section(rating: str, speakers: list[Assessment]) -> dict[str, Any]:
     seconds = {name: score.seconds for name, score in scores.items()}
     levels = {name: score.value for name, score in scores.items()}
     points = pd.DataFrame({name: score.parts for name, score in scores.items()}).T
+    # One bar for a thousand other inputs would dwarf the traits' bars.
+    others = points.filter([OTHER_NEURONS, STATES])
     first, last = speakers[0].scores[rating], speakers[-1].scores[rating]
     return {
         "name": rating,
@@ -145,5 +148,6 @@ def _rating_section(rating: str, speakers: list[Assessment]) -> dict[str, Any]:
         "change": last.value - first.value if len(speakers) > 1 else None,
         "margin": 2 * np.hypot(first.sampling_error, last.sampling_error),
         "over_time": figures.data_url(figures.scores_over_time(seconds, levels, "score")),
-        "shapley": figures.data_url(figures.attributions(points)),
+        "shapley": figures.data_url(figures.attributions(points.drop(columns=others.columns))),
+        "others": others,
     }

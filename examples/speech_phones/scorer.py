@@ -25,12 +25,22 @@ Inputs = Mapping[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Scorer:
-    """`base` is the mean rating, and `error` the root mean square miss on held-out speakers."""
+    """`base` is the mean rating, and `error` the root mean square miss on held-out speakers.
+
+    `reach` is how far the most unusual rated speaker lies from the `centres`, in `scales`.
+    """
 
     base: float
     centres: dict[str, np.ndarray]
     weights: dict[str, np.ndarray]
     error: float
+    scales: dict[str, np.ndarray]
+    reach: float
+
+    def is_unusual(self, inputs: Inputs) -> bool:
+        """Whether the mean of some rows is unlike every rated speaker."""
+        away = [(inputs[k].mean(axis=0) - self.centres[k]) / own for k, own in self.scales.items()]
+        return bool(np.linalg.norm(np.concatenate(away)) > self.reach)
 
     def shapley(self, inputs: Inputs) -> dict[str, np.ndarray]:
         """What each input adds to each row's score, against the mean rated speaker."""
@@ -62,4 +72,6 @@ def fit_scorer(speakers: Inputs, rating: pd.Series, persons: pd.Series, seed: in
     weights = basis @ Ridge(PENALTIES[errors.argmin()], solver="svd").fit(table, rating).coef_
     parts = np.split(weights, np.cumsum([len(each) for each in centres.values()])[:-1])
     by_kind = {kind: part / scales[kind] for kind, part in zip(scales, parts, strict=True)}
-    return Scorer(float(rating.mean()), centres, by_kind, float(errors.min()))
+    # A new speaker lies farther from the centres than those who made them.
+    reach = float(np.linalg.norm(table, axis=1).max() * len(table) / (len(table) - 3))
+    return Scorer(float(rating.mean()), centres, by_kind, float(errors.min()), scales, reach)

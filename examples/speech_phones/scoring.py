@@ -67,7 +67,7 @@ class Scorers:
             )
         scorers = {}
         for name, own in saved["scorers"].items():
-            for key in ("centres", "weights"):
+            for key in ("centres", "weights", "scales"):
                 own[key] = {kind: np.array(values) for kind, values in own[key].items()}
             scorers[name] = Scorer(**own)
         scales = {name: Scale(**own) for name, own in saved["scales"].items()}

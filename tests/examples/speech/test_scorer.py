@@ -29,6 +29,13 @@ def test_the_scorer_is_ridge_regression_on_standardised_inputs():
     assert sum(np.allclose(each, scorer.raw({"a": new})) for each in fits) == 1
 
 
+def test_speech_unlike_the_rated_speakers_is_noticed():
+    rows, rating = planted()
+    scorer = fit_scorer({"a": rows[:20]}, rating[:20], NAMES, seed=0)
+    assert not any(scorer.is_unusual({"a": row[None]}) for row in rows[20:])
+    assert all(scorer.is_unusual({"a": row[None] + 3 * (-1) ** np.arange(40)}) for row in rows[20:])
+
+
 def test_a_test_speakers_rating_has_no_say_in_its_score():
     rows, rating = planted()
     changed, top = rating.copy(), rating.idxmax()
