@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -12,6 +14,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# What is refused, or goes to disk, should not depend on the machine that runs the tests.
+os.environ["NCD_MEMORY"] = "1GB"
 
 
 @pytest.fixture

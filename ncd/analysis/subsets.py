@@ -21,6 +21,8 @@ from ncd.store.activations import Activations
 # One pass takes draws until it has this many classes of subsets, or samples per byte of budget.
 _CELLS_PER_PASS = 8192
 _SAMPLES_PER_BYTE = 1 / 250
+# With more, one block of units would keep Ctrl-C waiting.
+_MOST_SAMPLES = 10_000_000
 _STORED_NEURONS = 1024
 
 
@@ -93,7 +95,8 @@ class Subsets:
         """Reduce draws of some subsets each, as many in a pass as the budget has room for."""
         waiting: list[Sequence[Subset]] = []
         done = samples = cells = 0
-        room, classes = budget.budget() * _SAMPLES_PER_BYTE, self.profile.sizes["label"]
+        room = min(budget.budget() * _SAMPLES_PER_BYTE, _MOST_SAMPLES)
+        classes = self.profile.sizes["label"]
         for draw in draws:
             waiting.append(draw)
             samples += sum(len(subset.samples) for subset in draw)

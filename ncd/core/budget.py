@@ -3,11 +3,13 @@
 import os
 import re
 from contextlib import ExitStack
+from functools import cache
 
 from ncd.core.errors import LimitError, NcdError
 
-DEFAULT = "1GB"
 SMALLEST = 8_000_000
+# The rest is for the model and its batches. Results have the same form from this size up.
+_DEFAULT_SHARE, _LEAST_DEFAULT = 1 / 4, 512_000_000
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
@@ -17,8 +19,9 @@ _chosen: list[int | None] = [None]
 def memory_budget(size: int | str) -> ExitStack:
     """Set the memory that ncd may use for its buffers and results, in bytes or as "4GB".
 
-    The default is the environment variable `NCD_MEMORY`, or 1 GB. The setting holds from this
-    call on; in a `with` statement it holds for the block. It never changes a computed value.
+    The default is the environment variable `NCD_MEMORY`, or else a quarter of the memory that the
+    process may use, and at least 512 MB. The setting holds from this call on; in a `with`
+    statement it holds for the block. It never changes a computed value.
     """
     restore = ExitStack()
     restore.callback(_chosen.__setitem__, 0, _chosen[0])
@@ -28,7 +31,14 @@ def memory_budget(size: int | str) -> ExitStack:
 
 def budget() -> int:
     """The budget in force, in bytes."""
-    return _chosen[0] or _parse(os.environ.get("NCD_MEMORY") or DEFAULT)
+    return _chosen[0] or _parse(os.environ.get("NCD_MEMORY") or _default())
+
+
+@cache
+def _default() -> int:
+    from ncd.core.machine import memory_limit
+
+    return max(int(_DEFAULT_SHARE * memory_limit()), _LEAST_DEFAULT)
 
 
 def require(needed: float, work: str, mend: str = "") -> None:
