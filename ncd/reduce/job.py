@@ -36,6 +36,13 @@ class Job:
         """The bytes per row that the reducers need beside the block."""
         return max(getattr(each, "row_bytes", 0) for each in (*self.reducers, self.scale))
 
+    @property
+    def by_rank(self) -> bool:
+        """Whether each class's extremes and middle values are all that is read."""
+        # Not inherited, since a subclass may read more.
+        own = (vars(type(each)) for each in (*self.reducers, self.scale) if each)
+        return all(each.get("by_rank") for each in own)
+
     def probe(self, classes: int, itemsize: int = 4) -> Statistics:
         """Learn the names, shapes and types of the statistics per unit, from one made-up unit."""
         block = _made_up(classes, itemsize)

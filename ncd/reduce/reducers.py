@@ -18,6 +18,7 @@ class Median:
     """`medians`: the exact median of each class's normalised activations."""
 
     classwise: ClassVar[bool] = True
+    by_rank: ClassVar[bool] = True
 
     def __call__(self, block: Block) -> Statistics:
         """Reduce one block."""
@@ -72,20 +73,21 @@ class Moments:
 class Dominance:
     """`dominance`: for each pair of classes, 2·AUROC - 1 of the first against the second."""
 
-    row_bytes: ClassVar[int] = 20
+    row_bytes: ClassVar[int] = 48
 
     def __call__(self, block: Block) -> Statistics:
         """Reduce one block."""
-        from ncd.reduce.kernels.ranks import wins
+        from ncd.reduce.kernels.ranks import keys_above_lowest, wins
 
-        counts, labels = block.counts.astype(float), block.labels
+        counts, keys = block.counts.astype(float), np.empty(block.bounds[-1], np.int64)
         pairs = np.outer(counts, counts)
         pairs[pairs == 0] = np.nan
         dominance = np.zeros((block.units, *pairs.shape))
         for unit, won in enumerate(dominance):
-            if block.high[unit] > block.low[unit]:
-                values = block.values[:, unit].copy()
-                wins(values, np.argsort(values), labels, won)
+            if len(keys) and block.high[unit] > block.low[unit]:
+                own = keys[: keys_above_lowest(_single(block.values[:, unit]), block.bounds, keys)]
+                own.sort()
+                wins(own, counts, won)
             won[:] = (won - won.T) / pairs
         return {"dominance": ((*_PER_CLASS, "other_label"), dominance)}
 
@@ -113,6 +115,8 @@ class Outliers:
 class MaxScale:
     """The paper's scale: from the lowest to the highest activation, 0 included."""
 
+    by_rank: ClassVar[bool] = True
+
     def __call__(self, block: Block) -> Statistics:
         """Reduce one block. A scale is handed its block on this very scale."""
         return {"low": (("unit",), block.low), "high": (("unit",), block.high)}
@@ -139,6 +143,14 @@ class QuantileScale:
         high = np.maximum(quantile_of(block, self.quantile), 0)
         low, high = np.where(high > low, (low, high), (block.low, block.high))
         return {"low": (("unit",), low), "high": (("unit",), high)}
+
+
+def _single(values: np.ndarray) -> np.ndarray:
+    """Contiguous float32 values with the same order and ties."""
+    if values.dtype == np.float32:
+        return values.copy()
+    # Positive floats sort as their bits do. Those from 2**23 up are not denormal.
+    return (np.unique(values, return_inverse=True)[1] + 2**23).astype(np.int32).view(np.float32)
 
 
 def quantile_of(block: Block, level: float) -> np.ndarray:

@@ -11,6 +11,7 @@ from ncd.reduce.block import PER_ROW, Block, Statistics
 from ncd.reduce.engine import BlockPass
 from ncd.reduce.job import Job
 from ncd.reduce.plan import Needs
+from ncd.reduce.resamples import Resamples
 from ncd.reduce.task import Task, on_own_extent, read_only
 from ncd.store.activations import Activations
 from ncd.store.sources import TILE
@@ -38,19 +39,22 @@ class Reduction(BlockPass):
             per_task=job.result_row_bytes(arrangement.classes) * rows,
             held=unit_bytes * sum(each.units for each in sources) * keeps_results,
         )
-        super().__init__(acts, layers, _Reducing(job), arrangement, needs)
+        resamples = Resamples.of(arrangement) if job.by_rank else None
+        needs = resamples.added_to(needs) if resamples else needs
+        super().__init__(acts, layers, _Reducing(job, resamples), arrangement, needs)
 
 
 @dataclass(frozen=True)
 class _Reducing:
     job: Job
+    resamples: Resamples | None
 
     def __call__(self, task: Task) -> dict[str, np.ndarray]:
         arrangement = task.arrangement
         spare = task.buffer(arrangement.gathered_rows)
         results: dict[str, np.ndarray] = {}
         for units, block in task.blocks():
-            for parts, own in _runs(block, arrangement, spare):
+            for parts, own in _runs(block, arrangement, spare, self.resamples):
                 for name, first, array in self._reduce(own, parts, arrangement):
                     if first is None:
                         if (total := results.setdefault(name, array)) is not array:
@@ -93,12 +97,16 @@ class _Reducing:
 
 
 def _runs(
-    block: Block, arrangement: Arrangement, spare: np.ndarray
+    block: Block, arrangement: Arrangement, spare: np.ndarray, resamples: Resamples | None
 ) -> Iterator[tuple[range, Block]]:
     """Runs of parts, each with a block that has its rows by part and class."""
     from ncd.reduce.kernels.rows import scatter
 
+    ranked = resamples.blocks(block) if resamples else {}
     for parts, bounds, picks in arrangement.runs():
+        if parts.start in ranked and len(parts) == 1:
+            yield parts, ranked[parts.start]
+            continue
         flat = block.flat
         if picks is not None:
             targets = np.arange(picks.size, dtype=np.int32)
