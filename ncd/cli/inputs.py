@@ -16,7 +16,8 @@ import ncd
 from ncd.concepts.annotation_files import Request, typed_columns
 from ncd.core.errors import NcdError, listing
 from ncd.store.columns import OWN_COLUMNS
-from ncd.tables import Row, about, check_target, read_rows, read_table
+from ncd.tables import Row, about, check_target, read_rows
+from ncd.tables.reading import table_of
 from ncd.tables.rows import HEADER_ROWS
 
 OWN_LABELS = "--labels and --classes go with .npy or .npz. A store has its own."
@@ -179,13 +180,19 @@ def _label_table(
     """The column `label`, and any others."""
     if path.suffix.lower() == ".npy":
         return {"label": _arrays(path)[""]}
-    rows = read_rows(path, encoding=encoding)
-    words = {cell.casefold() for row in rows[:HEADER_ROWS] for cell in row.cells}
+    sought = {*_LABEL_HEADERS, *map(str.casefold, _concept_columns(concepts))}
+
+    def first_words(rows: list[Row]) -> set[str]:
+        return {cell.casefold() for row in rows[:HEADER_ROWS] for cell in row.cells}
+
+    rows = read_rows(path, encoding=encoding, is_table=lambda own: bool(sought & first_words(own)))
+    words = first_words(rows)
     header = next((name for name in _LABEL_HEADERS if name in words), None)
     wanted = [name for name in _concept_columns(concepts) if name.casefold() in words]
     if header is None and not (concepts and (wanted or rows[0].filled > 1)):
         return {"label": _label_lines(path, rows, samples)}
-    table = read_table(path, columns=filter(None, [header, *wanted]), encoding=encoding)
+    table = table_of(rows, path, list(filter(None, [header, *wanted])))
+    del rows
     if len(table) != samples:
         raise NcdError(f"{path} has {len(table)} rows under its header, for {samples} samples.")
     columns: dict[str, Any] = {str(name): column.tolist() for name, column in table.items()}
@@ -224,7 +231,8 @@ def _integers_if_all(path: Path, names: list[str]) -> list[Any]:
     plain = {name: name.translate(_ASCII_DIGITS) for name in dict.fromkeys(names)}
     words = [name for name, text in plain.items() if not _INTEGER.fullmatch(text)]
     if not words:
-        return [float(plain[name].replace(",", ".")) for name in names]
+        numbers = {name: float(text.replace(",", ".")) for name, text in plain.items()}
+        return [numbers[name] for name in names]
     # One missing value would turn every integer into a name, and be a class itself.
     if len(words) < len(plain) and all(map(_NO_VALUE.fullmatch, words)):
         raise NcdError(

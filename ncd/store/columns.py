@@ -38,13 +38,22 @@ def as_array(values: Any) -> np.ndarray:
         raise NcdError("Masked arrays are not supported. Leave out or fill the masked values.")
     if isinstance(values, list | tuple):
         # As objects, so that NumPy does not spell a NaN or -100 among names as text.
-        return np.array([as_array(v) if hasattr(v, "detach") else v for v in values], object)
+        if any(hasattr(kind, "detach") for kind in set(map(type, values))):
+            values = [as_array(v) if hasattr(v, "detach") else v for v in values]
+        return np.array(values, object)
     return np.asarray(values)
 
 
 def plain_column(values: Any, what: str, *, unknowns: bool = False) -> np.ndarray:
     """Return int64, float64, bool or text. With `unknowns`, what is missing is NaN or empty."""
     array = as_array(values)
+    if array.dtype.kind == "O":
+        # Cells that are all of one type need no look at each.
+        kinds = set(map(type, array.flat))
+        if kinds == {str}:
+            return _spelled(array)
+        if kinds in ({int}, {float}, {bool}):
+            array = np.array(array.tolist())
     if array.dtype.kind == "u" and array.max(initial=0) >= 2**63:
         return array.astype(str)
     if array.dtype.kind in "iu":
@@ -74,10 +83,32 @@ def plain_column(values: Any, what: str, *, unknowns: bool = False) -> np.ndarra
         return array.astype(float) if array.dtype.kind == "f" else array
     if array.dtype.kind == "c":
         raise NcdError(f"{what} must be numbers or names, not complex numbers.")
-    where, distinct = pd.factorize(
-        array.ravel().astype(object if array.dtype.kind in "SUT" else str)
+    return _spelled(
+        array
+        if array.dtype.kind == "U"
+        else array.astype(object if array.dtype.kind in "ST" else str)
     )
-    return np.array([class_name(value) for value in distinct], str)[where].reshape(array.shape)
+
+
+def _spelled(text: np.ndarray) -> np.ndarray:
+    where, distinct = _factorized(text.ravel())
+    names = list(map(class_name, distinct))
+    if text.dtype.kind == "U" and names == distinct.tolist():
+        return text.astype(f"U{max(map(len, names), default=1) or 1}")
+    return np.array(names, str)[where].reshape(text.shape)
+
+
+def _factorized(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`pd.factorize`, which by itself would make a Python string of each of NumPy's."""
+    if values.dtype.kind == "U" and values.size:
+        letters = np.ascontiguousarray(values).view(np.uint32).reshape(len(values), -1)
+        weights = np.arange(1, letters.shape[1] + 1, dtype=np.uint64) ** np.uint64(19)
+        where, keys = pd.factorize(np.einsum("ij,j->i", letters, weights | np.uint64(1)))
+        some = np.empty(len(keys), int)
+        some[where] = np.arange(len(where))
+        if np.array_equal(letters[some].take(where, axis=0), letters):
+            return where, values[some]
+    return pd.factorize(values)
 
 
 def label_column(values: Any) -> np.ndarray:
@@ -169,7 +200,7 @@ def class_codes(labels: np.ndarray, classes: Sequence[str], *, indexed: bool) ->
                 f"for the labels 0 to {len(classes) - 1}."
             )
         return labels.astype(np.int16)
-    where, distinct = pd.factorize(labels)
+    where, distinct = _factorized(labels)
     index = {name: code for code, name in enumerate(classes)}
     for label in distinct:
         if str(label) not in index:
@@ -181,8 +212,11 @@ def classes_and_codes(
     labels: np.ndarray, given: tuple[str, ...] | None
 ) -> tuple[tuple[str, ...], np.ndarray]:
     """The `given` classes, or else those that the labels name, and each label's index in them."""
-    classes = found_classes(pd.unique(labels)) if given is None else given
-    return classes, class_codes(labels, classes, indexed=given is not None)
+    if given is not None:
+        return given, class_codes(labels, given, indexed=True)
+    where, distinct = _factorized(labels)
+    classes = found_classes(distinct)
+    return classes, class_codes(distinct, classes, indexed=False)[where]
 
 
 def check_group_names(names: Iterable[Any]) -> None:

@@ -1,16 +1,18 @@
 """The rows of CSV and TSV text, whatever its separator."""
 
 import csv
+import gc
 import io
 import itertools
 import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 
 from ncd.core.errors import NcdError
 from ncd.tables.rows import HEADER_ROWS, MAX_CELLS, MAX_ROWS, Row, check_limit
-from ncd.tables.writing import unescaped
+from ncd.tables.writing import is_plain, unescaped
 
 SEPARATORS = "\t;,|"  # in order of preference: a comma may be a decimal mark
 
@@ -34,7 +36,12 @@ def text_rows(text: str, separators: str, is_table: Callable[[list[Row]], bool])
         # Spaces also stand in titles, in names and beside other separators.
         return is_table(rows), share / 2 if separator == " " else share
 
-    return list(_split(text, max(separators, key=fit)))
+    with ExitStack() as stack:
+        # A million new rows would start the garbage collector again and again, for half the time.
+        if gc.isenabled():
+            stack.callback(gc.enable)
+            gc.disable()
+        return list(_split(text, max(separators, key=fit)))
 
 
 def _one_column_of_decimals(rows: list[Row]) -> bool:
@@ -47,6 +54,7 @@ def _split(text: str, separator: str) -> Iterator[Row]:
     # The text has no NUL, so this last line ends up inside a cell only if a quote is left open.
     lines = itertools.chain(io.StringIO(text, newline=""), ["\n", "\0"])
     number = count = 0
+    clean = str.strip if is_plain(text) else unescaped
     try:
         for cells in csv.reader(lines, delimiter=separator, skipinitialspace=True):
             if cells == ["\0"]:
@@ -57,7 +65,7 @@ def _split(text: str, separator: str) -> Iterator[Row]:
             if separator == " ":
                 cells = list(filter(None, cells))  # a space at a line's end starts no cell
                 check_limit(count := count + len(cells), MAX_CELLS, "cells")
-            if any(cells := list(map(unescaped, cells))):
+            if any(cells := list(map(clean, cells))):
                 yield Row(number, cells)
     except csv.Error:
         pass

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from ncd.core.errors import NcdError, listing
@@ -35,6 +36,13 @@ def read_table(
         return any(not _missing(asked, row) for row in rows[:HEADER_ROWS])
 
     rows = read_rows(path, sheet=sheet, encoding=encoding, is_table=has_header)
+    return table_of(rows, path, asked, unnamed)
+
+
+def table_of(
+    rows: list[Row], path: FilePath, asked: list[str], unnamed: str = "column {}"
+) -> pd.DataFrame:
+    """What `read_table` makes of a file's rows."""
     with about(path):
         header, body = split_header(rows, lambda row: -len(_missing(asked, row)))
         if missing := _missing(asked, header):
@@ -49,8 +57,9 @@ def read_table(
         names = [spelling.get(_folded(name), name) for name in names]
         if repeated := [name for name, times in Counter(names).items() if times > 1]:
             raise NcdError(f"Row {header.number} repeats {listing(repeated)}. Rename one of each.")
-    index = pd.Index([row.number for row in body], name="row", dtype="int64")
-    return pd.DataFrame([[row.cells[i] for i in used] for row in body], index, names, dtype=str)
+    index = pd.Index(np.fromiter((row.number for row in body), np.int64, len(body)), name="row")
+    columns = {name: [row.cells[i] for row in body] for name, i in zip(names, used, strict=True)}
+    return pd.DataFrame(columns, index, dtype=str)
 
 
 def read_rows(
@@ -107,7 +116,7 @@ def used_columns(header: Row, body: Sequence[Row]) -> list[int]:
                 f"Row {number} has {len(cells)} cells, but the header in row {header.number} has "
                 f"{width}. Give each column a cell, even an empty one, or remove the row."
             )
-        if any(cells[width:]):
+        if len(cells) > width and any(cells[width:]):
             extra = next(index for index in range(width, len(cells)) if cells[index])
             raise NcdError(
                 f"Row {number} has {cells[extra][:60]!r} in column {extra + 1}, past the header "

@@ -58,9 +58,14 @@ def _csv_cell(value: Any) -> str:
     return '"' + text.replace('"', '""') + '"' if re.search(r'[\t;,|"\r\n]', text) else text
 
 
+def is_plain(text: str) -> bool:
+    """Whether `unescaped` would only strip the text, and any part of it."""
+    return text.isascii() and "<" not in text and "'" not in text
+
+
 def unescaped(cell: str) -> str:
     """Give the text of a CSV cell, without what `write_csv` adds to keep it harmless."""
-    if cell.isascii() and "<" not in cell and "'" not in cell:
+    if is_plain(cell):
         return cell.strip()  # as most cells are, and this is four times as fast
     text = class_name(_ESCAPE.sub(_character, cell))
     return text[1:].lstrip() if text.startswith("'") and _FORMULA.match(text) else text
