@@ -26,6 +26,8 @@ from ncd.method.nulls import Draws, Null, default_null, signs
 from ncd.method.scores import Arrays
 from ncd.method.scoring import SCORES_AT_ONCE, Scoring, Traits
 
+_CELLS_PER_TASK = 10_000_000
+
 
 @dataclass(frozen=True, eq=False)
 class FamilyTest:
@@ -152,12 +154,12 @@ def sweep(
             visit(test, tops)
             bar.update(tops.sizes.size)
 
-    def score_tables(test: FamilyTest, piece: Piece, statistics: Arrays) -> None:
-        tables = scoring.of_random_tables(statistics, test.classes, test.table, test.draws.rows)
-        for first, scores in tables:
+    def score_tables(test: FamilyTest, piece: Piece, statistics: Arrays, own: slice) -> None:
+        rows = test.draws.rows[own]
+        for first, scores in scoring.of_random_tables(statistics, test.classes, test.table, rows):
             if stop.is_set():
                 return
-            show(test, piece, first, scores)
+            show(test, piece, own.start + first, scores)
 
     with (
         one_blas_thread(),
@@ -168,9 +170,13 @@ def sweep(
         try:
             by_class = [test for test in tests if not test.draws.per_sample]
             for test, piece, statistics in _class_statistics(by_class, profile, subsets):
-                pending.append(pool.submit(score_tables, test, piece, statistics))
-                if len(pending) > cores():
-                    pending.popleft().result()
+                # A large table's draws are shared out, or a few wide pieces would leave cores idle.
+                step = max(1, _CELLS_PER_TASK // test.table.size)
+                for first in range(0, len(test.draws.rows), step):
+                    own = slice(first, first + step)
+                    pending.append(pool.submit(score_tables, test, piece, statistics, own))
+                    if len(pending) > cores():
+                        pending.popleft().result()
             for job in pending:
                 job.result()
         finally:

@@ -28,6 +28,7 @@ def top_samples(
     """
     require_activations(acts)
     source, n = acts.source(layer), min(whole_number("n", n, 1), len(acts))
+    items = None
     if one_per_item:
         items, names = pd.factorize(acts.column("item"))
         n = min(n, len(names))
@@ -36,21 +37,17 @@ def top_samples(
     order = np.argsort(rows, kind="stable")
     rows = rows[order]
     sign = 1 if lowest else -1
-    keys, samples = np.full((len(wanted), n), np.inf), np.zeros((len(wanted), n), int)
+    best = [_Best(n, items) for _ in wanted]
     for tile in np.unique(wanted // source.tile):
         start, own = int(tile) * source.tile, np.flatnonzero(wanted // source.tile == tile)
         for first, band, part in source.bands(start, min(start + source.tile, source.units), rows):
             values = sign * band[np.ix_(rows[part] - first, wanted[own] - start)].T.astype(float)
             acts.require_finite(layer, values.T, rows[part])
             for index, column in zip(own, values, strict=True):
-                rivals = np.flatnonzero(column <= keys[index, -1])
-                merged = np.append(keys[index], column[rivals])
-                owners = np.append(samples[index], order[part][rivals])
-                best = np.lexsort((owners, merged))
-                if one_per_item:
-                    best = best[np.sort(np.unique(items[owners[best]], return_index=True)[1])]
-                best = best[:n]
-                keys[index, : len(best)], samples[index, : len(best)] = merged[best], owners[best]
+                best[index].add(column, order[part])
+    keys, samples = np.zeros((len(wanted), n)), np.zeros((len(wanted), n), int)
+    for index, each in enumerate(best):
+        keys[index], samples[index] = each.ranked()
     table = pd.DataFrame(
         {
             "layer": layer,
@@ -61,3 +58,32 @@ def top_samples(
     )
     rows_of = acts.rows_of_samples(samples.ravel())
     return table.join(rows_of.rename(columns={name: f"group_{name}" for name in table}))
+
+
+class _Best:
+    """The `n` samples with the lowest keys so far; with `items`, one of each item."""
+
+    def __init__(self, n: int, items: np.ndarray | None) -> None:
+        self._n, self._items, self._bar, self._held = n, items, np.inf, 0
+        self._parts: list[tuple[np.ndarray, np.ndarray]] = []
+
+    def add(self, keys: np.ndarray, samples: np.ndarray) -> None:
+        rivals = np.flatnonzero(keys <= self._bar)
+        self._parts.append((keys[rivals], samples[rivals]))
+        self._held += len(rivals)
+        # Sorting only once as many again have come keeps the time in step with the samples.
+        if self._held >= 2 * self._n:
+            self.ranked()
+
+    def ranked(self) -> tuple[np.ndarray, np.ndarray]:
+        keys, samples = map(np.concatenate, zip(*self._parts, strict=True))
+        if self._items is None and len(keys) > self._n:
+            near = keys <= np.partition(keys, self._n - 1)[self._n - 1]
+            keys, samples = keys[near], samples[near]
+        best = np.lexsort((samples, keys))
+        if self._items is not None:
+            best = best[np.sort(np.unique(self._items[samples[best]], return_index=True)[1])]
+        best = best[: self._n]
+        self._parts, self._held = [(keys[best], samples[best])], len(best)
+        self._bar = keys[best[-1]] if len(best) == self._n else np.inf
+        return self._parts[0]

@@ -92,15 +92,13 @@ class Response:
         own, other = self._own & usable, self._other & usable
         balance = ratio(own.sum(axis=1), other.sum(axis=1))[:, None]
         weights = np.where(self._by_level[:, None], own, np.nan_to_num(own - other * balance))
-        sums = np.zeros((len(statistics), self._size))
-        for total, each in zip(sums, statistics, strict=True):
-            values = each["medians"][self._neurons]
-            if self._centre != "medians":
-                values = np.where(
-                    self._by_level[:, None], values, each[self._centre][self._neurons]
-                )
-            responses = (values * weights).sum(axis=1, where=usable)
-            total += np.bincount(self._places, responses, self._size)
+        values = np.array([each["medians"][self._neurons] for each in statistics])
+        if self._centre != "medians":
+            centres = np.array([each[self._centre][self._neurons] for each in statistics])
+            values = np.where(self._by_level[:, None], values, centres)
+        responses = np.einsum("snk,nk->sn", values[..., usable], weights[:, usable])
+        places = self._size * np.arange(len(statistics))[:, None] + self._places
+        sums = np.bincount(places.ravel(), responses.ravel(), self._size * len(statistics))
         sums = sums.reshape(len(statistics), -1, 2)
         return np.array(np.broadcast_arrays(sums[1:], sums[0]))
 

@@ -21,7 +21,7 @@ class Score(Protocol):
     A score may also declare:
 
     - a method `many`, with the same arguments and result, that is faster for the thousands of
-      columns of a permutation test;
+      columns of a permutation test, or the neurons of many groups;
     - `centre = "medians"`, if it compares the classes' medians, which ANPS then does too;
     - `uses_scale = False`, if the scale does not change it, so that results name none.
     """
@@ -172,15 +172,20 @@ class Pearson:
 
     def __call__(self, profile: Arrays, present: np.ndarray, absent: np.ndarray) -> np.ndarray:
         """Score some neurons for some concepts."""
-        weights = (present + absent) / (present + absent).sum(axis=0)
+        applies = present + absent
+        weights = applies / applies.sum(axis=0)
         share = (present * weights).sum(axis=0)
         # Centring first keeps the variance of a nearly constant neuron accurate.
-        means = profile["means"] - np.median(profile["means"], axis=1, keepdims=True)
-        covariance = means @ (weights * (present - share))
-        squares = (profile["variances"] + means**2) @ weights
-        variance = squares - (means @ weights) ** 2
+        some = profile["means"][:, :: len(present) // 16 + 1]
+        means = profile["means"] - np.median(some, axis=1, keepdims=True)
+        scores = (weights * (present - share) / np.sqrt(share * (1 - share))).T @ means.T
+        if (applies == applies[:, :1]).all():
+            weights = weights[:, :1]  # All concepts then see the same variance.
+        squares = weights.T @ (profile["variances"] + means**2).T
+        variance = squares - (weights.T @ means.T) ** 2
         variance[variance <= 1e-13 * squares] = np.inf
-        return np.clip(covariance / np.sqrt(variance * share * (1 - share)), -1, 1)
+        scores /= np.sqrt(variance)
+        return scores.clip(-1, 1, out=scores).T
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,7 @@ class Scoring:
     def __init__(self, method: Any, traits: Traits, dims: Mapping[Any, Sequence[Any]]) -> None:
         self.name, self.score, self.traits = describe(method), resolve_score(method), traits
         self._dims = {"counts": ("label",), **dims}
+        self._many, self._reads_counts = getattr(self.score, "many", self.score), False
         self._in_play: dict[bytes, tuple[np.ndarray, np.ndarray]] = {}
 
     def scores(self, statistics: Arrays, usable: np.ndarray) -> np.ndarray:
@@ -92,14 +93,22 @@ class Scoring:
     ) -> np.ndarray:
         """Score some subsets for one table of some classes, as `subset × concept × neuron`."""
         sides, alike = _sides_of(table), defaultdict(list)
-        for index, each in enumerate(statistics):
-            alike[each["counts"].tobytes()].append(index)
         result = np.empty((len(statistics), table.shape[1], len(statistics[0]["dead"])))
-        # A score treats neurons apart, so subsets with the same counts can share one call.
-        for own in alike.values():
+
+        def score(own: list[int]) -> None:
             joined = _Narrowed([statistics[index] for index in own], self._dims, classes)
-            values = self.call(self.score, joined, *sides)
+            values = self.call(self._many if len(own) > 1 else self.score, joined, *sides)
+            self._reads_counts = self._reads_counts or joined.has_given("counts")
             result[own] = values.reshape(len(values), len(own), -1).swapaxes(0, 1)
+
+        # A score treats neurons apart, so subsets can share one call, unless it reads their counts.
+        if not self._reads_counts:
+            score(list(range(len(statistics))))
+        if self._reads_counts:
+            for index, each in enumerate(statistics):
+                alike[each["counts"].tobytes()].append(index)
+            for own in alike.values():
+                score(own)
         return result
 
     def of_random_tables(
@@ -112,10 +121,11 @@ class Scoring:
         narrowed, neurons = self.on(statistics, classes), len(statistics["dead"])
         columns = min(SCORES_AT_ONCE // neurons, _CELLS_AT_ONCE // len(classes))
         step, sides = max(1, columns // table.shape[1]), _sides_of(table)
-        many = getattr(self.score, "many", self.score)
         for first in range(0, len(rows), step):
             own = rows[first : first + step].T
-            scores = self.call(many, narrowed, *(side[own].reshape(len(own), -1) for side in sides))
+            scores = self.call(
+                self._many, narrowed, *(side[own].reshape(len(own), -1) for side in sides)
+            )
             yield first, scores.reshape(own.shape[1], -1, neurons)
 
     def on(self, statistics: Arrays, classes: np.ndarray) -> Arrays:
@@ -162,6 +172,10 @@ class _Narrowed(Mapping[str, np.ndarray]):
                     array = array[(slice(None),) * axis + (self._classes,)]
             self._narrowed[name] = array
         return self._narrowed[name]
+
+    def has_given(self, name: str) -> bool:
+        """Whether a statistic has been read."""
+        return name in self._narrowed
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._subsets[0])
