@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import zarr
 from torch import nn
 
 import ncd
@@ -39,19 +38,25 @@ def run(setup: Setup) -> Iterator[Row]:
         _hooked(model, bare, lambda name, rows: kept[name].append(rows.to("cpu", copy=True)))
         return [torch.cat(rows) for rows in kept.values()][-1]
 
-    def zarr_appends() -> Any:
+    def into_npy() -> Any:
+        store.mkdir()
+        shape, filled = (len(frames), 1024), dict.fromkeys(_LAYERS, 0)
         arrays = {
-            n: zarr.create_array(store / n, shape=(0, 1024), chunks=(8192, 64), dtype="f4")
-            for n in _LAYERS
+            n: np.lib.format.open_memmap(store / f"{n}.npy", "w+", "f4", shape) for n in _LAYERS
         }
-        _hooked(model, bare, lambda name, rows: arrays[name].append(rows.cpu().numpy()))
+
+        def write(name: str, rows: torch.Tensor) -> None:
+            arrays[name][filled[name] :][: len(rows)] = rows.cpu().numpy()
+            filled[name] += len(rows)
+
+        _hooked(model, bare, write)
         return arrays[_LAYERS[-1]]
 
     rivals: dict[str, Callable[[], Any]] = {
         "bare forward pass": bare,
         "ncd, to disk": lambda: ncd.record(model, batches, _LAYERS, store=store)[_LAYERS[-1]],
         "hooks, into RAM": into_ram,
-        "zarr appends": zarr_appends,
+        "hooks, into a mapped .npy": into_npy,
     }
     if find_spec("nnsight"):
         rivals["nnsight, into RAM"] = partial(_nnsight, _copy(model), frames, setup.device)

@@ -1,0 +1,40 @@
+"""The price of the evidence, in default dissections of the same size."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+import ncd
+from benchmarks import data
+from benchmarks.timing import Row, Setup, race
+
+
+def run(setup: Setup) -> Iterator[Row]:
+    """From memory, at the paper's size."""
+    values, labels = data.layer(setup.samples(data.SAMPLES), 3072)
+    rows, concepts = np.arange(len(labels)), data.concepts()
+    layers = dict(zip(data.LAYERS, np.split(values, len(data.LAYERS), axis=1), strict=True))
+    speakers = {"speaker": rows * data.GROUPS // len(rows)}
+    acts = ncd.from_arrays(layers, labels, groups=speakers)
+    found = ncd.dissect(acts, concepts)
+    random, classes = np.random.default_rng(1), max(10, min(1000, len(rows) // 85))
+    many = ncd.from_arrays(layers, random.permutation(rows % classes))
+    wide = ncd.Concepts(
+        range(classes), list(map(str, range(200))), random.random((classes, 200)) < 0.3
+    )
+    rivals: dict[str, Callable[[], Any]] = {
+        "dissect": lambda: ncd.dissect(acts, concepts).summary(),
+        "auroc": lambda: ncd.dissect(acts, concepts, method="auroc").summary(),
+        "stability": lambda: ncd.stability(found, acts),
+        "shuffled_control": lambda: ncd.shuffled_control(found, acts),
+        "compare with a band": lambda: ncd.compare(found, acts, "speaker", reference=acts),
+        f"{classes:,} classes, 200 concepts": lambda: ncd.dissect(many, wide).summary(),
+        "the same, Pearson": lambda: ncd.dissect(many, wide, method="pearson").summary(),
+    }
+
+    def has_evidence(name: str, result: Any) -> None:
+        (column,) = {"p_value", "stability", "dice_healthy"} & set(result)
+        assert np.isfinite(result[column]).any(), name
+
+    yield from race("Evidence", rivals, setup.rounds, check=has_evidence)
