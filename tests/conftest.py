@@ -16,6 +16,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 # What is refused, or goes to disk, should not depend on the machine that runs the tests.
 os.environ["NCD_MEMORY"] = "1GB"
+# Each worker has one core. More of torch's threads would spin as they wait for it.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture
