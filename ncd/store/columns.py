@@ -52,8 +52,8 @@ def plain_column(values: Any, what: str, *, unknowns: bool = False) -> np.ndarra
         kinds = set(map(type, array.flat))
         if kinds == {str}:
             return _spelled(array)
-        if kinds in ({int}, {float}, {bool}):
-            array = np.array(array.tolist())
+        if kinds in ({int}, {float}, {bool}) and not any(abs(x) >= 2**62 for x in array.flat):
+            array = np.array(array.tolist())  # larger ones could lose digits here
     if array.dtype.kind == "u" and array.max(initial=0) >= 2**63:
         return array.astype(str)
     if array.dtype.kind in "iu":

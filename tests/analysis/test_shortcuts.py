@@ -60,3 +60,10 @@ def test_top_samples_over_many_bands(tmp_path, small_bands, n):
     acts = ncd.write_arrays([({"a": values}, np.zeros(300, int))], tmp_path / "store")
     expected = np.argsort(-values[:, 1], kind="stable")[:n]
     assert ncd.top_samples(acts, "a", 1, n)["sample"].tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("small", [1, -1])
+def test_groups_that_are_huge_integers_stay_apart(small):
+    names = [small, 2**63, 2**63 + 1]
+    acts = ncd.from_arrays({"a": np.zeros((3, 1))}, groups={"hash": names})
+    assert acts.column("hash").tolist() == list(map(str, names))
