@@ -173,8 +173,8 @@ def sweep(
                 # A large table's draws are shared out, or a few wide pieces would leave cores idle.
                 step = max(1, _CELLS_PER_TASK // test.table.size)
                 for first in range(0, len(test.draws.rows), step):
-                    own = slice(first, first + step)
-                    pending.append(pool.submit(score_tables, test, piece, statistics, own))
+                    draws = slice(first, first + step)
+                    pending.append(pool.submit(score_tables, test, piece, statistics, draws))
                     if len(pending) > cores():
                         pending.popleft().result()
             for job in pending:

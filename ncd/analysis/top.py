@@ -46,8 +46,8 @@ def top_samples(
             for index, column in zip(own, values, strict=True):
                 best[index].add(column, order[part])
     keys, samples = np.zeros((len(wanted), n)), np.zeros((len(wanted), n), int)
-    for index, each in enumerate(best):
-        keys[index], samples[index] = each.ranked()
+    for row, each in enumerate(best):
+        keys[row], samples[row] = each.ranked()
     table = pd.DataFrame(
         {
             "layer": layer,
