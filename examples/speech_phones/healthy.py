@@ -60,7 +60,7 @@ class HealthyRange:
         detectors = found.detectors
         detected = {
             *map(traits.signed, detectors["concept"], detectors["sign"]),
-            *map("dice {} {}".format, detectors["layer"], detectors["family"]),
+            *map(traits.dice_name, detectors["layer"], detectors["family"]),
         }
         risks = _risks(dice.columns, anps.columns, len(detected.intersection(anps)))
         tables = {}
@@ -133,16 +133,10 @@ def prediction_range(portions: pd.DataFrame, risks: pd.Series, seconds: float) -
 
 
 def with_bands(comparison: xr.Dataset, judged: pd.DataFrame) -> xr.Dataset:
-    """The comparison with the ranges, under the names by which `ncd.plot` draws a band."""
-    bands = {}
-    for measure, kind, dims in (
-        ("dice", "dice", ("group", "layer", "family")),
-        ("anps", "trait", ("group", "concept", "sign")),
-    ):
-        rows, shape = judged[judged["kind"] == kind], [comparison.sizes[dim] for dim in dims]
-        for end in ("low", "high"):
-            bands[f"{measure}_healthy_{end}"] = (dims, rows[end].to_numpy().reshape(shape))
-    return comparison.assign(bands)
+    """The comparison with the traits' bounds, named as `ncd.plot.anps` expects them."""
+    anps = comparison["anps"].transpose("group", "concept", "sign")
+    lows = judged.loc[judged["kind"] == "trait", "low"].to_numpy()
+    return comparison.assign(anps_healthy_low=(anps.dims, lows.reshape(anps.shape)))
 
 
 def in_words(judged: pd.DataFrame, measure: str) -> str:

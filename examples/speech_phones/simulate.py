@@ -118,7 +118,7 @@ def _cases(run: Run, recordings: list[Recording], strengths: Sequence[float]) ->
             "concept_dice": result["concept_dice"].sel(last).item(),
             "lowest_anps": anps.min(),
             "two_lowest": ", ".join(anps.nsmallest(2).index),
-            "dice_low": low["dice {layer} {family}".format(**last)],
+            "dice_low": low[traits.dice_name(**last)],
             "any_trait_low": low[anps.index].max(),
         }
         return row, anps, low

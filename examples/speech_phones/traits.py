@@ -82,10 +82,15 @@ def signed(concept: str, sign: int) -> str:
     return f"{family} [{'+' if sign > 0 else '−'}{trait}]".strip()
 
 
+def dice_name(layer: str, family: str) -> str:
+    """What one Dice is called in tables, as `dice FC3 vowel`."""
+    return f"dice {layer} {family}"
+
+
 def dice_table(comparison: xr.Dataset) -> pd.DataFrame:
-    """Speaker × Dice, in columns such as `dice FC3 vowel`."""
+    """Speaker × Dice."""
     cells = _cells(comparison["dice"], "layer", "family")
-    return cells.set_axis([" ".join(["dice", *cell]) for cell in cells.columns], axis=1)
+    return cells.set_axis([dice_name(*cell) for cell in cells.columns], axis=1)
 
 
 def headline(comparison: xr.Dataset) -> list[str]:
