@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +23,7 @@ from ncd.method.design import Design
 from ncd.method.detectors import top_scores
 from ncd.method.nulls import Draws, Null, default_null, signs
 from ncd.method.scores import Arrays
-from ncd.method.scoring import SCORES_AT_ONCE, Scoring, Traits
+from ncd.method.scoring import Scoring, Traits
 
 _CELLS_PER_TASK = 10_000_000
 
@@ -183,24 +182,17 @@ def sweep(
             stop.set()  # or Ctrl-C would wait for the threads
         for test in tests:
             if test.draws.per_sample and subsets:
-                for pieces in _dealt_statistics(test, subsets):
-                    own = [piece.statistics[0] for piece in pieces]
-                    show(
-                        test,
-                        pieces[0],
-                        pieces[0].draw,
-                        scoring.of_table(own, test.classes, test.table),
-                    )
+                for piece in _dealt_statistics(test, subsets):
+                    scores = scoring.of_table(piece.statistics, test.classes, test.table)
+                    show(test, piece, piece.draws.start, scores)
 
 
-def _dealt_statistics(test: FamilyTest, subsets: Subsets) -> Iterator[list[Piece]]:
-    """Reduce the samples again under each draw's labels. Yields runs of draws of some neurons."""
+def _dealt_statistics(test: FamilyTest, subsets: Subsets) -> Iterator[Piece]:
+    """Reduce the samples again under each draw's labels."""
     classes = test.classes.astype(np.int16)
     dealt = ([Subset(test.draws.samples, classes[rows])] for rows in test.draws.rows)
-    for neurons, pieces in groupby(subsets.reduce(dealt), lambda piece: piece.neurons):
-        step = max(1, SCORES_AT_ONCE // (test.table.shape[1] * (neurons.stop - neurons.start)))
-        while some := list(islice(pieces, step)):
-            yield some
+    for piece in subsets.reduce(dealt):
+        yield from piece.in_runs(test.table.shape[1])
 
 
 def _class_statistics(

@@ -11,7 +11,7 @@ from ncd.analysis.belonging import Allow
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.healthy import HealthyBand
 from ncd.analysis.independence import groups_of
-from ncd.analysis.kept import DIMS, Kept
+from ncd.analysis.kept import DIMS, Kept, count_kept
 from ncd.analysis.references import beside, dissected
 from ncd.core import budget
 from ncd.core.checks import MAX_DRAWS, whole_number
@@ -104,10 +104,10 @@ def compare(
             f"the statistics of {dissection.settings['method']} were too large to keep. Dissect "
             'with a larger memory budget, or with method="pearson".'
         )
-    kept = Kept(others, usable)
-    for piece in others.pieces("Comparing", [groups], 1):
-        theirs = others.stored(piece.neurons)
-        kept.add(piece, theirs, others.detectors.of_neurons(piece.neurons), others.usable)
+    kept = Kept(others, len(groups))
+    for piece in others.pieces("Comparing", groups):
+        theirs, whole = others.stored(piece.neurons), others.detectors.of_neurons(piece.neurons)
+        kept.add(count_kept(others, piece, usable, theirs, whole, others.usable))
 
     variables: dict[str, Any] = {name: (DIMS[name], v) for name, v in kept.measures().items()}
     variables["counts"] = (("group", "label"), counts)

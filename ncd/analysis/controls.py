@@ -91,7 +91,7 @@ def detector_counts(dissection: Dissection, acts: Activations) -> np.ndarray:
             "depend on those. Pass the very samples that were dissected."
         )
     counts = np.zeros(reference.rule.thresholds.shape, int)
-    for piece in reference.pieces("Detecting", [[reference.subsets.of()]], 1):
+    for piece in reference.pieces("Detecting", [reference.subsets.of()]):
         found = reference.detect(piece.statistics, reference.usable, piece.layer)[0]
         counts[piece.layer] += found.families.totals(found.counts())
     return counts

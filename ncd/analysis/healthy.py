@@ -12,13 +12,16 @@ from typing import Any
 import numpy as np
 
 from ncd.analysis.independence import Units, check_unit, coarser_groups, groups_of
-from ncd.analysis.kept import DIMS, Kept
+from ncd.analysis.kept import DIMS, Counted, Kept, count_kept
 from ncd.analysis.reference import Reference
+from ncd.analysis.stand_ins import Reduced, StandIns, reduced
 from ncd.analysis.subsets import Subset
 from ncd.core.errors import NcdWarning, listing
+from ncd.core.threads import in_threads
 from ncd.method.bands import FEWEST, healthy_range
 from ncd.method.cells import Cells, ranks_within
 from ncd.method.overlap import Overlap
+from ncd.method.stack import Stack
 from ncd.store.activations import Activations
 
 _MEASURES = ("dice", "concept_dice", "anps", "anps_global")
@@ -61,7 +64,7 @@ class HealthyBand:
                 f"reference, which has {len(names)}. Add more. If they do not differ from each "
                 "other, `stand_ins` can name a finer unit."
             )
-            empty = Kept(self._reference, self._usable).measures()
+            empty = Kept(self._reference, len(self._usable)).measures()
             bands = {name: np.full((3, *empty[name].shape), np.nan) for name in _MEASURES}
         elif self._are_single(own):
             draws = min(draws, len(names))
@@ -164,8 +167,8 @@ class HealthyBand:
         wanted: np.ndarray,
         in_order: bool,
         random: np.random.Generator,
-    ) -> list[Subset]:
-        """The rest, and then for each group as many samples and units per class, or fewer."""
+    ) -> StandIns:
+        """For each group as many samples and units per class, or fewer."""
         samples = np.flatnonzero(aside)
         _, own = np.unique(units[samples], return_inverse=True)
         cells, count = Cells.of(self._labels[samples], own), own.max() + 1
@@ -182,12 +185,11 @@ class HealthyBand:
         lengths = np.minimum(
             ends[firsts + np.minimum(wanted[:, 1], available)] - ends[firsts], wanted[:, 0]
         )
-        taken = (queue[ends[firsts].repeat(each) + ranks_within(each)] for each in lengths)
-        return [self._reference.subsets.of(each) for each in (np.flatnonzero(~aside), *taken)]
+        return StandIns.of(self._reference.subsets, aside, queue, ends[firsts], lengths)
 
     def _bands(
         self,
-        drawn: Iterator[list[Subset]],
+        drawn: Iterator[StandIns],
         draws: int,
         wanted: np.ndarray,
         least: int,
@@ -201,20 +203,26 @@ class HealthyBand:
         running: dict[int, Kept] = {}
         again = Overlap.zeros((len(found.layers),), reference.rule.families)
         reached = np.zeros(len(wanted))
-        for piece in reference.pieces("Drawing healthy stand-ins", drawn, draws):
-            rest, *own = piece.statistics
+
+        def count(drawn: Reduced) -> tuple[Reduced, Overlap, Counted]:
+            piece, counts, rest = drawn
             classes = reference.usable & (rest["counts"] > 0)
+            chosen = reference.detect(Stack.single(rest), classes, piece.layer)[0]
+            overlap = Overlap.of(chosen, reference.detectors.of_neurons(piece.neurons))
+            usable = (counts >= least) & classes
+            return drawn, overlap, count_kept(reference, piece, usable, rest, chosen, classes)
+
+        for (piece, counts, _), overlap, counted in in_threads(
+            count, reduced(reference, drawn, draws)
+        ):
+            draw = piece.draws.start
             if piece.neurons.start == 0:
-                counts = np.array([each["counts"] for each in own])
                 reached += counts.sum(axis=1) / draws
-                running[piece.draw] = Kept(reference, (counts >= least) & classes)
-            chosen = reference.detect([rest], classes, piece.layer)[0]
-            again.add(
-                piece.layer, Overlap.of(chosen, reference.detectors.of_neurons(piece.neurons))
-            )
-            running[piece.draw].add(piece._replace(statistics=own), rest, chosen, classes)
+                running[draw] = Kept(reference, len(counts))
+            again.add(piece.layer, overlap)
+            running[draw].add(counted)
             if piece.neurons.stop == found.profile.sizes["neuron"]:
-                measures = running.pop(piece.draw).measures()
+                measures = running.pop(draw).measures()
                 measured.append({name: measures[name] for name in (*_MEASURES, "dice_chance")})
         bands = {k: healthy_range(np.array([each[k] for each in measured])) for k in measured[0]}
         known = [np.isfinite([each[k] for each in measured]).sum(axis=0) for k in _MEASURES]

@@ -1,13 +1,14 @@
 """Adds up, a run of neurons at a time, how much of a reference's detectors some groups keep."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from ncd.analysis.reference import Reference
-from ncd.analysis.subsets import Piece
+from ncd.analysis.subsets import Piece, subsets_at_once
 from ncd.method.detectors import DetectorSet
 from ncd.method.overlap import Overlap, anps_of
 from ncd.method.scores import Arrays
-from ncd.method.scoring import SCORES_AT_ONCE
 
 _PER_LAYER = ("group", "layer", "family")
 DIMS = {
@@ -18,37 +19,50 @@ DIMS = {
 }
 
 
+class Counted(NamedTuple):
+    """What some groups keep of a run of neurons."""
+
+    layer: int
+    overlap: Overlap
+    responses: np.ndarray
+
+
+def count_kept(
+    reference: Reference,
+    piece: Piece,
+    usable: np.ndarray,
+    theirs: Arrays,
+    whole: DetectorSet,
+    classes: np.ndarray,
+) -> Counted:
+    """Count a piece that has some groups' statistics, each on its `usable` classes.
+
+    `theirs` are the reference's statistics, and `whole` its detectors on all its `classes`.
+    """
+    families, by_classes = reference.rule.families, np.lexsort(usable.T)
+    overlap = Overlap.zeros((len(usable),), families)
+    step = subsets_at_once(len(families.concepts), piece.neurons)
+    for first in range(0, len(usable), step):
+        own = usable[groups := by_classes[first : first + step]]
+        scores, same = reference.scores(piece.statistics.some(groups), own), (own == classes).all()
+        expected = reference.expected(theirs, whole if same else None, scores, own, piece.layer)
+        overlap.add(groups, Overlap.of(reference.rule.detect(scores, piece.layer), expected))
+    responses = reference.response(whole, theirs).sums(piece.statistics, usable)
+    return Counted(piece.layer, overlap, responses)
+
+
 class Kept:
-    """Dice and ANPS of some groups, each on its own `usable` classes (`group × class`)."""
+    """Dice and ANPS of so many groups."""
 
-    def __init__(self, reference: Reference, usable: np.ndarray) -> None:
-        self._reference, self._usable = reference, usable
-        self._families, layers = reference.rule.families, len(reference.found.layers)
-        self._overlap = Overlap.zeros((len(usable), layers), self._families)
-        self._responses = np.zeros((2, len(usable), len(self._families.concepts), 2))
-        self._alike: dict[bytes, list[int]] = {}
-        for group, classes in enumerate(usable):
-            self._alike.setdefault(classes.tobytes(), []).append(group)
+    def __init__(self, reference: Reference, groups: int) -> None:
+        self._reference, self._families = reference, reference.rule.families
+        self._overlap = Overlap.zeros((groups, len(reference.found.layers)), self._families)
+        self._responses = np.zeros((2, groups, len(self._families.concepts), 2))
 
-    def add(self, piece: Piece, theirs: Arrays, whole: DetectorSet, classes: np.ndarray) -> None:
-        """Count a piece that has the groups' statistics.
-
-        `theirs` are the reference's statistics, and `whole` its detectors on all its `classes`.
-        """
-        reference = self._reference
-        response = reference.response(whole, theirs)
-        step = max(1, SCORES_AT_ONCE // (len(self._families.concepts) * whole.choices.shape[-1]))
-        for groups in (
-            g[i : i + step] for g in self._alike.values() for i in range(0, len(g), step)
-        ):
-            usable, own = self._usable[groups[0]], [piece.statistics[group] for group in groups]
-            scores, same = reference.scores(own, usable), (usable == classes).all()
-            expected = reference.expected(
-                theirs, whole if same else None, scores, usable, piece.layer
-            )
-            overlap = Overlap.of(reference.rule.detect(scores, piece.layer), expected)
-            self._overlap.add((groups, piece.layer), overlap)
-            self._responses[:, groups] += response.sums(own, usable)
+    def add(self, counted: Counted) -> None:
+        """Take in a run of neurons."""
+        self._overlap.add(np.s_[:, counted.layer], counted.overlap)
+        self._responses += counted.responses
 
     def measures(self) -> dict[str, np.ndarray]:
         """The finished measures, laid out as `DIMS` says."""

@@ -16,6 +16,7 @@ from ncd.core.progress import progress_bar
 from ncd.method.detectors import DetectorSet
 from ncd.method.overlap import Response, Slopes
 from ncd.method.scores import Arrays, compares_medians
+from ncd.method.stack import Stack
 from ncd.reduce.block import span_of
 from ncd.reduce.extremes import extreme_samples
 from ncd.reduce.job import Job
@@ -125,22 +126,30 @@ class Reference:
         """The classes of which both a subset and the dissection have enough samples."""
         return (counts >= self.found.settings["min_count"]) & self.usable
 
-    def pieces(self, title: str, draws: Iterable[Sequence[Subset]], count: int) -> Iterator[Piece]:
-        """Reduce `count` draws of some subsets each, with a progress bar."""
-        with progress_bar(title, count * self.found.profile.sizes["neuron"], "neurons") as bar:
-            for piece in self.subsets.reduce(draws):
+    def progress(self, title: str, draws: int) -> Any:
+        """A bar for every neuron of so many draws."""
+        return progress_bar(title, draws * self.found.profile.sizes["neuron"], "neurons")
+
+    def watched(self, title: str, pieces: Iterable[Piece], draws: int = 1) -> Iterator[Piece]:
+        """The pieces of so many draws, with a progress bar."""
+        with self.progress(title, draws) as bar:
+            for piece in pieces:
                 yield piece
-                bar.update(piece.neurons.stop - piece.neurons.start)
+                bar.update(len(piece.draws) * (piece.neurons.stop - piece.neurons.start))
+
+    def pieces(self, title: str, subsets: Sequence[Subset]) -> Iterator[Piece]:
+        """Reduce some subsets in one pass, with a progress bar."""
+        return self.watched(title, self.subsets.reduce([subsets]))
 
     def stored(self, neurons: slice) -> Arrays:
         """The dissection's own statistics, for a run of neurons."""
         return stored_statistics(self.found.profile, neurons)
 
-    def scores(self, statistics: Sequence[Arrays], usable: np.ndarray) -> np.ndarray:
-        """`subset × concept × neuron`, for some subsets of a piece, on the `usable` classes."""
+    def scores(self, statistics: Stack, usable: np.ndarray) -> np.ndarray:
+        """`subset × concept × neuron`, for some subsets of a piece, on their `usable` classes."""
         return self.scoring.of_subsets(statistics, usable)
 
-    def detect(self, statistics: Sequence[Arrays], usable: np.ndarray, layer: int) -> DetectorSet:
+    def detect(self, statistics: Stack, usable: np.ndarray, layer: int) -> DetectorSet:
         """The detectors of some subsets of a piece, stacked, on the `usable` classes."""
         return self.rule.detect(self.scores(statistics, usable), layer)
 
@@ -157,7 +166,10 @@ class Reference:
         What the subsets lack must not look like damage, so the reference loses it too. `whole` are
         its detectors if no class is lost.
         """
-        return self.detect([theirs], usable, layer) if whole is None else whole
+        if whole is not None:
+            return whole
+        alike = (usable == usable[0]).all()
+        return self.detect(Stack.single(theirs), usable[:1] if alike else usable, layer)
 
     def response(self, detectors: DetectorSet, theirs: Arrays) -> Response | Slopes:
         """What measures the response of the detectors of `theirs`."""

@@ -11,7 +11,6 @@ from ncd.analysis.belonging import Allow, allowed, overlap_faults
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.independence import groups_of
 from ncd.analysis.references import beside, dissected
-from ncd.analysis.subsets import Subset
 from ncd.core.checks import MAX_DRAWS, whole_number
 from ncd.core.errors import NcdError
 from ncd.store.activations import Activations
@@ -54,17 +53,17 @@ def stability(
         raise NcdError(f"There is only one {by!r}, so there is nothing to resample.")
     random = np.random.default_rng(seed)
 
-    def draws() -> Iterator[list[Subset]]:
+    def draws() -> Iterator[np.ndarray]:
         for _ in range(resamples):
             times = np.bincount(random.integers(len(names), size=len(names)), minlength=len(names))
-            yield [reference.subsets.of(np.arange(len(index), dtype=np.int32).repeat(times[index]))]
+            yield times.astype(np.uint8)[index]  # 256 times has a chance below 1e-500
 
     first = reference.detectors.choices
     again = np.zeros(first.shape, int)
-    for piece in reference.pieces("Resampling", draws(), resamples):
-        usable = reference.usable_in(piece.statistics[0]["counts"])
-        found = reference.detect(piece.statistics, usable, piece.layer)[0]
-        again[:, piece.neurons] += found.choices == first[:, piece.neurons]
+    for whole in reference.watched("Resampling", reference.subsets.resample(draws()), resamples):
+        for _, layer, neurons, stack in whole.in_runs(dissection.scores.sizes["concept"]):
+            found = reference.detect(stack, reference.usable_in(stack.take("counts")), layer)
+            again[:, neurons] += (found.choices == first[:, neurons]).sum(axis=0)
     neuron, family, _, _ = reference.detectors.members()
     table = dissection.detectors.assign(stability=again[family, neuron] / resamples)
     table.attrs = {"by": by, "resamples": resamples, "seed": seed, **reference.record}
@@ -99,7 +98,7 @@ def confirm(
 
     subset = reference.subsets.of(np.flatnonzero(reference.ordinary(np.zeros(len(acts), int))))
     usable = reference.usable_in(np.bincount(subset.labels, minlength=len(reference.usable)))
-    pieces = reference.pieces("Confirming", [[subset]], 1)
+    pieces = reference.pieces("Confirming", [subset])
     scores = np.hstack([reference.scores(each.statistics, usable)[0] for each in pieces])
     # With its rivals set aside, a detector's own concept passes the rule or nothing does.
     neuron, family, concept, _ = reference.detectors.members()

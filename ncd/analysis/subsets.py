@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +13,13 @@ from ncd.core import budget
 from ncd.core.errors import NcdError, listing
 from ncd.core.names import unmatched
 from ncd.method.scores import Arrays
+from ncd.method.scoring import SCORES_AT_ONCE
+from ncd.method.stack import Stack
 from ncd.reduce.arrangement import Arrangement
 from ncd.reduce.job import Job
 from ncd.reduce.profile import layer_runs
 from ncd.reduce.reduction import Reduction
+from ncd.reduce.resamples import Resamples
 from ncd.store.activations import Activations
 
 # One pass takes draws until it has this many classes of subsets, or samples per byte of budget.
@@ -23,6 +27,7 @@ _CELLS_PER_PASS = 8192
 _SAMPLES_PER_BYTE = 1 / 250
 # With more, one block of units would keep Ctrl-C waiting.
 _MOST_SAMPLES = 10_000_000
+_RESAMPLED_CELLS, _MOST_RESAMPLES = 32_768, 256
 _STORED_NEURONS = 1024
 
 
@@ -34,12 +39,29 @@ class Subset(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """The statistics of one draw's subsets, for a run of neurons that lie in one layer."""
+    """The statistics of some draws' subsets, end to end, for a run of neurons in one layer."""
 
-    draw: int
+    draws: range
     layer: int
     neurons: slice
-    statistics: list[Arrays]
+    statistics: Stack
+
+    def in_runs(self, concepts: int) -> Iterator["Piece"]:
+        """Draws of one subset each, so few at a time that their scores stay in the cache."""
+        step = subsets_at_once(concepts, self.neurons)
+        for first in range(0, len(self.draws), step):
+            own = slice(first, first + step)
+            yield self._replace(draws=self.draws[own], statistics=self.statistics.some(own))
+
+
+def subsets_at_once(concepts: int, neurons: slice) -> int:
+    """How many subsets to score together."""
+    return max(1, SCORES_AT_ONCE // (concepts * (neurons.stop - neurons.start)))
+
+
+def repeated(times: np.ndarray) -> np.ndarray:
+    """Each sample so many times."""
+    return np.arange(len(times), dtype=np.int32).repeat(times)
 
 
 def stored_statistics(profile: xr.Dataset, neurons: slice) -> Arrays:
@@ -56,7 +78,7 @@ def stored_pieces(profile: xr.Dataset) -> Iterator[Piece]:
     for layer, run in enumerate(layer_runs(profile).values()):
         for start in range(run.start, run.stop, _STORED_NEURONS):
             neurons = slice(start, min(start + _STORED_NEURONS, run.stop))
-            yield Piece(0, layer, neurons, [stored_statistics(profile, neurons)])
+            yield Piece(range(1), layer, neurons, Stack.single(stored_statistics(profile, neurons)))
 
 
 class Subsets:
@@ -67,6 +89,8 @@ class Subsets:
     Attributes:
         codes: Each sample's class in the profile, or -1 if the profile lacks it.
         is_stored: Whether the profile holds all that the job gives.
+        classwise: Whether subsets can take each class from another one.
+        resample_bytes: The size of one subset's statistics, if `resample` is quicker than `reduce`.
     """
 
     def __init__(
@@ -82,7 +106,12 @@ class Subsets:
             )
         places = pd.Index(labels).get_indexer(pd.Index(acts.classes))
         self.codes = places.astype(np.int16)[acts.codes]
-        self.dims = {name: dims for name, (dims, _) in job.probe(len(labels)).items()}
+        if (self.codes < 0).all():
+            raise NcdError("No sample has a class that the reference has.")
+        outputs, self.classwise = job.probe(len(labels)), job.classwise
+        self.dims = {name: dims for name, (dims, _) in outputs.items()}
+        size = profile.sizes["neuron"] * sum(array.nbytes for _, array in outputs.values())
+        self.resample_bytes = size if all(job.summaries) else None
         self.is_stored = all(name in profile for name in self.dims)
 
     def of(self, samples: np.ndarray | None = None) -> Subset:
@@ -91,8 +120,11 @@ class Subsets:
         samples = samples[self.codes[samples] >= 0]
         return Subset(samples, self.codes[samples])
 
-    def reduce(self, draws: Iterable[Sequence[Subset]]) -> Iterator[Piece]:
-        """Reduce draws of some subsets each, as many in a pass as the budget has room for."""
+    def reduce(self, draws: Iterable[Sequence[Subset]], held: int = 0) -> Iterator[Piece]:
+        """Reduce draws of some subsets each, as many in a pass as the budget has room for.
+
+        `held` counts the bytes that the caller holds meanwhile.
+        """
         waiting: list[Sequence[Subset]] = []
         done = samples = cells = 0
         room = min(budget.budget() * _SAMPLES_PER_BYTE, _MOST_SAMPLES)
@@ -102,36 +134,54 @@ class Subsets:
             samples += sum(len(subset.samples) for subset in draw)
             cells += len(draw) * classes
             if samples > room or cells > _CELLS_PER_PASS:
-                yield from self._one_pass(waiting, done)
+                yield from self._one_pass(waiting, done, held)
                 done, waiting, samples, cells = done + len(waiting), [], 0, 0
         if waiting:
-            yield from self._one_pass(waiting, done)
+            yield from self._one_pass(waiting, done, held)
 
-    def _one_pass(self, draws: list[Sequence[Subset]], first_draw: int) -> Iterator[Piece]:
+    def resample(self, draws: Iterable[np.ndarray], held: int = 0) -> Iterator[Piece]:
+        """Reduce draws that each say, in bytes, how often every sample is taken."""
+        if self.resample_bytes is None:
+            yield from self.reduce(([self.of(repeated(times))] for times in draws), held)
+            return
+        (samples, labels), classes = self.of(), self.profile.sizes["label"]
+        arrangement = Arrangement.of(self.acts, labels, (1, classes), samples)
+        samples, draws, done = samples[np.argsort(labels, kind="stable")], iter(draws), 0
+        room = budget.budget() // 8 // len(samples), _RESAMPLED_CELLS // classes, _MOST_RESAMPLES
+        while times := [each[samples] for each in islice(draws, max(1, min(room)))]:
+            resamples, numbers = Resamples.of(arrangement, times), range(done, done + len(times))
+            del times
+            yield from self._pieces(arrangement, numbers, held, resamples)
+            done = numbers.stop
+
+    def _one_pass(self, draws: list[Sequence[Subset]], first: int, held: int) -> Iterator[Piece]:
         subsets = [subset for draw in draws for subset in draw]
         shape = (len(subsets), self.profile.sizes["label"])
         budget.require(
             80 * shape[0] * shape[1], f"Counting {shape[0]:,} groups in {shape[1]:,} classes"
         )
         samples, labels = (np.concatenate(each) for each in zip(*subsets, strict=True))
-        if not len(samples):
-            raise NcdError("No sample has a class that the reference has.")
         firsts = np.arange(0, shape[0] * shape[1], shape[1], dtype=np.int32)
         cells = firsts.repeat([len(subset.samples) for subset in subsets]) + labels
         arrangement = Arrangement.of(self.acts, cells, shape, samples)
         del samples, labels, cells
+        yield from self._pieces(arrangement, range(first, first + len(draws)), held)
+
+    def _pieces(
+        self, arrangement: Arrangement, draws: range, held: int, resamples: Resamples | None = None
+    ) -> Iterator[Piece]:
         low, high = self.profile["low"].values, self.profile["high"].values
         scales = {layer: (low[run], high[run]) for layer, run in self.layers.items()}
-        reduction = Reduction(self.acts, list(self.layers), self.job, arrangement)
+        reduction = Reduction(
+            self.acts, list(self.layers), self.job, arrangement, resamples=resamples, held=held
+        )
         numbers = {layer: number for number, layer in enumerate(self.layers)}
         for result in reduction.run(self.executor, None if self.job.scale else scales):
             start = self.layers[result.layer].start
             neurons = slice(start + result.units.start, start + result.units.stop)
-            parts = iter(enumerate(arrangement.counts))
-            for number, draw in enumerate(draws, first_draw):
-                statistics: list[Arrays] = []
-                for _, (part, counts) in zip(draw, parts, strict=False):
-                    own = {"low": low[neurons], "high": high[neurons], "counts": counts}
-                    own |= {name: array[part] for name, array in result.statistics.items()}
-                    statistics.append(own | {"dead": own["high"] <= own["low"]})
-                yield Piece(number, numbers[result.layer], neurons, statistics)
+            shape = (len(reduction.counts), neurons.stop - neurons.start)
+            own = {"low": low[neurons], "high": high[neurons]}
+            own = {name: np.broadcast_to(each, shape) for name, each in own.items()}
+            own |= result.statistics | {"counts": reduction.counts}
+            stack = Stack.of(own | {"dead": own["high"] <= own["low"]})
+            yield Piece(draws, numbers[result.layer], neurons, stack)

@@ -31,6 +31,19 @@ def resolve(seam: str, plugin: Any) -> Any:
     return found() if isinstance(found, type) else found
 
 
+def declared(plugin: Any, name: str) -> Any:
+    """A shortcut that a plugin declares, or None.
+
+    A subclass with a `__call__` of its own does not inherit one, which would skip that code.
+    """
+    for kind in type(plugin).__mro__:
+        if name in vars(kind):
+            return getattr(plugin, name)
+        if "__call__" in vars(kind):
+            break
+    return None
+
+
 def installed_name(seam: str, origin: str) -> str | None:
     """The name under which `module:attribute` is installed, if it is."""
     return next((point.name for point in _installed(seam) if point.value == origin), None)

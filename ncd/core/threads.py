@@ -2,13 +2,43 @@
 
 import functools
 import os
-from contextlib import AbstractContextManager
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar
+
+_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
 
 
 def cores() -> int:
     """How many processor cores this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def thread_pool(workers: int, name: str) -> Iterator[ThreadPoolExecutor]:
+    """A pool that Ctrl-C does not wait for. What is running then ends in the background."""
+    pool, waits = ThreadPoolExecutor(workers, name), True
+    try:
+        yield pool
+    except KeyboardInterrupt:
+        waits = False
+        raise
+    finally:
+        pool.shutdown(waits, cancel_futures=True)
+
+
+def in_threads(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
+    """Do some work on every core, a few items ahead, and yield the results in order."""
+    with one_blas_thread(), thread_pool(cores(), "ncd") as pool:
+        pending: deque[Future[_Result]] = deque()
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > cores():
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
 
 
 def one_blas_thread() -> AbstractContextManager[Any]:

@@ -91,13 +91,11 @@ class Rule:
 
     def detect(self, scores: np.ndarray, layer: int | np.ndarray) -> DetectorSet:
         """Apply the rule to `(..., concept, neuron)` scores, in one layer or in one per neuron."""
-        stacked = scores.reshape(-1, *scores.shape[-2:])
+        stacked = np.require(scores.reshape(-1, *scores.shape[-2:]), float, ["C", "W"])
         choices = np.empty((len(stacked), len(self.families.runs), scores.shape[-1]), np.int32)
         for family, run in enumerate(self.families.runs.values()):
-            top, best = top_scores(stacked[:, run])
-            absence = np.take_along_axis(stacked[:, run], top[:, None], axis=1)[:, 0] < 0
-            passes = best > self.thresholds[layer, family]
-            choices[:, family] = np.where(passes, 2 * (run.start + top) + absence, -1)
+            top, best = _top_choices(stacked, run)
+            choices[:, family] = (top + 1) * (best > self.thresholds[layer, family]) - 1
         return DetectorSet(choices.reshape(*scores.shape[:-2], *choices.shape[1:]), self.families)
 
 
@@ -118,9 +116,14 @@ def top_scores(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
     Ties go to the first concept. A size passes a threshold only by more than rounding.
     """
-    from ncd.method.kernels import top_concepts
+    top, best = _top_choices(np.require(scores, float, ["C", "W"]), slice(0, scores.shape[1]))
+    return np.right_shift(top, 1, out=top), best
+
+
+def _top_choices(scores: np.ndarray, run: slice) -> tuple[np.ndarray, np.ndarray]:
+    from ncd.method.kernels import top_choices
 
     best = np.empty((len(scores), scores.shape[2]))
     top = np.empty(best.shape, np.int64)
-    top_concepts(np.require(scores, float, ["C", "W"]), top, best)
+    top_choices(scores, run.start, run.stop, top, best)
     return top, best

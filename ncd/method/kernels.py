@@ -9,22 +9,25 @@ TIE = 1e-12
 
 
 @kernel
-def top_concepts(scores: np.ndarray, top: np.ndarray, best: np.ndarray) -> None:
-    """For `scores[draw, concept, neuron]`, each neuron's first top concept and its absolute score.
+def top_choices(
+    scores: np.ndarray, first: int, stop: int, top: np.ndarray, best: np.ndarray
+) -> None:
+    """For `scores[draw, first:stop, neuron]`, each neuron's first top concept and absolute score.
 
-    The score is lowered by `TIE`, so that one equal to a threshold never passes it. A neuron with
-    only NaN scores gets -1.
+    `top` gets twice the concept, plus 1 for a negative score. The score is lowered by `TIE`, so
+    that one equal to a threshold never passes it. A neuron with only NaN scores gets -1 for that.
     """
     for draw in range(scores.shape[0]):
         concepts, sizes = top[draw], best[draw]
         for neuron in range(sizes.size):
-            concepts[neuron], sizes[neuron] = 0, -1
-        for concept in range(scores.shape[1]):
+            concepts[neuron], sizes[neuron] = 2 * first, -1
+        for concept in range(first, stop):
             row = scores[draw, concept]
             for neuron in range(sizes.size):
                 size = abs(row[neuron]) - TIE
                 better = size > sizes[neuron] + TIE
-                concepts[neuron] = concept if better else concepts[neuron]
+                choice = 2 * concept + (row[neuron] < 0)
+                concepts[neuron] = choice if better else concepts[neuron]
                 sizes[neuron] = size if better else sizes[neuron]
 
 

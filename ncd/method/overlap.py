@@ -6,6 +6,9 @@ import numpy as np
 
 from ncd.method.detectors import DetectorSet, Families
 from ncd.method.scores import Arrays
+from ncd.method.stack import Stack
+
+_SUMS_AT_ONCE = 200_000
 
 
 def ratio(top: Any, bottom: Any) -> Any:
@@ -76,31 +79,45 @@ class Response:
     def __init__(
         self, detectors: DetectorSet, cells: np.ndarray, reference: Arrays, centre: str
     ) -> None:
-        self._neurons, _, concepts, sides = detectors.members()
-        self._places, self._size = 2 * concepts + sides, 2 * cells.shape[1]
-        self._own, self._other = (cells.T[concepts] == s[:, None] for s in (1 - sides, sides))
-        fires = (self._own & (reference["medians"][self._neurons] > 0)).any(axis=1)
-        self._by_level = fires & (reference["low"][self._neurons] == 0)
-        self._reference, self._centre = reference, centre
+        neurons, _, concepts, sides = detectors.members()
+        self._concepts, self._reference = cells.shape[1], Stack.single(reference)
+        self._places, place = np.unique(2 * concepts + sides, return_inverse=True)
+        concepts, sides = np.divmod(self._places, 2)
+        self._own, self._other = (cells[:, concepts] == side for side in (1 - sides, sides))
+        fires = (self._own.T[place] & (reference["medians"][neurons] > 0)).any(axis=1)
+        by_level = fires & (reference["low"][neurons] == 0)
+        # Per kind of response, which neurons count for each concept and side.
+        members = np.zeros((2, len(reference["low"]), len(self._places)))
+        members[by_level.astype(int), neurons, place] = 1
+        (self._by_contrast, self._by_level), self._centre = members, centre
 
-    def sums(self, statistics: list[Arrays], usable: np.ndarray) -> np.ndarray:
-        """The response in each of `statistics`, and the reference's, on the `usable` classes.
+    def sums(self, stack: Stack, usable: np.ndarray) -> np.ndarray:
+        """The response in each subset, and the reference's, on the subset's `usable` classes.
 
         Returns `(own, reference) × subset × concept × side`.
         """
-        statistics = [self._reference, *statistics]
-        own, other = self._own & usable, self._other & usable
-        balance = ratio(own.sum(axis=1), other.sum(axis=1))[:, None]
-        weights = np.where(self._by_level[:, None], own, np.nan_to_num(own - other * balance))
-        values = np.array([each["medians"][self._neurons] for each in statistics])
-        if self._centre != "medians":
-            centres = np.array([each[self._centre][self._neurons] for each in statistics])
-            values = np.where(self._by_level[:, None], values, centres)
-        responses = np.einsum("snk,nk->sn", values[..., usable], weights[:, usable])
-        places = self._size * np.arange(len(statistics))[:, None] + self._places
-        sums = np.bincount(places.ravel(), responses.ravel(), self._size * len(statistics))
-        sums = sums.reshape(len(statistics), -1, 2)
-        return np.array(np.broadcast_arrays(sums[1:], sums[0]))
+        sums = np.zeros((2, len(stack), 2 * self._concepts))
+        for total, each in zip(sums, (stack, self._reference), strict=True):
+            if self._by_level.any():
+                total[:, self._places] += self._sides(each, "medians", self._by_level, usable)[0]
+            if self._by_contrast.any():
+                own, other = self._sides(each, self._centre, self._by_contrast, usable)
+                balance = ratio(*(1.0 * usable @ side for side in (self._own, self._other)))
+                total[:, self._places] += np.nan_to_num(own - other * balance)
+        return sums.reshape(2, len(stack), -1, 2)
+
+    def _sides(self, stack: Stack, name: str, members: np.ndarray, usable: np.ndarray) -> Any:
+        """A statistic, summed over the members and over the classes of their own and other side."""
+        array, parts = stack.arrays[name].mT, np.broadcast_to(stack.parts, usable.shape)
+        sums = np.zeros((2, len(usable), members.shape[1]))
+        step = max(1, _SUMS_AT_ONCE // sums[0].size)
+        for classes in (slice(at, at + step) for at in range(0, usable.shape[1], step)):
+            totals = np.ascontiguousarray(array[:, classes]) @ members
+            totals = totals[parts[:, classes], np.arange(totals.shape[1])]
+            totals[~usable[:, classes]] = 0
+            for total, side in zip(sums, (self._own, self._other), strict=True):
+                total += np.einsum("skp,kp->sp", totals, side[classes].astype(float))
+        return sums
 
 
 class Slopes:
@@ -111,12 +128,12 @@ class Slopes:
         self._neurons, _, self._concepts, self._sides = detectors.members()
         self._reference = reference
 
-    def sums(self, statistics: list[Arrays], usable: np.ndarray) -> np.ndarray:
+    def sums(self, stack: Stack, usable: np.ndarray) -> np.ndarray:
         """See `Response`. A concept that a subset has no slope for counts in neither sum."""
         pairs = self._neurons, self._concepts
-        own = np.array([each["contrasts"][pairs] for each in statistics])
+        own = stack.arrays["contrasts"][stack.parts, *pairs]
         both = np.array([own, np.where(np.isnan(own), np.nan, self._reference["contrasts"][pairs])])
-        sums = np.zeros((2, len(statistics), self._reference["contrasts"].shape[1], 2))
+        sums = np.zeros((2, len(stack), self._reference["contrasts"].shape[1], 2))
         signed = np.nan_to_num(both) * (1 - 2 * self._sides)
         np.add.at(sums.T, (self._sides, self._concepts), signed.T)  # type: ignore[arg-type]
         return sums

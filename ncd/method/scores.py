@@ -20,8 +20,12 @@ class Score(Protocol):
 
     A score may also declare:
 
-    - a method `many`, with the same arguments and result, that is faster for the thousands of
-      columns of a permutation test, or the neurons of many groups;
+    - a method `many`, which scores many subsets of the samples in one call. Its arguments and
+      result have a first axis more, of subsets, along which they broadcast. A class that a subset
+      lacks is on neither side;
+    - a method `summed(profile)`, if a concept with `m` of `k` classes present and the rest absent
+      scores `values @ present / (m * (k - m)) ** power`. It returns those `neuron × class`
+      values, which add up to 0 over the classes, and the power. It speeds up large tables;
     - `centre = "medians"`, if it compares the classes' medians, which ANPS then does too;
     - `uses_scale = False`, if the scale does not change it, so that results name none.
     """
@@ -117,9 +121,13 @@ class MedianContrast:
         return medians @ present / present.sum(axis=0) - medians @ absent / absent.sum(axis=0)
 
     def many(self, profile: Arrays, present: np.ndarray, absent: np.ndarray) -> np.ndarray:
-        """The same as one product, laid out as the permutation test reads it."""
-        weights = present / present.sum(axis=0) - absent / absent.sum(axis=0)
-        return (weights.T @ profile["medians"].T).T
+        """The same as one product."""
+        return ((_shares(present) - _shares(absent)).mT @ profile["medians"].mT).mT
+
+    def summed(self, profile: Arrays) -> tuple[np.ndarray, float]:
+        """See `Score`."""
+        medians = profile["medians"]
+        return medians.shape[1] * (medians - medians.mean(axis=1, keepdims=True)), 1
 
 
 @dataclass(frozen=True)
@@ -151,6 +159,10 @@ class Auroc:
             total = np.vstack([np.einsum("nkc,kc->nc", each @ absent, present) for each in pieces])
         return total / (present.sum(axis=0) * absent.sum(axis=0))
 
+    def summed(self, profile: Arrays) -> tuple[np.ndarray, float]:
+        """See `Score`."""
+        return profile["dominance"].sum(axis=2), 1
+
 
 @dataclass(frozen=True)
 class Pearson:
@@ -173,19 +185,44 @@ class Pearson:
     def __call__(self, profile: Arrays, present: np.ndarray, absent: np.ndarray) -> np.ndarray:
         """Score some neurons for some concepts."""
         applies = present + absent
-        weights = applies / applies.sum(axis=0)
-        share = (present * weights).sum(axis=0)
-        # Centring first keeps the variance of a nearly constant neuron accurate.
-        some = profile["means"][:, :: len(present) // 16 + 1]
-        means = profile["means"] - np.median(some, axis=1, keepdims=True)
-        scores = (weights * (present - share) / np.sqrt(share * (1 - share))).T @ means.T
-        if (applies == applies[:, :1]).all():
-            weights = weights[:, :1]  # All concepts then see the same variance.
-        squares = weights.T @ (profile["variances"] + means**2).T
-        variance = squares - (weights.T @ means.T) ** 2
-        variance[variance <= 1e-13 * squares] = np.inf
-        scores /= np.sqrt(variance)
-        return scores.clip(-1, 1, out=scores).T
+        weights, means = _shares(applies), _near_zero(profile["means"])
+        share = (present * weights).sum(axis=-2, keepdims=True)
+        scores = (weights * (present - share) / np.sqrt(share * (1 - share))).mT @ means.mT
+        if (applies == applies[..., :1]).all():
+            weights = weights[..., :1]  # All concepts then see the same variance.
+        centres = np.square(weights.mT @ means.mT)
+        means *= means
+        squares = weights.mT @ np.add(means, profile["variances"], out=means).mT
+        scores /= _spread(squares, centres)
+        return scores.clip(-1, 1, out=scores).mT
+
+    many = __call__
+
+    def summed(self, profile: Arrays) -> tuple[np.ndarray, float]:
+        """See `Score`."""
+        means = _near_zero(profile["means"])
+        squares = (profile["variances"] + means**2).mean(axis=1, keepdims=True)
+        centre = means.mean(axis=1, keepdims=True)
+        return (means - centre) / _spread(squares, centre**2), 1 / 2
+
+
+def _shares(side: np.ndarray) -> np.ndarray:
+    return side / side.sum(axis=-2, keepdims=True)
+
+
+def _near_zero(means: np.ndarray) -> np.ndarray:
+    """Less the median of three classes, to keep a nearly constant neuron's variance accurate."""
+    first, middle, last = (means[..., index] for index in (0, means.shape[-1] // 2, -1))
+    centre = np.clip(middle, np.minimum(first, last), np.maximum(first, last))
+    return means - centre[..., None]
+
+
+def _spread(squares: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    """From a mean square and a squared mean, which are used up. Infinite for a constant."""
+    variance = np.subtract(squares, centres, out=centres)
+    squares *= 1e-13
+    variance[variance <= squares] = np.inf
+    return np.sqrt(variance, out=variance)
 
 
 @dataclass(frozen=True)

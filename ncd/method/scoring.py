@@ -1,7 +1,7 @@
 """`Scoring`: a score and a table of class traits, which turn statistics into scores."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,14 +10,17 @@ from ncd.concepts import Concepts
 from ncd.concepts.grid import two_sided
 from ncd.core.errors import NcdError, listing
 from ncd.core.names import unmatched
+from ncd.core.plugins import declared
 from ncd.core.specs import describe
 from ncd.method.detectors import Families
 from ncd.method.scores import Arrays, resolve_score
-from ncd.reduce.block import CLASS_DIMS
+from ncd.method.stack import Dims, Narrowed, Stack
 
 # Scores are made about this many at a time, so that they stay in the cache.
 SCORES_AT_ONCE = 200_000
 _CELLS_AT_ONCE = 1_000_000
+# From here on, the test against chance spends its time in the matrix product.
+_MANY_CLASSES = 128
 
 
 class Traits(NamedTuple):
@@ -60,55 +63,57 @@ class Traits(NamedTuple):
 class Scoring:
     """A score and a table. `dims` names the dimensions of each statistic that it may be given."""
 
-    def __init__(self, method: Any, traits: Traits, dims: Mapping[Any, Sequence[Any]]) -> None:
+    def __init__(self, method: Any, traits: Traits, dims: Dims) -> None:
         self.name, self.score, self.traits = describe(method), resolve_score(method), traits
         self._dims = {"counts": ("label",), **dims}
-        self._many, self._reads_counts = getattr(self.score, "many", self.score), False
-        self._in_play: dict[bytes, tuple[np.ndarray, np.ndarray]] = {}
+        self.many, self.summed = (declared(self.score, name) for name in ("many", "summed"))
+        self._classes = traits.in_play(np.ones(len(traits.classes), bool))[0]
 
     def scores(self, statistics: Arrays, usable: np.ndarray) -> np.ndarray:
         """`concept × neuron` scores on the `usable` classes; NaN where a side has none."""
-        return self.of_subsets([statistics], usable)[0]
+        return self.of_subsets(Stack.single(statistics), usable)[0]
 
-    def of_subsets(self, statistics: Sequence[Arrays], usable: np.ndarray) -> np.ndarray:
-        """The scores of some subsets of the same neurons, as `subset × concept × neuron`."""
-        if (in_play := self._in_play.get(key := usable.tobytes())) is None:
-            in_play = self.traits.in_play(usable)
-            self._in_play = {key: in_play}
-        classes, scored = in_play
-        shape = (len(statistics), self.traits.cells.shape[1], len(statistics[0]["dead"]))
-        result = np.full(shape, np.nan)
-        if len(scored):
-            table = self.traits.cells[np.ix_(classes, scored)]
-            result[:, scored] = values = self.of_table(statistics, classes, table)
-            if not np.isfinite(values).all():
-                raise NcdError(
-                    f"The score {self.name} gives NaN or infinity. A score and the statistics "
-                    "that it reads must be finite for every class with enough samples."
-                )
-        return result
+    def of_subsets(self, stack: Stack, usable: np.ndarray) -> np.ndarray:
+        """The scores of some subsets of the same neurons, as `subset × concept × neuron`.
+
+        `usable` has one row of classes for all, or one for each. One subset may have several.
+        """
+        usable = np.atleast_2d(usable)
+        usable = usable[:1] if len(stack) > 1 and (usable == usable[0]).all() else usable
+        classes = self._classes[usable.any(axis=0)[self._classes]]
+        return self.of_table(stack, classes, self.traits.cells[classes], usable[:, classes])
 
     def of_table(
-        self, statistics: Sequence[Arrays], classes: np.ndarray, table: np.ndarray
+        self, stack: Stack, classes: np.ndarray, table: np.ndarray, usable: Any = True
     ) -> np.ndarray:
-        """Score some subsets for one table of some classes, as `subset × concept × neuron`."""
-        sides, alike = _sides_of(table), defaultdict(list)
-        result = np.empty((len(statistics), table.shape[1], len(statistics[0]["dead"])))
-
-        def score(own: list[int]) -> None:
-            joined = _Narrowed([statistics[index] for index in own], self._dims, classes)
-            values = self.call(self._many if len(own) > 1 else self.score, joined, *sides)
-            self._reads_counts = self._reads_counts or joined.has_given("counts")
-            result[own] = values.reshape(len(values), len(own), -1).swapaxes(0, 1)
-
-        # A score treats neurons apart, so subsets can share one call, unless it reads their counts.
-        if not self._reads_counts:
-            score(list(range(len(statistics))))
-        if self._reads_counts:
-            for index, each in enumerate(statistics):
-                alike[each["counts"].tobytes()].append(index)
-            for own in alike.values():
-                score(own)
+        """The same for any table of some classes, of which `usable` marks each subset's."""
+        usable = np.atleast_2d(usable & np.ones(len(classes), bool))
+        sides = [side & usable[..., None] for side in (table == 1, table == 0)]
+        scored = sides[0].any(axis=1) & sides[1].any(axis=1)
+        count, neurons = max(len(stack), len(usable)), stack.arrays["dead"].shape[1]
+        if self.many and count > 1 and scored.any():
+            # A class that a subset lacks has no statistics, so one that it has stands in.
+            lacks = ~usable & (len(stack) > 1)
+            classes = np.where(lacks, classes[usable.argmax(axis=1), None], classes)
+            narrowed = Narrowed(stack, self._dims, classes if lacks.any() else classes[:1])
+            with np.errstate(divide="ignore", invalid="ignore"):
+                result = self.call(self.many, narrowed, *(side.astype(float) for side in sides))
+        else:
+            result = np.empty((count, table.shape[1], neurons))
+            for index, own in enumerate(result):
+                subset, row = stack.some([index % len(stack)]), index % len(usable)
+                if scored[row].any():
+                    narrowed = Narrowed(subset, self._dims, classes[usable[row]], 0)
+                    cells = table[usable[row]][:, scored[row]]
+                    own[scored[row]] = self.call(self.score, narrowed, *_sides_of(cells))
+        unscored = ~np.broadcast_to(scored, result.shape[:2])
+        result[unscored] = 0
+        if not np.isfinite(result).all():
+            raise NcdError(
+                f"The score {self.name} gives NaN or infinity. A score and the statistics "
+                "that it reads must be finite for every class with enough samples."
+            )
+        result[unscored] = np.nan
         return result
 
     def of_random_tables(
@@ -118,67 +123,64 @@ class Scoring:
 
         Yields the first of those draws, and `draw × concept × neuron` scores.
         """
-        narrowed, neurons = self.on(statistics, classes), len(statistics["dead"])
+        neurons, sides = len(statistics["dead"]), _sides_of(table)
+        if self.summed and len(classes) >= _MANY_CLASSES and not np.isnan(table).any():
+            values, power = self.summed(self.on(statistics, classes))
+            score = _by_sums(values * ~statistics["dead"][:, None], power)
+            sides = ((2 * table - 1).astype(np.float32),)
+        elif self.many:
+            score = partial(self.call, self.many, self.on(statistics, classes, ...))
+        else:
+            score = partial(self.call, self.score, self.on(statistics, classes))
         columns = min(SCORES_AT_ONCE // neurons, _CELLS_AT_ONCE // len(classes))
-        step, sides = max(1, columns // table.shape[1]), _sides_of(table)
+        step = max(1, columns // table.shape[1])
         for first in range(0, len(rows), step):
             own = rows[first : first + step].T
-            scores = self.call(
-                self._many, narrowed, *(side[own].reshape(len(own), -1) for side in sides)
-            )
+            scores = score(*(side[own].reshape(len(own), -1) for side in sides))
             yield first, scores.reshape(own.shape[1], -1, neurons)
 
-    def on(self, statistics: Arrays, classes: np.ndarray) -> Arrays:
-        """Statistics narrowed to some classes, each when it is first read."""
-        return _Narrowed([statistics], self._dims, classes)
+    def on(self, statistics: Arrays, classes: np.ndarray, axis: Any = 0) -> Arrays:
+        """Statistics narrowed to some classes. See `Narrowed`."""
+        return Narrowed(Stack.single(statistics), self._dims, classes, axis)
 
     def call(self, score: Any, statistics: Arrays, *sides: np.ndarray) -> np.ndarray:
-        """Call the score. Return `concept × neuron`, with 0 for dead neurons."""
+        """Call the score. Return `(..., concept, neuron)`, with 0 for dead neurons."""
+        dead = statistics["dead"]
+        sides = tuple(np.array(side, ndmin=dead.ndim + 1, copy=None) for side in sides)
         try:
-            values = np.ascontiguousarray(np.transpose(score(statistics, *sides)), float)
+            values = np.asarray(score(statistics, *sides))
         except KeyError as error:
             raise NcdError(
                 f"The score {self.name} reads {error}, which this profile lacks. "
                 f"Profile with reducers={list(self.score.reducers)}, or use ncd.dissect."
             ) from error
-        dead = statistics["dead"]
-        if values.shape != (sides[0].shape[1], len(dead)):
+        subsets = np.broadcast_shapes(dead.shape[:-1], sides[0].shape[:-2])
+        if values.shape != (*subsets, dead.shape[-1], sides[0].shape[-1]):
             raise NcdError(f"The score {self.name} must return a neuron × concept array.")
+        values = np.ascontiguousarray(values.mT, float)
         if dead.any():
-            values[:, dead] = 0
+            values.mT[np.broadcast_to(dead, (*subsets, dead.shape[-1]))] = 0
         return values
 
 
-def _sides_of(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _sides_of(cells: np.ndarray) -> tuple[np.ndarray, ...]:
     return (cells == 1).astype(float), (cells == 0).astype(float)
 
 
-class _Narrowed(Mapping[str, np.ndarray]):
-    """Some subsets' statistics on some classes, with their neurons end to end."""
+def _by_sums(values: np.ndarray, power: float) -> Callable[[np.ndarray], np.ndarray]:
+    """What scores `class × concept` signs in single precision, which is twice as fast.
 
-    def __init__(
-        self, subsets: list[Arrays], dims: Mapping[Any, Sequence[Any]], classes: np.ndarray
-    ):
-        self._subsets, self._dims, self._classes = subsets, dims, classes
-        self._narrowed: dict[str, np.ndarray] = {}
+    The values are first rounded to whole steps, of which a neuron has 2**23 over all classes. Sums
+    of those are exact in any order, so equal splits tie, and the real table is treated as the
+    random ones are.
+    """
+    step = np.abs(values).sum(axis=1) / 2**23
+    whole = np.rint(values.T / np.where(step > 0, step, np.inf)).astype(np.float32)
 
-    def __getitem__(self, name: str) -> np.ndarray:
-        if name not in self._narrowed:
-            array = self._subsets[0][name]
-            if len(self._subsets) > 1 and name != "counts":
-                array = np.concatenate([each[name] for each in self._subsets])
-            for axis, dim in enumerate(self._dims.get(name, ())):
-                if dim in CLASS_DIMS:
-                    array = array[(slice(None),) * axis + (self._classes,)]
-            self._narrowed[name] = array
-        return self._narrowed[name]
+    def score(signs: np.ndarray) -> np.ndarray:
+        pairs = (len(signs) ** 2 - signs.sum(axis=0).astype(float) ** 2) / 4
+        scores = (signs.T @ whole) * step
+        scores *= (pairs**-power / 2)[:, None]
+        return scores
 
-    def has_given(self, name: str) -> bool:
-        """Whether a statistic has been read."""
-        return name in self._narrowed
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._subsets[0])
-
-    def __len__(self) -> int:
-        return len(self._subsets[0])
+    return score

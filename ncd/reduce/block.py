@@ -93,8 +93,8 @@ class Reducer(Protocol):
 
     - `classwise = True`, if its result for a class depends on that class alone. It then serves
       many groups in one call.
-    - `by_rank = True`, if it reads only each class's lowest, highest and two middle values. Many
-      resamples then share one sort.
+    - `summary = "ranks"`, if it reads only each class's lowest, highest and two middle values, or
+      `"moments"`, if only its mean and variance. Many resamples then share one pass.
     - `row_bytes`, the memory that it needs per row beside the block, for the budget.
     """
 

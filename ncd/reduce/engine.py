@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ncd.core.errors import NcdError
-from ncd.core.threads import one_blas_thread
+from ncd.core.threads import one_blas_thread, thread_pool
 from ncd.reduce.arrangement import Arrangement
 from ncd.reduce.plan import Needs, Plan, Planner
 from ncd.reduce.task import NotFinite, Work, run_task
@@ -56,8 +56,7 @@ class BlockPass:
         plan, shared = self._plan(executor)
         with one_blas_thread(), ExitStack() as stack:
             if executor is None:
-                pool = ThreadPoolExecutor(self.planner.workers, "ncd-reduce")
-                executor = stack.enter_context(pool)
+                executor = stack.enter_context(thread_pool(self.planner.workers, "ncd-reduce"))
             pending: deque[tuple[str, slice, Future[Any]]] = deque()
             stack.callback(lambda: [future.cancel() for _, _, future in pending])
             for layer, source in self.sources.items():

@@ -37,11 +37,20 @@ class Job:
         return max(getattr(each, "row_bytes", 0) for each in (*self.reducers, self.scale))
 
     @property
-    def by_rank(self) -> bool:
-        """Whether each class's extremes and middle values are all that is read."""
-        # Not inherited, since a subclass may read more.
-        own = (vars(type(each)) for each in (*self.reducers, self.scale) if each)
-        return all(each.get("by_rank") for each in own)
+    def classwise(self) -> bool:
+        """Whether a class's statistics depend on that class alone."""
+        return not self.scale and all(getattr(each, "classwise", False) for each in self.reducers)
+
+    @property
+    def summaries(self) -> list[str | None]:
+        """What the scale, if any, and each reducer read of a class; None for all of its rows."""
+        # A scale is handed the extent of the values, which moments do not keep.
+        known = [(self.scale, ["ranks"])] * bool(self.scale)
+        known += [(reducer, ["ranks", "moments"]) for reducer in self.reducers]
+        return [
+            own if (own := plugins.declared(each, "summary")) in kinds else None
+            for each, kinds in known
+        ]
 
     def probe(self, classes: int, itemsize: int = 4) -> Statistics:
         """Learn the names, shapes and types of the statistics per unit, from one made-up unit."""

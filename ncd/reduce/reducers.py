@@ -18,7 +18,7 @@ class Median:
     """`medians`: the exact median of each class's normalised activations."""
 
     classwise: ClassVar[bool] = True
-    by_rank: ClassVar[bool] = True
+    summary: ClassVar = "ranks"
 
     def __call__(self, block: Block) -> Statistics:
         """Reduce one block."""
@@ -56,6 +56,7 @@ class Moments:
     """`means` and `variances` of each class's normalised activations."""
 
     classwise: ClassVar[bool] = True
+    summary: ClassVar = "moments"
 
     def __call__(self, block: Block) -> Statistics:
         """Reduce one block."""
@@ -115,7 +116,7 @@ class Outliers:
 class MaxScale:
     """The paper's scale: from the lowest to the highest activation, 0 included."""
 
-    by_rank: ClassVar[bool] = True
+    summary: ClassVar = "ranks"
 
     def __call__(self, block: Block) -> Statistics:
         """Reduce one block. A scale is handed its block on this very scale."""

@@ -18,7 +18,10 @@ from ncd.store.sources import TILE
 
 
 class Reduction(BlockPass):
-    """A pass whose results have each statistic as `(part, unit, ...)`, or as `(row,)`."""
+    """A pass whose results have each statistic as `(part, unit, ...)`, or as `(row,)`.
+
+    The parts are those of `resamples`, if there are any. `held` counts bytes that the caller holds.
+    """
 
     def __init__(
         self,
@@ -27,21 +30,28 @@ class Reduction(BlockPass):
         job: Job,
         arrangement: Arrangement,
         *,
+        resamples: Resamples | None = None,
         keeps_results: bool = False,
+        held: int = 0,
     ) -> None:
         sources = [acts.source(layer) for layer in layers]
         self.outputs = job.probe(arrangement.classes, max(each.itemsize for each in sources))
-        unit_bytes = arrangement.parts * sum(array.nbytes for _, array in self.outputs.values())
+        self.counts = (resamples or arrangement).counts
+        unit_bytes = len(self.counts) * sum(array.nbytes for _, array in self.outputs.values())
         rows = arrangement.rows.size + arrangement.gathered_rows
         needs = Needs(
             per_unit=unit_bytes,
             scratch=job.row_bytes * rows,
             per_task=job.result_row_bytes(arrangement.classes) * rows,
-            held=unit_bytes * sum(each.units for each in sources) * keeps_results,
+            held=held + unit_bytes * sum(each.units for each in sources) * keeps_results,
         )
-        resamples = Resamples.of(arrangement) if job.by_rank else None
-        needs = resamples.added_to(needs) if resamples else needs
+        if resamples:
+            needs = resamples.added_to(needs, int(arrangement.counts.max()))
         super().__init__(acts, layers, _Reducing(job, resamples), arrangement, needs)
+
+
+# The block that the scale reads, if there is one, and then each reducer's.
+_Views = list[Block]
 
 
 @dataclass(frozen=True)
@@ -50,67 +60,69 @@ class _Reducing:
     resamples: Resamples | None
 
     def __call__(self, task: Task) -> dict[str, np.ndarray]:
-        arrangement = task.arrangement
-        spare = task.buffer(arrangement.gathered_rows)
+        parts, classes = (self.resamples or task.arrangement).counts.shape
+        spare = task.buffer(task.arrangement.gathered_rows)
         results: dict[str, np.ndarray] = {}
         for units, block in task.blocks():
-            for parts, own in _runs(block, arrangement, spare, self.resamples):
-                for name, first, array in self._reduce(own, parts, arrangement):
+            for run, views in self._runs(block, task.arrangement, spare):
+                for name, first, array in self._reduce(views, run, parts, classes):
                     if first is None:
                         if (total := results.setdefault(name, array)) is not array:
                             total += array
                         del array  # before the next block makes another
                         continue
                     if name not in results:
-                        shape = (arrangement.parts, *array.shape[2:], task.source.units)
+                        shape = (parts, *array.shape[2:], task.source.units)
                         # Units vary fastest in memory, as they do in the kernels' outputs.
                         results[name] = np.moveaxis(np.empty(shape, array.dtype), -1, 1)
                     results[name][first : first + len(array), units] = array
         return results
 
+    def _runs(
+        self, block: Block, arrangement: Arrangement, spare: np.ndarray
+    ) -> Iterator[tuple[range, _Views]]:
+        """Runs of parts, each with its rows by part and class."""
+        from ncd.reduce.kernels.rows import scatter
+
+        if self.resamples:
+            block = replace(block, bounds=np.append(0, np.cumsum(arrangement.counts)))
+            kinds = self.job.summaries
+            made = {kind: self.resamples.summary(str(kind), block) for kind in set(kinds)}
+            yield range(len(self.resamples.counts)), [made[kind] for kind in kinds]
+            return
+        for parts, bounds, picks in arrangement.runs():
+            flat = block.flat
+            if picks is not None:
+                targets = np.arange(picks.size, dtype=np.int32)
+                scatter(flat, block.units, block.units, picks, 0, targets, spare)
+                spare[picks.size * block.units :][:TILE] = 0
+                flat = read_only(spare)
+            view = replace(block, flat=flat, bounds=bounds)
+            yield parts, [view] * (len(self.job.reducers) + bool(self.job.scale))
+
     def _reduce(
-        self, block: Block, parts: range, arrangement: Arrangement
+        self, views: _Views, run: range, parts: int, classes: int
     ) -> Iterator[tuple[str, int | None, np.ndarray]]:
         """Each statistic's name, the first part that it is of, and its values."""
-        classes, one_by_one = arrangement.classes, []
-        for reducer in self.job.reducers:
-            if len(parts) == 1 or self.job.scale or not getattr(reducer, "classwise", False):
-                one_by_one.append(reducer)
+        one_by_one, first = [], len(views) - len(self.job.reducers)
+        for reducer, view in zip(self.job.reducers, views[first:], strict=True):
+            if len(run) == 1 or self.job.scale or not getattr(reducer, "classwise", False):
+                one_by_one.append((reducer, view))
                 continue
-            for name, (_, array) in reducer(block).items():
-                split = array.reshape(block.units, len(parts), classes, *array.shape[2:])
-                yield name, parts.start, split.swapaxes(0, 1)
-        for index, part in enumerate(parts if one_by_one or self.job.scale else ()):
-            own = block.of_classes(index * classes, (index + 1) * classes)
+            for name, (_, array) in reducer(view).items():
+                split = array.reshape(view.units, len(run), classes, *array.shape[2:])
+                yield name, run.start, split.swapaxes(0, 1)
+        for index, part in enumerate(run if one_by_one or self.job.scale else ()):
+            own, edges = (index * classes, (index + 1) * classes), {}
             statistics: Statistics = {}
             if self.job.scale:
-                own = own if arrangement.parts == 1 else on_own_extent(own)
-                statistics = dict(self.job.scale(own))
-                low, high = (np.array(statistics[edge][1], float) for edge in ("low", "high"))
-                if not (high - low >= 0).all() or np.isinf(high - low).any():
+                scaled = views[0].of_classes(*own)
+                whole = parts == 1 and not self.resamples
+                statistics = dict(self.job.scale(scaled if whole else on_own_extent(scaled)))
+                edges = {edge: np.array(statistics[edge][1], float) for edge in ("low", "high")}
+                if not ((span := edges["high"] - edges["low"]) >= 0).all() or np.isinf(span).any():
                     raise NcdError("A scale must give finite values, with `low` not above `high`.")
-                own = replace(own, low=low, high=high)
-            for reducer in one_by_one:
-                statistics |= reducer(own)
+            for reducer, view in one_by_one:
+                statistics |= reducer(replace(view.of_classes(*own), **edges))
             for name, (dims, array) in statistics.items():
                 yield (name, None, array) if dims == PER_ROW else (name, part, array[None])
-
-
-def _runs(
-    block: Block, arrangement: Arrangement, spare: np.ndarray, resamples: Resamples | None
-) -> Iterator[tuple[range, Block]]:
-    """Runs of parts, each with a block that has its rows by part and class."""
-    from ncd.reduce.kernels.rows import scatter
-
-    ranked = resamples.blocks(block) if resamples else {}
-    for parts, bounds, picks in arrangement.runs():
-        if parts.start in ranked and len(parts) == 1:
-            yield parts, ranked[parts.start]
-            continue
-        flat = block.flat
-        if picks is not None:
-            targets = np.arange(picks.size, dtype=np.int32)
-            scatter(flat, block.units, block.units, picks, 0, targets, spare)
-            spare[picks.size * block.units :][:TILE] = 0
-            flat = read_only(spare)
-        yield parts, replace(block, flat=flat, bounds=bounds)

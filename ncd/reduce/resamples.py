@@ -1,95 +1,113 @@
-"""Medians of many resamples of the same rows, for the price of one sort.
+"""Many resamples of the same rows, for the price of a few passes.
 
-A reducer that declares `by_rank` gives the same result on four rows per class (the lowest, the
-two middle and the highest values) as on all of them. Those four are found for every resample in
-one walk through each unit's sorted values.
+A reducer that declares a `summary` gives the same result on a few rows per class as on all of
+them. Those rows are made for every resample at once:
+
+- `"ranks"`: the lowest, the two middle and the highest value, from one sort of each unit;
+- `"moments"`: two values with the class's mean and variance, from one matrix product.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ncd.reduce.arrangement import GATHERED_ROWS, Arrangement
+from ncd.reduce.arrangement import Arrangement
 from ncd.reduce.block import Block
 from ncd.reduce.plan import Needs
+from ncd.reduce.task import on_own_extent, read_only
 from ncd.store.sources import TILE
 
-ROWS = 4
-# One sort costs as much as this many medians. A part counts if it has this share of the rows.
-_FEWEST_PARTS, _LEAST_SHARE = 12, 1 / 4
+# A class up to this size has all of its units sorted in one call.
+_SMALL_CLASS = 256
+_ROWS_PER_PRODUCT = 2048
 
 
 @dataclass(frozen=True)
 class Resamples:
-    """The large parts of an arrangement, as weights on the rows of a block.
+    """Weights on the rows of a block, whose order is by class.
 
     Attributes:
-        parts: Their numbers in the arrangement.
-        rows: The block's rows, by class.
-        bounds: Where each class starts in `rows`.
-        weights: `row × part`: how often each of `rows` is in each part.
-        counts: `class × part`: the sums of those weights.
+        flat: `row × part` bytes, followed by the slack that the kernels may read.
+        counts: `part × class`: the sums of those weights.
+        stride: So many weights in a row add up to a byte at most.
     """
 
-    parts: np.ndarray
-    rows: np.ndarray
-    bounds: np.ndarray
-    weights: np.ndarray
+    flat: np.ndarray
     counts: np.ndarray
+    stride: int
 
     @classmethod
-    def of(cls, arrangement: Arrangement) -> "Resamples | None":
-        """None where sorting would not pay, or where a row changes its class."""
-        picks, size, sizes = (
-            arrangement.picks,
-            arrangement.rows.size,
-            arrangement.counts.sum(axis=1),
-        )
-        parts = np.flatnonzero(sizes >= max(_LEAST_SHARE * size, GATHERED_ROWS))
-        if picks is None or len(parts) < _FEWEST_PARTS:
-            return None
-        ends, classes = np.cumsum(sizes), np.arange(arrangement.classes, dtype=np.int16)
-        labels, weights = np.full(size, -1, np.int16), np.empty((len(parts), size), np.uint8)
-        for part, own in zip(parts, weights, strict=True):
-            rows = picks[ends[part] - sizes[part] : ends[part]]
-            given, times = (
-                classes.repeat(arrangement.counts[part]),
-                np.bincount(rows, minlength=size),
-            )
-            labels[rows] = np.where(labels[rows] < 0, given, labels[rows])
-            if (labels[rows] != given).any() or times.max() > 255:
-                return None
-            own[:] = times
-        order = np.argsort(labels, kind="stable").astype(np.int32)
-        bounds = np.searchsorted(labels[order], np.arange(len(classes) + 1))
-        return cls(parts, order, bounds, weights.T[order], arrangement.counts[parts].T.copy())
+    def of(cls, arrangement: Arrangement, times: Sequence[np.ndarray]) -> "Resamples":
+        """From how often each part has each row of the block."""
+        flat = np.zeros(len(times) * arrangement.rows.size + TILE, np.uint8)
+        np.stack(times, axis=1, out=flat[:-TILE].reshape(-1, len(times)))
+        sizes, counts = arrangement.counts[0], np.zeros((len(times), arrangement.classes), int)
+        starts = (np.cumsum(sizes) - sizes)[sizes > 0]
+        counts[:, sizes > 0] = [np.add.reduceat(each, starts, dtype=int) for each in times]
+        return cls(flat, counts, min(16, 255 // max(int(flat.max()), 1)))
 
-    def added_to(self, needs: Needs) -> Needs:
-        """The memory of a reduction, with that of the weights and of sorting one class."""
-        largest = int(np.diff(self.bounds).max())
+    def added_to(self, needs: Needs, largest: int) -> Needs:
+        """The memory of a reduction, with that of the weights and of sorting the largest class."""
+        parts, product = len(self.counts), 8 * min(largest, _ROWS_PER_PRODUCT)
+        totals = 4 * (largest // self.stride + 2) * (parts + TILE)
         return needs._replace(
-            work=needs.work + self.rows.nbytes + self.weights.nbytes + self.counts.nbytes,
-            scratch=needs.scratch + largest * (8 + len(self.parts) // 4),
-            scratch_per_unit=needs.scratch_per_unit + 16 * (largest + ROWS * self.counts.size),
+            work=needs.work + self.flat.nbytes + self.counts.nbytes,
+            scratch=needs.scratch + totals + product * parts,
+            scratch_per_unit=needs.scratch_per_unit
+            + (8 * largest + 2 * product + 96 * self.counts.size),
         )
 
-    def blocks(self, block: Block) -> dict[int, Block]:
-        """For each of the parts, a block with the four rows of each class that it has."""
-        from ncd.reduce.kernels.ranks import weighted_ranks
+    def summary(self, kind: str, block: Block) -> Block:
+        """A block with a class for each class of each part."""
+        found = self._ranks(block) if kind == "ranks" else self._moments(block)
+        present = self.counts.ravel() > 0
+        flat = np.append(found[self.counts > 0], np.zeros(TILE, found.dtype))
+        bounds = np.append(0, found.shape[2] * np.cumsum(present))
+        return replace(block, flat=read_only(flat), bounds=bounds)
 
-        shape = (len(self.parts), len(self.counts), ROWS, block.units)
-        found = np.empty(shape, block.flat.dtype)
-        for label in np.flatnonzero(np.diff(self.bounds)):
-            own = slice(*self.bounds[label : label + 2])
-            values = np.ascontiguousarray(block.values[self.rows[own]].T)
-            weights, counts = self.weights[own], self.counts[label]
-            for unit, column in enumerate(values):
-                weighted_ranks(
-                    column, np.argsort(column), weights, counts, found[:, label, :, unit]
-                )
-        blocks, slack = {}, np.zeros(TILE, found.dtype)
-        for part, rows, present in zip(self.parts.tolist(), found, self.counts.T > 0, strict=True):
-            flat = np.append(rows[present], slack)
-            flat.flags.writeable = False
-            blocks[part] = replace(block, flat=flat, bounds=np.append(0, ROWS * np.cumsum(present)))
-        return blocks
+    def _ranks(self, block: Block) -> np.ndarray:
+        from ncd.reduce.kernels.ranks import descending_keys, weighted_ranks
+
+        parts, classes = self.counts.shape
+        found = np.empty((classes, block.units, parts, 4), block.flat.dtype)
+        floors, counts = on_own_extent(block).low.astype(block.flat.dtype), self.counts.T.copy()
+        room = np.empty(block.units * block.counts.max(), np.int64)
+        for label in np.flatnonzero(block.counts):
+            values = block.of_classes(label, label + 1).values
+            order = room[: values.size].reshape(block.units, -1)
+            if values.dtype != np.float32:
+                for column, own in zip(values.T, order, strict=True):
+                    own[:] = np.argsort(column)
+            else:
+                above = np.zeros(block.units, np.int64)
+                descending_keys(values, values.view(np.int32), floors, order, above)
+                if len(values) <= _SMALL_CLASS:
+                    order.sort()
+                else:
+                    for own, stop in zip(order, above.tolist(), strict=True):
+                        own[:stop].sort()
+            weights = self.flat[block.bounds[label] * parts :]
+            totals = np.zeros((len(values) // self.stride + 2, parts + TILE), np.int32)
+            weighted_ranks(values, order, weights, counts[label], self.stride, totals, found[label])
+        return found.transpose(2, 0, 3, 1)
+
+    def _moments(self, block: Block) -> np.ndarray:
+        parts, classes = self.counts.shape
+        weights, found = (
+            self.flat[:-TILE].reshape(-1, parts),
+            np.empty((parts, classes, 2, block.units)),
+        )
+        for label in np.flatnonzero(block.counts):
+            first, stop = block.bounds[label : label + 2]
+            # Measuring from the first row keeps a constant unit's variance at exactly 0.
+            origin, sums = block.values[first].astype(float), np.zeros((2, parts, block.units))
+            for start in range(first, stop, _ROWS_PER_PRODUCT):
+                rows = slice(start, min(start + _ROWS_PER_PRODUCT, stop))
+                steps, own = block.values[rows] - origin, weights[rows].astype(float).T
+                sums[0] += own @ steps
+                sums[1] += own @ np.square(steps, out=steps)
+            mean, square = sums / np.maximum(self.counts[:, label, None], 1)
+            spread = np.sqrt(np.maximum(square - mean**2, 0))
+            found[:, label, 0], found[:, label, 1] = origin + mean - spread, origin + mean + spread
+        return found

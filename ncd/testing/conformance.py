@@ -12,8 +12,9 @@ from ncd.concepts import Concepts
 from ncd.core import plugins
 from ncd.core.errors import NcdError
 from ncd.method.design import Design
-from ncd.method.scores import Sums, resolve_sample_score, resolve_score, scores_classes
+from ncd.method.scores import Arrays, Sums, resolve_sample_score, resolve_score, scores_classes
 from ncd.method.scoring import Scoring, Traits
+from ncd.method.stack import Stack
 from ncd.reduce.block import CLASS_DIMS, Block
 from ncd.reduce.job import Job
 from ncd.reduce.profile import dims_of, profile
@@ -129,9 +130,9 @@ def _check_class_score(method: Any) -> None:
     for other, fault in (
         (-run(call, every, order, absent, present), "Swapping the sides must flip the sign."),
         (run(call, every, np.roll(order, 1), present, absent), "The order of classes matters."),
-        (run(getattr(call, "many", call), every, order, present, absent), "`many` disagrees."),
     ):
         _same(scores, other, fault)
+    _check_shortcuts(scoring, stored_statistics(statistics, every))
     _same(
         scores[:, 3:9], run(call, slice(3, 9), order, present, absent), "Neurons affect each other."
     )
@@ -197,3 +198,17 @@ def _require(holds: bool, fault: str) -> None:
 def _same(first: Any, second: Any, fault: str) -> None:
     a, b = np.asarray(first, float), np.asarray(second, float)
     _require(a.shape == b.shape and np.allclose(a, b, 1e-5, 1e-6, equal_nan=True), fault)
+
+
+def _check_shortcuts(scoring: Scoring, statistics: Arrays) -> None:
+    """`many` and `summed` give what the score itself gives."""
+    usable = ~np.eye(len(scoring.traits.classes), dtype=bool)[:3]
+    plain = np.array([scoring.scores(statistics, each) for each in usable])
+    for stack in (Stack.single(statistics), Stack.single(statistics).some([0, 0, 0])):
+        _same(plain, scoring.of_subsets(stack, usable), "`many` disagrees.")
+    if scoring.summed:
+        present, classes = scoring.traits.cells, np.arange(usable.shape[1])
+        values, power = scoring.summed(scoring.on(statistics, classes))
+        summed = values @ present / (present.sum(axis=0) * (1 - present).sum(axis=0)) ** power
+        _same(scoring.scores(statistics, classes >= 0), summed.T, "`summed` disagrees.")
+        _same(values.sum(axis=1) + 1, np.ones(len(values)), "`summed` must add up to 0.")

@@ -1,6 +1,5 @@
 """`AnnotatedReference`: detects again, as a dissection of annotations did."""
 
-from collections.abc import Sequence
 from concurrent.futures import Executor
 from typing import Any
 
@@ -19,6 +18,7 @@ from ncd.core.errors import NcdError, listing
 from ncd.method.detectors import DetectorSet
 from ncd.method.overlap import Slopes
 from ncd.method.scores import Arrays
+from ncd.method.stack import Stack
 from ncd.reduce.block import span_of
 from ncd.store.activations import Activations
 from ncd.store.joining import as_annotations, joined, of_columns
@@ -75,9 +75,9 @@ class AnnotatedReference(Reference):
         contrasts = self.found.profile["contrasts"].values[neurons]
         return {"scores": self.found.scores.values[neurons], "contrasts": contrasts}
 
-    def scores(self, statistics: Sequence[Arrays], usable: np.ndarray) -> np.ndarray:
+    def scores(self, statistics: Stack, usable: np.ndarray) -> np.ndarray:
         """See `Reference`."""
-        return np.array([each["scores"].T for each in statistics])
+        return statistics.take("scores").mT
 
     def expected(
         self,

@@ -6,12 +6,12 @@ import numpy as np
 import xarray as xr
 
 from ncd.analysis.annotated.passes import Annotated
-from ncd.analysis.subsets import Piece, Subset
+from ncd.analysis.subsets import Piece, Subset, repeated
 from ncd.core.errors import NcdError
 from ncd.method.annotated.choosing import Tested
 from ncd.method.annotated.measuring import Measures, Measuring
 from ncd.method.annotated.sheet import Rows, Sheet
-from ncd.method.scores import Arrays
+from ncd.method.stack import Stack
 from ncd.reduce.profile import layer_runs
 
 # A pass takes draws until one unit's scores, over all subsets and concepts, are so many.
@@ -25,7 +25,7 @@ class AnnotatedSubsets:
     `like_profile`, they are scored as if their concepts were as common as in the profile.
     """
 
-    is_stored = True
+    is_stored, classwise, resample_bytes = True, True, None
 
     def __init__(
         self, annotated: Annotated, profile: xr.Dataset, own_scale: bool, like_profile: bool
@@ -73,6 +73,10 @@ class AnnotatedSubsets:
         if waiting:
             yield from self._one_pass(waiting, done)
 
+    def resample(self, draws: Iterable[np.ndarray]) -> Iterator[Piece]:
+        """See `Subsets`."""
+        return self.reduce([self.of(repeated(times))] for times in draws)
+
     def _one_pass(self, draws: list[Sequence[Subset]], first_draw: int) -> Iterator[Piece]:
         annotated, subsets = self.annotated, [each.samples for draw in draws for each in draw]
         sheets = [Tested(sheet, []) for sheet in self._sheets(subsets)]
@@ -86,18 +90,10 @@ class AnnotatedSubsets:
             scores, contrasts = np.full((2, *shape), np.nan)
             scores[:, work.concepts], contrasts[:, work.concepts] = found.scores, found.contrasts
             scores[:, self._unscored] = np.nan
-            start, parts = self._layers[layer].start, iter(range(len(subsets)))
-            for number, draw in enumerate(draws, first_draw):
-                statistics: list[Arrays] = [
-                    {
-                        "scores": scores[part].T,
-                        "contrasts": contrasts[part].T,
-                        "counts": np.array([len(subsets[part])]),
-                    }
-                    for _, part in zip(draw, parts, strict=False)
-                ]
-                neurons = slice(start + units.start, start + units.stop)
-                yield Piece(number, numbers[layer], neurons, statistics)
+            start, counts = self._layers[layer].start, np.array([[len(each)] for each in subsets])
+            stack = Stack.of({"scores": scores.mT, "contrasts": contrasts.mT, "counts": counts})
+            neurons = slice(start + units.start, start + units.stop)
+            yield Piece(range(first_draw, first_draw + len(draws)), numbers[layer], neurons, stack)
 
     def _sheets(self, subsets: list[np.ndarray]) -> Iterator[Sheet]:
         annotated, aligned = self.annotated, self.annotated.aligned

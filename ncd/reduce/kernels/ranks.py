@@ -2,10 +2,18 @@
 
 import numpy as np
 
-from ncd.reduce.kernels.lanes import kernel
+from ncd.reduce.kernels.lanes import LANES, filled, kernel, load, store
 
-_STRIDE = 16
-_CLASS_BITS = 32
+# A key has a value in its upper half, and a class or a row in these bits.
+_TAG_BITS = 32
+_TAG = (1 << _TAG_BITS) - 1
+
+
+@kernel
+def _in_order(bits: int) -> int:
+    """An integer that sorts as the float32 with these bits does."""
+    size = np.int64(bits) & 0x7FFFFFFF
+    return -size if bits < 0 else size
 
 
 @kernel
@@ -17,9 +25,7 @@ def keys_above_lowest(values: np.ndarray, bounds: np.ndarray, keys: np.ndarray) 
     lowest, bits, count = values.min(), values.view(np.int32), 0
     for label in range(bounds.size - 1):
         for row in range(bounds[label], bounds[label + 1]):
-            own = np.int64(bits[np.uint64(row)])
-            size = own & 0x7FFFFFFF
-            keys[np.uint64(count)] = ((-size if own < 0 else size) << _CLASS_BITS) + label
+            keys[np.uint64(count)] = (_in_order(bits[np.uint64(row)]) << _TAG_BITS) + label
             count += values[np.uint64(row)] > lowest
     return count
 
@@ -30,15 +36,15 @@ def wins(keys: np.ndarray, counts: np.ndarray, out: np.ndarray) -> None:
 
     `keys` are those of `keys_above_lowest`, sorted. Tied pairs count for neither class.
     """
-    classes, mask = np.uint64(counts.size), (1 << _CLASS_BITS) - 1
+    classes = np.uint64(counts.size)
     below, flat = counts.copy(), out.ravel()
     for key in keys:
-        below[key & mask] -= 1
+        below[key & _TAG] -= 1
     start = 0
     while start < keys.size:
-        value, stop = keys[start] >> _CLASS_BITS, start
-        while stop < keys.size and keys[stop] >> _CLASS_BITS == value:
-            row = np.uint64(keys[stop] & mask) * classes
+        value, stop = keys[start] >> _TAG_BITS, start
+        while stop < keys.size and keys[stop] >> _TAG_BITS == value:
+            row = np.uint64(keys[stop] & _TAG) * classes
             times = 1
             while stop + times < keys.size and keys[stop + times] == keys[stop]:
                 times += 1
@@ -46,52 +52,76 @@ def wins(keys: np.ndarray, counts: np.ndarray, out: np.ndarray) -> None:
                 flat[row + other] += times * below[other]
             stop += times
         for place in range(start, stop):
-            below[keys[place] & mask] += 1
+            below[keys[place] & _TAG] += 1
         start = stop
 
 
 @kernel
-def weighted_ranks(
-    values: np.ndarray, order: np.ndarray, weights: np.ndarray, counts: np.ndarray, out: np.ndarray
+def descending_keys(
+    values: np.ndarray, bits: np.ndarray, floors: np.ndarray, keys: np.ndarray, above: np.ndarray
 ) -> None:
-    """Write to `out[part]` the lowest, the two middle and the highest of some `values`.
+    """Write to `keys[unit]` keys that sort float32 `values` from the top, with the row below.
 
-    `order` sorts them. A part has each `weights[value, part]` times, and `counts[part]` in all.
+    Those of values on the unit's floor come last, and need no sorting. `above` counts the others.
     """
-    size, parts = weights.shape
-    # A row per stride of the sorted values: how many of each part come before it.
-    before = np.zeros((size // _STRIDE + 2, parts), np.int32)
-    strides = 0
-    for start in range(0, size, _STRIDE):
-        earlier, total = before[strides], before[strides + 1]
+    rows, units = values.shape
+    for row in range(rows):
+        for unit in range(units):
+            rises, front = values[row, unit] > floors[unit], above[unit]
+            place = front if rises else rows - 1 - row + front
+            keys[unit, np.uint64(place)] = (-_in_order(bits[row, unit]) << _TAG_BITS) + row
+            above[unit] = front + rises
+
+
+@kernel
+def weighted_ranks(
+    values: np.ndarray,
+    order: np.ndarray,
+    weights: np.ndarray,
+    counts: np.ndarray,
+    stride: int,
+    before: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Write to `out[unit, part]` the first, the two middle and the last of a unit's `values`.
+
+    `order[unit]` sorts the rows. A part has each `weights[row, part]` times, which are flat, and
+    `counts[part]` in all. `before[k]` gets how many of each part lie in the first `k` strides.
+    """
+    size, parts = values.shape[0], counts.size
+    sums = np.empty(LANES, np.uint8)
+    for unit in range(values.shape[1]):
+        rows, strides, short = order[unit], 0, 0
+        while short < parts and strides * stride < size:
+            for first in range(0, parts, LANES):
+                seen = filled(sums, 0)
+                for place in range(strides * stride, min((strides + 1) * stride, size)):
+                    seen = seen + load(weights, (rows[np.uint64(place)] & _TAG) * parts + first)
+                store(sums, 0, seen)
+                earlier, total = before[strides, first:], before[strides + 1, first:]
+                for lane in range(LANES):
+                    total[lane] = earlier[lane] + sums[lane]
+            strides += 1
+            while short < parts and (
+                before[strides, short] > counts[short] // 2 or not counts[short]
+            ):
+                short += 1
         for part in range(parts):
-            total[part] = earlier[part]
-        for place in range(start, min(start + _STRIDE, size)):
-            own = weights[order[place]]
-            for part in range(parts):
-                total[part] += own[part]
-        strides += 1
-        short = 0
-        for part in range(parts):
-            short += (total[part] <= counts[part] // 2) & (counts[part] > 0)
-        if not short:
-            break
-    for part in range(parts):
-        if not counts[part]:
-            continue
-        place, stride = 0, strides - 1
-        while not weights[order[place], part]:
-            place += 1
-        out[part, 0] = values[order[place]]
-        while before[stride, part] > (counts[part] - 1) // 2:
-            stride -= 1
-        place, passed = stride * _STRIDE - 1, before[stride, part]
-        for side in range(2):
-            while passed <= (counts[part] - 1 + side) // 2:
+            if not counts[part]:
+                continue
+            place, step = 0, strides - 1
+            while not weights[(rows[place] & _TAG) * parts + part]:
                 place += 1
-                passed += weights[order[place], part]
-            out[part, 1 + side] = values[order[place]]
-        place = size - 1
-        while not weights[order[place], part]:
-            place -= 1
-        out[part, 3] = values[order[place]]
+            out[unit, part, 0] = values[rows[place] & _TAG, unit]
+            while before[step, part] > (counts[part] - 1) // 2:
+                step -= 1
+            place, passed = step * stride - 1, before[step, part]
+            for side in range(2):
+                while passed <= (counts[part] - 1 + side) // 2:
+                    place += 1
+                    passed += weights[np.uint64((rows[np.uint64(place)] & _TAG) * parts + part)]
+                out[unit, part, 1 + side] = values[rows[place] & _TAG, unit]
+            place = size - 1
+            while not weights[(rows[place] & _TAG) * parts + part]:
+                place -= 1
+            out[unit, part, 3] = values[rows[place] & _TAG, unit]

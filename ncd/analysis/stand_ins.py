@@ -1,0 +1,121 @@
+"""Reduces the stand-ins of a healthy band, and the rest of the reference beside each draw."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ncd.analysis.reference import Reference
+from ncd.analysis.subsets import Piece, Subset
+from ncd.core import budget
+from ncd.method.cells import ranks_within
+from ncd.method.scores import Arrays
+
+# A draw's stand-ins, their class counts, and the statistics of its rest.
+Reduced = tuple[Piece, np.ndarray, Arrays]
+
+
+class StandIns(NamedTuple):
+    """One draw.
+
+    Attributes:
+        aside: Which samples of the reference are not in its rest.
+        parts: What is reduced.
+        picks: For each stand-in, its part, or the part of each of its classes.
+        counts: `stand-in × class`.
+    """
+
+    aside: np.ndarray
+    parts: list[Subset]
+    picks: np.ndarray
+    counts: np.ndarray
+
+    @classmethod
+    def of(
+        cls,
+        subsets: Any,
+        aside: np.ndarray,
+        queue: np.ndarray,
+        starts: np.ndarray,
+        counts: np.ndarray,
+    ) -> "StandIns":
+        """Stand-ins that take each class's first samples from a queue, where it `starts`."""
+        lengths, picks = counts, np.arange(len(counts))[:, None]
+        if subsets.classwise:
+            # Part k has the k-th of the lengths that are asked of each class.
+            lengths, picks = np.zeros_like(counts), np.empty_like(counts)
+            for label, column in enumerate(counts.T):
+                distinct, picks[:, label] = np.unique(column, return_inverse=True)
+                lengths[: len(distinct), label] = distinct
+        taken = (starts.repeat(each) + ranks_within(each) for each in lengths[: picks.max() + 1])
+        return cls(
+            aside, [subsets.of(queue[each].astype(np.int32)) for each in taken], picks, counts
+        )
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the draw takes."""
+        arrays = (self.aside, self.picks, self.counts, *(a for part in self.parts for a in part))
+        return sum(array.nbytes for array in arrays)
+
+
+def reduced(reference: Reference, drawn: Iterator[StandIns], draws: int) -> Iterator[Reduced]:
+    """Reduce so many draws, a run of neurons at a time."""
+    subsets, room = reference.subsets, budget.budget() // 4
+    # Rests are resamples, which are quick when they share a pass. Their results must then be held.
+    each = subsets.resample_bytes if (subsets.resample_bytes or room) < room else 0
+    done = 0
+    with reference.progress("Drawing healthy stand-ins", draws) as bar:
+        for batch, held in _batches(drawn, each, room):
+            if each:
+                rests = _rests(reference, batch, held)
+                pieces = subsets.reduce((draw.parts for draw in batch), held)
+            else:
+                pieces = subsets.reduce(
+                    [subsets.of(np.flatnonzero(~draw.aside)), *draw.parts] for draw in batch
+                )
+            for numbers, layer, neurons, stack in pieces:
+                first = 0
+                for number in numbers:
+                    draw = batch[number]
+                    if each:
+                        rest = {k: v[number] for k, v in rests.items()}
+                        rest = {k: v if k == "counts" else v[neurons] for k, v in rest.items()}
+                    else:
+                        rest, first = stack[first], first + 1
+                    own = range(done + number, done + number + 1)
+                    piece = Piece(own, layer, neurons, stack.mixed(first, draw.picks))
+                    yield piece, draw.counts, rest
+                    first += len(draw.parts)
+                    bar.update(neurons.stop - neurons.start)
+            done += len(batch)
+
+
+def _batches(
+    drawn: Iterator[StandIns], rest_bytes: int, room: int
+) -> Iterator[tuple[list[StandIns], int]]:
+    """Runs of draws that fit the room together with their rests, and the bytes that they take."""
+    batch: list[StandIns] = []
+    held = 0
+    for draw in drawn:
+        if batch and held + rest_bytes + draw.nbytes > room:
+            yield batch, held
+            batch, held = [], 0
+        batch.append(draw)
+        held += rest_bytes + draw.nbytes
+    yield batch, held
+
+
+def _rests(reference: Reference, batch: list[StandIns], held: int) -> dict[str, np.ndarray]:
+    """The statistics of each draw's rest, for all neurons."""
+    rests: dict[str, np.ndarray] = {}
+    pieces = reference.subsets.resample(((~draw.aside).view(np.uint8) for draw in batch), held)
+    for piece in reference.watched("Choosing detectors without the stand-ins", pieces, len(batch)):
+        draws = slice(piece.draws.start, piece.draws.stop)
+        for name, array in piece.statistics.arrays.items():
+            per_neuron = name != "counts"
+            if name not in rests:
+                size = reference.found.profile.sizes["neuron"] if per_neuron else array.shape[1]
+                rests[name] = np.empty((len(batch), size, *array.shape[2:]), array.dtype)
+            rests[name][draws, piece.neurons if per_neuron else slice(None)] = array
+    return rests
