@@ -1,10 +1,9 @@
 """Draws random concepts for each family, and scores every neuron for them."""
 
+import operator
 import threading
 import zlib
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from ncd.core import plugins
 from ncd.core.errors import NcdError
 from ncd.core.progress import progress_bar
 from ncd.core.specs import describe
-from ncd.core.threads import cores, one_blas_thread
+from ncd.core.threads import in_threads, one_blas_thread
 from ncd.method.design import Design
 from ncd.method.detectors import top_scores
 from ncd.method.nulls import Draws, Null, default_null, signs
@@ -160,26 +159,19 @@ def sweep(
                 return
             show(test, piece, own.start + first, scores)
 
-    with (
-        one_blas_thread(),
-        progress_bar("Testing against chance", total, "scores") as bar,
-        ThreadPoolExecutor(cores(), "ncd-chance") as pool,
-    ):
-        pending: deque[Future[None]] = deque()
+    def tasks() -> Iterator[Callable[[], None]]:
+        by_class = [test for test in tests if not test.draws.per_sample]
+        for test, piece, statistics in _class_statistics(by_class, profile, subsets):
+            # A large table's draws are shared out, or a few wide pieces would leave cores idle.
+            step = max(1, _CELLS_PER_TASK // test.table.size)
+            for first in range(0, len(test.draws.rows), step):
+                yield partial(score_tables, test, piece, statistics, slice(first, first + step))
+
+    with one_blas_thread(), progress_bar("Testing against chance", total, "scores") as bar:
         try:
-            by_class = [test for test in tests if not test.draws.per_sample]
-            for test, piece, statistics in _class_statistics(by_class, profile, subsets):
-                # A large table's draws are shared out, or a few wide pieces would leave cores idle.
-                step = max(1, _CELLS_PER_TASK // test.table.size)
-                for first in range(0, len(test.draws.rows), step):
-                    draws = slice(first, first + step)
-                    pending.append(pool.submit(score_tables, test, piece, statistics, draws))
-                    if len(pending) > cores():
-                        pending.popleft().result()
-            for job in pending:
-                job.result()
+            list(in_threads(operator.call, tasks()))
         finally:
-            stop.set()  # or Ctrl-C would wait for the threads
+            stop.set()  # or the threads would work on after Ctrl-C
         for test in tests:
             if test.draws.per_sample and subsets:
                 for piece in _dealt_statistics(test, subsets):

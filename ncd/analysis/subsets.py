@@ -13,7 +13,6 @@ from ncd.core import budget
 from ncd.core.errors import NcdError, listing
 from ncd.core.names import unmatched
 from ncd.method.scores import Arrays
-from ncd.method.scoring import SCORES_AT_ONCE
 from ncd.method.stack import Stack
 from ncd.reduce.arrangement import Arrangement
 from ncd.reduce.job import Job
@@ -29,6 +28,7 @@ _SAMPLES_PER_BYTE = 1 / 250
 _MOST_SAMPLES = 10_000_000
 _RESAMPLED_CELLS, _MOST_RESAMPLES = 32_768, 256
 _STORED_NEURONS = 1024
+_SCORES_AT_ONCE = 700_000
 
 
 class Subset(NamedTuple):
@@ -56,7 +56,7 @@ class Piece(NamedTuple):
 
 def subsets_at_once(concepts: int, neurons: slice) -> int:
     """How many subsets to score together."""
-    return max(1, SCORES_AT_ONCE // (concepts * (neurons.stop - neurons.start)))
+    return max(1, _SCORES_AT_ONCE // (concepts * (neurons.stop - neurons.start)))
 
 
 def repeated(times: np.ndarray) -> np.ndarray:

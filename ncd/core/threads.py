@@ -2,13 +2,16 @@
 
 import functools
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+_turn, _limits = threading.RLock(), list[Any]()
 
 
 def cores() -> int:
@@ -22,7 +25,7 @@ def thread_pool(workers: int, name: str) -> Iterator[ThreadPoolExecutor]:
     pool, waits = ThreadPoolExecutor(workers, name), True
     try:
         yield pool
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, GeneratorExit):  # the second, where it comes in a caller's loop
         waits = False
         raise
     finally:
@@ -41,13 +44,22 @@ def in_threads(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iter
             yield pending.popleft().result()
 
 
-def one_blas_thread() -> AbstractContextManager[Any]:
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
     """Keep matrix products on their caller's thread.
 
     Ours are small, and BLAS's threads spin as they wait, which on a busy machine makes
-    them many times slower.
+    them many times slower. Uses may overlap in any order: the last to end restores the setting.
     """
-    return _blas().limit(limits=1)
+    with _turn:
+        _limits.append(_limits[0] if _limits else _blas().limit(limits=1))
+    try:
+        yield
+    finally:
+        with _turn:
+            if len(_limits) == 1:
+                _limits[0].restore_original_limits()
+            _limits.pop()
 
 
 @functools.cache

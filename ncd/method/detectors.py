@@ -74,7 +74,9 @@ class DetectorSet:
         """The number of detectors per `(..., concept, side)`."""
         stacked, kinds = self.choices.shape[:-2], 2 * len(self.families.concepts) + 1
         sets = np.arange(np.prod(stacked, dtype=int)).reshape(*stacked, 1, 1)
-        counts = np.bincount((sets * kinds + self.choices + 1).ravel(), minlength=sets.size * kinds)
+        counts = np.bincount(
+            (self.choices + (sets * kinds + 1)).ravel(), minlength=sets.size * kinds
+        )
         return counts.reshape(*stacked, kinds)[..., 1:].reshape(*stacked, -1, 2)
 
 
@@ -124,6 +126,6 @@ def _top_choices(scores: np.ndarray, run: slice) -> tuple[np.ndarray, np.ndarray
     from ncd.method.kernels import top_choices
 
     best = np.empty((len(scores), scores.shape[2]))
-    top = np.empty(best.shape, np.int64)
+    top = np.empty(best.shape, np.int32)
     top_choices(scores, run.start, run.stop, top, best)
     return top, best

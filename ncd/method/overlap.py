@@ -41,7 +41,9 @@ class Overlap(NamedTuple):
         """Count two sets of the same neurons."""
         both = (first.choices >= 0) & (second.choices >= 0)
         agreeing = both & (first.choices == second.choices)
-        return cls(both.sum(axis=-1), agreeing.sum(axis=-1), first.counts(), second.counts())
+        return cls(
+            both.sum(-1, np.int32), agreeing.sum(-1, np.int32), first.counts(), second.counts()
+        )
 
     @classmethod
     def zeros(cls, shape: tuple[int, ...], families: Families) -> "Overlap":

@@ -80,7 +80,7 @@ class Scoring:
         """
         usable = np.atleast_2d(usable)
         usable = usable[:1] if len(stack) > 1 and (usable == usable[0]).all() else usable
-        classes = self._classes[usable.any(axis=0)[self._classes]]
+        classes = self._classes[usable[:, self._classes].any(axis=0)]
         return self.of_table(stack, classes, self.traits.cells[classes], usable[:, classes])
 
     def of_table(

@@ -24,6 +24,7 @@ class Block:
         bounds: Class `k` has the rows `bounds[k]` to `bounds[k + 1]`. A class may have none.
         low: Per unit, the value that is normalised to 0.
         high: Per unit, the value that is normalised to 1. Equal to `low` for a dead unit.
+        picks: None, unless the reducer `follows_picks`. Row `i` may then be `values[picks[i]]`.
     """
 
     # The rows, flat, followed by the slack that the kernels may read past the last one.
@@ -31,6 +32,7 @@ class Block:
     bounds: np.ndarray
     low: np.ndarray
     high: np.ndarray
+    picks: np.ndarray | None = None
 
     @classmethod
     def of(cls, values: np.ndarray, labels: np.ndarray, classes: int) -> "Block":
@@ -52,7 +54,8 @@ class Block:
     @property
     def values(self) -> np.ndarray:
         """The raw activations, `samples × units`: float32 or float64, finite, read-only."""
-        return self.flat[: self.bounds[-1] * self.units].reshape(-1, self.units)
+        rows = self.bounds[-1] if self.picks is None else self.picks.max(initial=-1) + 1
+        return self.flat[: int(rows) * self.units].reshape(-1, self.units)
 
     @cached_property
     def counts(self) -> np.ndarray:
@@ -77,6 +80,8 @@ class Block:
         """The rows of a run of classes, uncopied."""
         first = self.bounds[start]
         bounds = self.bounds[start : stop + 1] - first
+        if self.picks is not None:
+            return replace(self, picks=self.picks[first : self.bounds[stop]], bounds=bounds)
         return replace(self, flat=self.flat[first * self.units :], bounds=bounds)
 
 
@@ -95,6 +100,8 @@ class Reducer(Protocol):
       many groups in one call.
     - `summary = "ranks"`, if it reads only each class's lowest, highest and two middle values, or
       `"moments"`, if only its mean and variance. Many resamples then share one pass.
+    - `follows_picks = True`, if it heeds `Block.picks`. Rows that many subsets share are then not
+      copied for each.
     - `row_bytes`, the memory that it needs per row beside the block, for the budget.
     """
 

@@ -11,8 +11,8 @@ from ncd.core.threads import cores
 from ncd.reduce.arrangement import Arrangement
 from ncd.store.sources import TILE, Source
 
-# A task's result is handled while it is still in the processor's cache.
-_RESULT_BYTES = 16_000_000
+# Wider results cost less Python to handle, but leave the processor's cache.
+_RESULT_BYTES = 36_000_000
 # Whoever takes a result may copy it a few times, outside this plan.
 _LARGEST_RESULT = 64_000_000
 _BLOCKS_PER_TASK = 8

@@ -18,6 +18,7 @@ class Median:
     """`medians`: the exact median of each class's normalised activations."""
 
     classwise: ClassVar[bool] = True
+    follows_picks: ClassVar[bool] = True
     summary: ClassVar = "ranks"
 
     def __call__(self, block: Block) -> Statistics:
@@ -45,9 +46,7 @@ class Histogram:
         """Reduce one block."""
         from ncd.reduce.kernels.histogram import histograms
 
-        counts = np.zeros((len(block.counts), self.bins, block.units), np.int32)
-        edges = np.linspace(0, 1, self.bins + 1)
-        histograms(block.flat, block.bounds, block.low, block.span, edges, counts)
+        counts = histograms(block.flat, block.bounds, block.low, block.span, self.bins)
         return {"histograms": ((*_PER_CLASS, "bin"), counts.transpose(2, 0, 1))}
 
 
@@ -107,7 +106,9 @@ class Outliers:
         rows = int(block.bounds[-1])
         limits = np.full(TILE, np.inf, block.flat.dtype)
         limits[: block.units] = np.maximum(block.high, -block.low) / 2
-        beyond = count_outside(block.flat, block.units, rows, limits)[: block.units]
+        beyond = np.empty(TILE, np.int32)
+        count_outside(block.flat, block.units, rows, limits, beyond)
+        beyond = beyond[: block.units]
         few = max(rows // 1000, min(3, rows // 100))
         return {"outlier_scaled": (("unit",), (beyond > 0) & (beyond <= few))}
 
@@ -168,6 +169,4 @@ def _order_statistics(
     from ncd.reduce.kernels.select import order_statistics
 
     ranks = np.stack([first, second], axis=1).astype(np.int64)
-    found = np.zeros((len(ranks), 2, TILE), block.flat.dtype)
-    order_statistics(block.flat, block.units, bounds, ranks, found)
-    return found
+    return order_statistics(block.flat, block.units, block.picks, bounds, ranks)

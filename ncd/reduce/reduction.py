@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ncd.core.errors import NcdError
+from ncd.core.plugins import declared
 from ncd.reduce.arrangement import Arrangement
 from ncd.reduce.block import PER_ROW, Block, Statistics
 from ncd.reduce.engine import BlockPass
 from ncd.reduce.job import Job
 from ncd.reduce.plan import Needs
 from ncd.reduce.resamples import Resamples
-from ncd.reduce.task import Task, on_own_extent, read_only
+from ncd.reduce.task import Task, no_extent, on_own_extent, read_only
 from ncd.store.activations import Activations
 from ncd.store.sources import TILE
 
@@ -90,14 +91,19 @@ class _Reducing:
             made = {kind: self.resamples.summary(str(kind), block) for kind in set(kinds)}
             yield range(len(self.resamples.counts)), [made[kind] for kind in kinds]
             return
+        follows = not self.job.scale and all(
+            declared(reducer, "follows_picks") for reducer in self.job.reducers
+        )
         for parts, bounds, picks in arrangement.runs():
             flat = block.flat
-            if picks is not None:
+            if picks is not None and not follows:
                 targets = np.arange(picks.size, dtype=np.int32)
-                scatter(flat, block.units, block.units, picks, 0, targets, spare)
+                scatter(
+                    flat, block.units, block.units, picks, 0, targets, spare, no_extent(spare.dtype)
+                )
                 spare[picks.size * block.units :][:TILE] = 0
                 flat = read_only(spare)
-            view = replace(block, flat=flat, bounds=bounds)
+            view = replace(block, flat=flat, bounds=bounds, picks=picks if follows else None)
             yield parts, [view] * (len(self.job.reducers) + bool(self.job.scale))
 
     def _reduce(

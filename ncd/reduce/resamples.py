@@ -73,7 +73,7 @@ class Resamples:
         found = np.empty((classes, block.units, parts, 4), block.flat.dtype)
         floors, counts = on_own_extent(block).low.astype(block.flat.dtype), self.counts.T.copy()
         room = np.empty(block.units * block.counts.max(), np.int64)
-        for label in np.flatnonzero(block.counts):
+        for label in np.flatnonzero(block.counts).tolist():
             values = block.of_classes(label, label + 1).values
             order = room[: values.size].reshape(block.units, -1)
             if values.dtype != np.float32:

@@ -47,9 +47,9 @@ class Task:
         """Each block's place among the task's units, and the block, valid until the next."""
         buffer, bounds = self.buffer(self.arrangement.rows.size), [0, self.arrangement.rows.size]
         for start, stop in self.spans:
-            self._read(start, stop, buffer)
+            reach = self._read(start, stop, buffer)
             block = Block(read_only(buffer), np.array(bounds), *np.zeros((2, stop - start)))
-            block = on_own_extent(block)
+            block = _on_extent(block, reach)
             if not (usable := block.high - block.low < _LARGEST).all():
                 raise self._locate(block, start, int(np.argmin(usable)))
             if self.scale:
@@ -60,16 +60,19 @@ class Task:
     def buffer(self, rows: int) -> np.ndarray:
         """Room for so many rows of the widest block."""
         width = max(stop - start for start, stop in self.spans)
-        return _aligned(rows * width + TILE, np.dtype(f"f{self.source.itemsize}"))
+        return aligned(rows * width + TILE, np.dtype(f"f{self.source.itemsize}"))
 
-    def _read(self, start: int, stop: int, buffer: np.ndarray) -> None:
+    def _read(self, start: int, stop: int, buffer: np.ndarray) -> np.ndarray:
+        """Fill the buffer, and return the extent of the values."""
         from ncd.reduce.kernels.rows import scatter
 
         rows, targets = self.arrangement.rows, self.arrangement.targets
+        reach = no_extent(buffer.dtype)
         for first, band, wanted in self.source.bands(start, stop, rows):
             flat, stride = _flattened(band, buffer.dtype)
-            scatter(flat, stride, stop - start, rows[wanted], first, targets[wanted], buffer)
+            scatter(flat, stride, stop - start, rows[wanted], first, targets[wanted], buffer, reach)
         buffer[rows.size * (stop - start) :][:TILE] = 0
+        return reach
 
     def _locate(self, block: Block, start: int, unit: int) -> NotFinite:
         column = block.values[:, unit][self.arrangement.targets]
@@ -92,10 +95,21 @@ def on_own_extent(block: Block) -> Block:
     """Give a block the paper's scale, or NaN for a unit with a value that is not finite."""
     from ncd.reduce.kernels.rows import extent
 
-    found = np.empty((3, TILE), block.flat.dtype)
-    extent(block.flat, block.units, block.bounds[-1], found)
-    least, most, poison = found[:, : block.units].astype(float)
-    return replace(block, low=np.minimum(least, 0) + poison, high=np.maximum(most, 0) + poison)
+    reach = no_extent(block.flat.dtype)
+    extent(block.flat, block.units, block.bounds[-1], reach)
+    return _on_extent(block, reach)
+
+
+def no_extent(dtype: np.dtype) -> np.ndarray:
+    """What the kernels widen to the extent of some values. The paper's scale includes 0."""
+    reach = aligned(3 * TILE, dtype)
+    reach[:] = 0
+    return reach
+
+
+def _on_extent(block: Block, reach: np.ndarray) -> Block:
+    least, most, poison = reach.reshape(3, TILE)[:, : block.units].astype(float)
+    return replace(block, low=least + poison, high=most + poison)
 
 
 def read_only(buffer: np.ndarray) -> np.ndarray:
@@ -105,7 +119,7 @@ def read_only(buffer: np.ndarray) -> np.ndarray:
     return view
 
 
-def _aligned(size: int, dtype: np.dtype) -> np.ndarray:
+def aligned(size: int, dtype: np.dtype) -> np.ndarray:
     """An array that starts on a cache line, so that no vector straddles two."""
     raw = np.empty(size * dtype.itemsize + 64, np.uint8)
     return raw[-raw.ctypes.data % 64 :][: size * dtype.itemsize].view(dtype)

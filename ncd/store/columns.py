@@ -46,6 +46,10 @@ def as_array(values: Any) -> np.ndarray:
 
 def plain_column(values: Any, what: str, *, unknowns: bool = False) -> np.ndarray:
     """Return int64, float64, bool or text. With `unknowns`, what is missing is NaN or empty."""
+    if isinstance(values, list | tuple) and set(map(type, values)) == {str}:
+        distinct = set(values)
+        if all(class_name(each) == each for each in distinct):
+            return np.array(values, f"U{max(map(len, distinct)) or 1}")
     array = as_array(values)
     if array.dtype.kind == "O":
         # Cells that are all of one type need no look at each.
@@ -91,11 +95,14 @@ def plain_column(values: Any, what: str, *, unknowns: bool = False) -> np.ndarra
 
 
 def _spelled(text: np.ndarray) -> np.ndarray:
+    if text.dtype.kind == "U" and text.size and text.dtype.isnative:
+        lengths = np.strings.str_len(text)
+        # Unicode's normal form changes no text without letters from U+0300 up.
+        is_normal = np.ascontiguousarray(text).view(np.uint32).max() < 0x300
+        if is_normal and np.array_equal(np.strings.str_len(np.strings.strip(text)), lengths):
+            return text.astype(f"U{lengths.max() or 1}")
     where, distinct = _factorized(text.ravel())
-    names = list(map(class_name, distinct))
-    if text.dtype.kind == "U" and names == distinct.tolist():
-        return text.astype(f"U{max(map(len, names), default=1) or 1}")
-    return np.array(names, str)[where].reshape(text.shape)
+    return np.array(list(map(class_name, distinct)), str).take(where).reshape(text.shape)
 
 
 def _factorized(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

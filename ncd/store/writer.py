@@ -30,9 +30,10 @@ from ncd.store.shards import CRC, FLOAT, Geometry
 from ncd.store.sources import MAX_NEURONS, MAX_SAMPLES, tile_width
 
 _BUFFERS = 3
-_BAND_BYTES = 8_000_000
+_BAND_BYTES = 16_000_000
 _BAND_ROWS = 2048
 _LAYER_BYTES = 2_000_000
+_KEPT_BYTES = 32_000_000
 _CHECKPOINT_SECONDS = 5
 # Our dimensions, zarr's metadata, and Windows's devices, which an extension does not free.
 _RESERVED = re.compile(r"(?i)unit_|zarr\.json|(con|prn|aux|nul|com\d|lpt\d)(\.|$)")
@@ -172,6 +173,9 @@ class Writer:
         self.batches: list[tuple[int, int]] = []
         self._shard, self._journalled = 0, 0
         self._columns: list[Columns] = []
+        # The columns of the first shards, which `finish` then need not read from the journal.
+        self._kept: dict[int, Columns] = {}
+        self._room = 0 if "annotations" in plan else min(_KEPT_BYTES, budget.budget() // 64)
         self._jobs: deque[Future[None]] = deque()
         self._saved_at = time.monotonic()
         self._pool = ThreadPoolExecutor(2, "ncd-write")
@@ -231,9 +235,12 @@ class Writer:
 
         def pieces() -> Iterable[Columns]:
             for shard in range(self._shard):
-                if (entry := self.journal.read(shard)) is None:
+                if shard in self._kept:
+                    yield self._kept[shard]
+                elif entry := self.journal.read(shard):
+                    yield entry.columns
+                else:
                     raise StoreError(f"{self.journal.folder} is damaged. {_RESUME}")
-                yield entry.columns
             if self.rows % self.shard_rows:
                 yield joined(self._columns)
 
@@ -254,6 +261,9 @@ class Writer:
         while self.rows // self.shard_rows > self._shard:
             full = {name: values[: self.shard_rows] for name, values in columns.items()}
             columns = {name: values[self.shard_rows :] for name, values in columns.items()}
+            if self._room > 0:
+                self._kept[self._shard] = full
+                self._room -= sum(values.nbytes for values in full.values())
             ended = self.batches[self._journalled :]
             entry = Entry(self._shard, full, ended, self.checksums[self._shard])
             self.submit(self.journal.write, entry, after=list(self._jobs))

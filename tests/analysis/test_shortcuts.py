@@ -8,7 +8,10 @@ from hypothesis import strategies as st
 
 import ncd
 from ncd.analysis import chance
+from ncd.method import scoring as scoring_module
+from ncd.method.scores import Auroc, MedianContrast, Pearson
 from ncd.method.scoring import Scoring, Traits
+from ncd.method.stack import Stack
 
 
 @given(st.integers(0, 99), st.sampled_from("fd"))
@@ -30,10 +33,8 @@ def test_a_score_that_reads_the_counts_gets_each_groups_own():
 
     score.reducers = ("median",)
     traits = Traits.of(ncd.Concepts.from_sets({"t": ["a"]}, ["a", "b"]), ["a", "b"])
-    groups = [
-        {"medians": np.ones((1, 2)), "counts": np.array(counts), "dead": np.zeros(1, bool)}
-        for counts in ([5, 1], [2, 9], [5, 1])
-    ]
+    counts, dead = np.array([[5, 1], [2, 9], [5, 1]]), np.zeros((3, 1), bool)
+    groups = Stack.of({"medians": np.ones((3, 1, 2)), "counts": counts, "dead": dead})
     scoring = Scoring(score, traits, {"medians": ("unit", "label")})
     assert scoring.of_subsets(groups, np.ones(2, bool)).ravel().tolist() == [4, -7, 4]
 
@@ -46,7 +47,11 @@ def test_sharing_out_the_draws_changes_no_evidence(simulated, monkeypatch, fdr):
     pd.testing.assert_frame_equal(shared.summary("concept"), whole.summary("concept"))
 
 
-@given(st.lists(st.text("ab é\u0301", min_size=1).filter(str.strip), min_size=1, max_size=30))
+@given(
+    st.lists(
+        st.text("ab é\u0301\x1f\xa0\x85", min_size=1).filter(str.strip), min_size=1, max_size=30
+    )
+)
 def test_labels_as_a_list_and_as_numpy_text_name_the_same_classes(names):
     expected = [ncd.core.names.class_name(name) for name in names]
     for labels in (names, np.array(names), np.array(names).repeat(2)[::2]):
@@ -67,3 +72,94 @@ def test_groups_that_are_huge_integers_stay_apart(small):
     names = [small, 2**63, 2**63 + 1]
     acts = ncd.from_arrays({"a": np.zeros((3, 1))}, groups={"hash": names})
     assert acts.column("hash").tolist() == list(map(str, names))
+
+
+def many_classes():
+    random = np.random.default_rng(0)
+    labels, table = np.arange(900) % 150, random.random((150, 4)) < [0.5, 0.3, 0.1, 0.02]
+    values = random.normal(size=(900, 20)) + 3 * random.normal(size=(150, 20))[labels]
+    values[:, :4] += 9 * table[labels]
+    values[:, 4], values[:, 5] = 0, 7
+    return ncd.from_arrays({"a": values}, labels), ncd.Concepts(range(150), list("abcd"), table)
+
+
+@pytest.mark.parametrize("method", ["median_contrast", "pearson", "auroc"])
+def test_single_precision_gives_a_large_table_the_same_evidence(method, monkeypatch):
+    settings = {"method": method, "threshold": 0.1, "permutations": 99}
+    quick = ncd.dissect(*many_classes(), **settings).summary("concept")
+    monkeypatch.setattr(scoring_module, "_MANY_CLASSES", 1000)
+    plain = ncd.dissect(*many_classes(), **settings).summary("concept")
+    assert plain["chance"].sum() > 0
+    pd.testing.assert_frame_equal(quick, plain, atol=0.011)
+
+
+@pytest.mark.parametrize("score", [MedianContrast, Pearson, Auroc])
+def test_a_split_and_its_complement_tie_exactly_in_single_precision(score):
+    acts, concepts = many_classes()
+    profile = ncd.profile(acts, reducers=score.reducers)
+    scoring = Scoring(
+        score, Traits.of(concepts, acts.classes), {k: v.dims for k, v in profile.items()}
+    )
+    table, rows = np.c_[np.arange(150) % 2].astype(float), np.arange(150)
+    arrays = {name: each.values for name, each in profile.items()}
+    draws = np.array([rows, np.roll(rows, 2), rows[::-1]])
+    ((_, scores),) = scoring.of_random_tables(arrays, rows, table, draws)
+    np.testing.assert_array_equal(scores[1:], [scores[0], -scores[0]])
+    np.testing.assert_allclose(scores[0], score()(arrays, table, 1 - table).T, atol=1e-5)
+
+
+@pytest.mark.parametrize("score", [MedianContrast, Pearson])
+@pytest.mark.parametrize("stand_ins", ["speaker", "item"])
+def test_a_band_is_the_same_without_any_shortcut(score, stand_ins):
+    def plainly(plugin):
+        return lambda *arguments: plugin(*arguments)
+
+    plain = plainly(score())
+    plain.centre = getattr(score, "centre", "means")
+    plain.reducers = [plainly(ncd.plugins.resolve("reducers", score.reducers[0]))]
+    random = np.random.default_rng(0)
+    labels = random.choice(6, 2400, p=[0.3, 0.3, 0.15, 0.1, 0.1, 0.05])
+    values = random.normal(size=(2400, 9)) + 3 * random.normal(size=(6, 9))[labels]
+    values[:, :5] = values[:, :5].clip(0)
+    acts = ncd.from_arrays({"a": values}, labels, groups={"speaker": np.arange(2400) // 60})
+    concepts = ncd.Concepts.from_sets({"t": [0, 2, 4], "u": [5], "v": [1, 2]}, range(6))
+    quick, slow = (
+        ncd.compare(found, acts, "speaker", reference=acts, stand_ins=stand_ins, draws=40)
+        for found in (ncd.dissect(acts, concepts, method=m, permutations=0) for m in (score, plain))
+    )
+    assert np.isfinite(slow["dice_healthy"]).any()
+    assert (slow["counts"] < 5).any()
+    for name in slow:
+        np.testing.assert_allclose(quick[name], slow[name], atol=1e-9, err_msg=name)
+
+
+@pytest.mark.filterwarnings("ignore::ncd.NcdWarning")
+def test_groups_too_small_for_any_class_get_no_band():
+    made = ncd.testing.simulate(samples=400, units=8, planted=4)
+    found = ncd.dissect(made.acts, made.concepts, permutations=0)
+    few = made.acts.select(made.acts.samples["item"] < 3)
+    assert ncd.compare(found, few, "item", reference=made.acts)["anps_healthy"].isnull().all()
+
+
+def test_a_subclass_with_its_own_score_does_not_inherit_the_shortcuts():
+    class Doubled(MedianContrast):
+        def __call__(self, profile, present, absent):
+            return 2 * super().__call__(profile, present, absent)
+
+    class Renamed(MedianContrast):
+        pass
+
+    traits = Traits.of(ncd.Concepts.from_sets({"t": ["a"]}, ["a", "b"]), ["a", "b"])
+    assert Scoring(Renamed, traits, {}).many
+    assert not Scoring(Doubled, traits, {}).many
+    assert not Scoring(Doubled, traits, {}).summed
+
+
+@pytest.mark.parametrize("shortcut", ["many", "summed"])
+def test_a_wrong_shortcut_fails_the_check(shortcut):
+    wrong = {
+        "many": lambda self, *given: 2 * MedianContrast.many(self, *given),
+        "summed": lambda self, profile: (MedianContrast.summed(self, profile)[0], 2),
+    }
+    with pytest.raises(AssertionError, match=shortcut):
+        ncd.testing.check_score(type("Wrong", (MedianContrast,), {shortcut: wrong[shortcut]}))

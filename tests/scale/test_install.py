@@ -52,7 +52,7 @@ def test_kernels_are_compiled_once(pytestconfig, simulated):
     code = """
 import ncd
 ncd.profile(ncd.testing.simulate().acts)
-from ncd.reduce.kernels.select import order_statistics as kernel
+from ncd.reduce.kernels.select import _select as kernel
 print(len(kernel.stats.cache_hits), len(kernel.stats.cache_misses))
 """
     assert run(code, pytestconfig.rootpath).split() == ["1", "0"]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from ncd.analysis.probing.plan import Batch, Plan
 from ncd.core import budget
-from ncd.core.threads import cores, one_blas_thread
+from ncd.core.threads import cores, one_blas_thread, thread_pool
 from ncd.method.probes import passes
 from ncd.method.probes.fitting import Fit, fit_folds, preselected
 from ncd.method.probes.folds import BAND_ROWS, Split
@@ -67,7 +66,10 @@ def probe_layer(
             acts.require_finite(layer, values, rows[places])
         return values
 
-    with ThreadPoolExecutor(threads) as pool, nullcontext() if threaded else one_blas_thread():
+    with (
+        thread_pool(threads, "ncd-probe") as pool,
+        nullcontext() if threaded else one_blas_thread(),
+    ):
         columns = Columns(read, np.arange(source.units), source.tile, pool.map if threaded else map)
         allowed = np.ones((split.count + 1, source.units), bool)
         if source.units > most:

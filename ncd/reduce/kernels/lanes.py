@@ -24,15 +24,20 @@ _I32 = ir.IntType(32)
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile without the GIL, and cache on disk wherever a folder is writable."""
-    options: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
+    options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
     try:
         return numba.njit(function, cache=True, **options)
     except RuntimeError:
         return numba.njit(function, **options)
 
 
+def inlined(function: Callable[..., Any]) -> Any:
+    """A part of a kernel. On its own, it would be compiled once more for each caller above it."""
+    return numba.njit(function, inline="always")
+
+
 class Lanes(types.Type):
-    """The numba type of 64 floats, bytes or flags."""
+    """The numba type of 64 floats, counts, bytes or flags."""
 
     def __init__(self, dtype: Any) -> None:
         self.dtype = dtype
@@ -136,6 +141,16 @@ def as_bytes(_typing: Any, values: Any) -> Any:
 
 
 @intrinsic
+def as_counts(_typing: Any, values: Any) -> Any:
+    """Bytes as 32-bit integers."""
+
+    def build(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return builder.zext(args[0], ir.VectorType(_I32, LANES))
+
+    return Lanes(types.int32)(_BYTES), build
+
+
+@intrinsic
 def as_bits(_typing: Any, flags: Any) -> Any:
     """The flags as one integer, lane 0 in the lowest bit."""
 
@@ -197,5 +212,6 @@ def _define(operation: Any, symbol: str, compares: bool) -> None:
 
 for _name in ("add", "sub", "mul", "and_"):
     _define(getattr(operator, _name), _name, compares=False)
+_define(operator.truediv, "div", compares=False)
 for _name, _symbol in {"lt": "<", "le": "<=", "eq": "==", "gt": ">"}.items():
     _define(getattr(operator, _name), _symbol, compares=True)

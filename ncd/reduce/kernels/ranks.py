@@ -1,16 +1,18 @@
 """Walks through one unit's sorted values."""
 
+from typing import Any
+
 import numpy as np
 
-from ncd.reduce.kernels.lanes import LANES, filled, kernel, load, store
+from ncd.reduce.kernels.lanes import LANES, filled, inlined, kernel, load, store
 
 # A key has a value in its upper half, and a class or a row in these bits.
 _TAG_BITS = 32
 _TAG = (1 << _TAG_BITS) - 1
 
 
-@kernel
-def _in_order(bits: int) -> int:
+@inlined
+def _in_order(bits: int) -> Any:
     """An integer that sorts as the float32 with these bits does."""
     size = np.int64(bits) & 0x7FFFFFFF
     return -size if bits < 0 else size

@@ -1,13 +1,17 @@
 """Kernels that bring a block's rows into class order, and scan them."""
 
+from typing import Any
+
 import numpy as np
 
 from ncd.reduce.kernels.lanes import (
     LANES,
     as_bits,
     as_bytes,
+    as_counts,
     filled,
     greater,
+    inlined,
     kernel,
     lesser,
     load,
@@ -21,9 +25,8 @@ BYTE_RUN = 255
 
 
 @kernel
-def places(codes: np.ndarray, starts: np.ndarray, out: np.ndarray) -> None:
-    """Counting sort: `out[i]` is where row `i` goes when rows are ordered by code."""
-    following = starts.copy()
+def places(codes: np.ndarray, following: np.ndarray, out: np.ndarray) -> None:
+    """Counting sort: `out[i]` is where row `i` goes. `following` has each code's next place."""
     for row in range(codes.size):
         out[row] = following[codes[row]]
         following[codes[row]] += 1
@@ -38,12 +41,16 @@ def scatter(
     first: int,
     targets: np.ndarray,
     out: np.ndarray,
+    reach: np.ndarray,
 ) -> None:
-    """Copy row `rows[i] - first` of `source` to row `targets[i]` of `out`; both are flat."""
+    """Copy row `rows[i] - first` of `source` to row `targets[i]` of `out`; both are flat.
+
+    `reach` is widened as by `extent`, which costs nothing while the copy waits for memory.
+    """
     last = rows.size - 1
     line = 64 // out.itemsize
     for index in range(rows.size):
-        ahead = min(index + _AHEAD, last)
+        ahead = index + _AHEAD if index + _AHEAD < last else last
         for offset in range(0, width, line):
             prefetch(source, (rows[ahead] - first) * stride + offset)
             prefetch(out, np.int64(targets[ahead]) * width + offset)
@@ -54,39 +61,35 @@ def scatter(
         else:
             for unit in range(width):
                 out[np.uint64(target + unit)] = source[np.uint64(start + unit)]
+        _widen(reach, load(out, target))
 
 
 @kernel
-def extent(flat: np.ndarray, width: int, rows: int, out: np.ndarray) -> None:
-    """Fill `out`'s three rows with the minima, the maxima, and NaN where a value is not finite."""
-    least = most = load(flat, 0)
-    poison = filled(flat, 0)
+def extent(flat: np.ndarray, width: int, rows: int, reach: np.ndarray) -> None:
+    """Widen the minima and maxima in `reach`. Its last row turns NaN if a value is not finite."""
+    for row in range(rows):
+        _widen(reach, load(flat, row * width))
+
+
+@inlined
+def _widen(reach: np.ndarray, values: Any) -> None:
+    store(reach, 0, lesser(values, load(reach, 0)))
+    store(reach, LANES, greater(values, load(reach, LANES)))
+    store(reach, 2 * LANES, load(reach, 2 * LANES) + (values - values))
+
+
+@kernel
+def count_outside(
+    flat: np.ndarray, width: int, rows: int, limits: np.ndarray, out: np.ndarray
+) -> None:
+    """Per unit, how many values exceed its limit in absolute value."""
+    limit, zero, counts = load(limits, 0), filled(flat, 0), filled(out, 0)
     for row in range(rows):
         values = load(flat, row * width)
-        least, most = lesser(values, least), greater(values, most)
-        poison = poison + (values - values)
-    store(out, 0, least)
-    store(out, LANES, most)
-    store(out, 2 * LANES, poison)
-
-
-@kernel
-def count_outside(flat: np.ndarray, width: int, rows: int, limits: np.ndarray) -> np.ndarray:
-    """Per unit, how many values exceed its limit in absolute value."""
-    counts = np.zeros(LANES, np.int64)
-    tally = np.zeros(LANES, np.uint8)
-    limit, zero = load(limits, 0), filled(flat, 0)
-    for start in range(0, rows, BYTE_RUN):
-        seen = filled(tally, 0)
-        for row in range(start, min(start + BYTE_RUN, rows)):
-            values = load(flat, row * width)
-            outside = greater(values, zero - values) > limit
-            if as_bits(outside):
-                seen = seen + as_bytes(outside)
-        store(tally, 0, seen)
-        for lane in range(LANES):
-            counts[lane] += tally[lane]
-    return counts
+        outside = greater(values, zero - values) > limit
+        if as_bits(outside):
+            counts = counts + as_counts(as_bytes(outside))
+    store(out, 0, counts)
 
 
 @kernel

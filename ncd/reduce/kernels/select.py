@@ -10,14 +10,19 @@ A small class is sorted by a network that works on all units together. In a larg
 The sample affects only the speed. The result is always one of the class's own values.
 """
 
+from functools import cache
+from typing import Any
+
 import numpy as np
 
 from ncd.reduce.kernels.lanes import (
     LANES,
     as_bits,
     as_bytes,
+    as_counts,
     filled,
     greater,
+    inlined,
     kernel,
     lesser,
     load,
@@ -27,246 +32,206 @@ from ncd.reduce.kernels.lanes import (
     where,
 )
 from ncd.reduce.kernels.rows import BYTE_RUN
+from ncd.reduce.task import aligned
 
 _SMALL_CLASS = 64
 _SAMPLED_ROWS = 12
 # Values equal to the sample's minimum have a byte to themselves, so that the zeros of a ReLU
 # are never collected.
 _FLOOR = 1
+# Where each unit's number of values before those collected, of those, and their end are kept.
+_BEFORE, _SIZE, _END = 0, LANES, 2 * LANES
 
 
-@kernel
 def order_statistics(
-    flat: np.ndarray, width: int, bounds: np.ndarray, ranks: np.ndarray, out: np.ndarray
-) -> None:
-    """Write to `out[label, side, unit]` the value of rank `ranks[label, side]` in that class.
+    flat: np.ndarray, width: int, picks: np.ndarray | None, bounds: np.ndarray, ranks: np.ndarray
+) -> np.ndarray:
+    """`class × side × unit`: the value of rank `ranks[class, side]` in each class, or 0 if empty.
 
-    A class's two ranks are equal or consecutive. Empty classes are left as they are.
+    A class's two ranks are equal or consecutive. `bounds` count in `picks`, if there are any.
     """
-    largest = 0
-    for label in range(bounds.size - 1):
-        largest = max(largest, bounds[label + 1] - bounds[label])
-    codes = np.empty(largest * width + LANES, np.uint8)
-    work = np.empty(max(largest, _SMALL_CLASS * LANES), flat.dtype)
-    for label in range(bounds.size - 1):
-        count = bounds[label + 1] - bounds[label]
-        values = flat[bounds[label] * width :]
-        first, second = ranks[label, 0], ranks[label, 1]
-        if count > _SMALL_CLASS:
-            _select(values, width, count, first, second, codes, work, out[label])
-        elif count:
-            _sort_rows(values, width, count, work)
-            store(out, 2 * label * LANES, load(work, first * LANES))
-            store(out, (2 * label + 1) * LANES, load(work, second * LANES))
-
-
-@kernel
-def _sort_rows(values: np.ndarray, width: int, count: int, work: np.ndarray) -> None:
-    """Batcher's merge exchange (Knuth, Algorithm 5.2.2M), on whole rows."""
-    for row in range(count):
-        store(work, row * LANES, load(values, row * width))
-    top = 1
-    while 2 * top < count:
-        top *= 2
-    bit = top
-    while bit:
-        span, parity, distance = top, 0, bit
-        while distance:
-            for start in range(parity, count - distance, 2 * bit):
-                for row in range(start, min(start + bit, count - distance)):
-                    upper, lower = load(work, row * LANES), load(work, (row + distance) * LANES)
-                    store(work, row * LANES, lesser(upper, lower))
-                    store(work, (row + distance) * LANES, greater(upper, lower))
-            span, parity, distance = span // 2, bit, span - bit
-        bit //= 2
+    largest, found = int(np.diff(bounds).max()), np.zeros((len(ranks), 2, LANES), flat.dtype)
+    codes, notes = aligned(largest * width + LANES, np.dtype("u1")), np.empty(3 * LANES, np.int32)
+    work = aligned(max(largest, _SMALL_CLASS * LANES), flat.dtype)
+    picks = np.empty(0, np.int32) if picks is None else picks
+    _select(flat, width, picks, bounds, ranks, *_networks(), codes, notes, work, found.ravel())
+    return found
 
 
 @kernel
 def _select(
-    values: np.ndarray,
+    flat: np.ndarray,
     width: int,
-    count: int,
-    first: int,
-    second: int,
+    picks: np.ndarray,
+    bounds: np.ndarray,
+    ranks: np.ndarray,
+    pairs: np.ndarray,
+    networks: np.ndarray,
     codes: np.ndarray,
+    notes: np.ndarray,
     work: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    floor = _encode(values, width, count, codes)
-    low, high, before, sizes = _bracket(codes, width, count, first, second)
-    for lane in range(width):
-        if low[lane] == _FLOOR:
-            out[0, lane] = floor[lane]
-            if high[lane] == _FLOOR:
-                out[1, lane] = floor[lane]
-    ends = np.zeros(LANES, np.int64)
-    lane = 0
-    while lane < width:
-        # Ties can put a whole class under one byte: take as many units as `work` has room for.
-        active, used = 0, 0
-        while lane < width and used + sizes[lane] <= work.size:
-            if sizes[lane]:
-                active |= 1 << lane
-                ends[lane] = used
-                used += sizes[lane]
-            lane += 1
-        if active:
-            _collect(values, width, count, codes, low, high, active, ends, work)
-        while active:
-            unit = lowest_bit(active)
-            active &= active - 1
-            found = work[ends[unit] - sizes[unit] : ends[unit]]
-            rank = second - before[unit]
-            out[1, unit] = _quickselect(found, rank)
-            if first == second:
-                out[0, unit] = out[1, unit]
-            elif rank:
-                out[0, unit] = _largest(found, rank)
+    for label in range(bounds.size - 1):
+        start, count, at = bounds[label], bounds[label + 1] - bounds[label], 2 * label * LANES
+        first, second = ranks[label, 0], ranks[label, 1]
+        if count <= _SMALL_CLASS:
+            if count:
+                for row in range(count):
+                    store(work, row * LANES, load(flat, _row(picks, start + row) * width))
+                for pair in range(networks[count], networks[count + 1]):
+                    front, back = pairs[pair, 0], pairs[pair, 1]
+                    upper, lower = load(work, front), load(work, back)
+                    store(work, front, lesser(upper, lower))
+                    store(work, back, greater(upper, lower))
+                store(out, at, load(work, first * LANES))
+                store(out, at + LANES, load(work, second * LANES))
+            continue
+        floor = _encode(flat, width, picks, start, count, codes)
+        store(out, at, floor)
+        store(out, at + LANES, floor)
+        least, most = _bracket(codes, width, count, first, second, notes)
+        lane = 0
+        while lane < width:
+            # Ties can put a whole class under one byte: take as many units as `work` has room for.
+            active = used = 0
+            while lane < width and used + notes[_SIZE + lane] <= work.size:
+                active |= (1 if notes[_SIZE + lane] else 0) << lane
+                notes[_END + lane] = used
+                used += notes[_SIZE + lane]
+                lane += 1
+            for row in range(count if active else 0):
+                code = load(codes, row * width)
+                hits = as_bits((least <= code) & (code <= most)) & active
+                while hits:
+                    unit = lowest_bit(hits)
+                    hits &= hits - 1
+                    value = flat[np.uint64(_row(picks, start + row) * width + unit)]
+                    work[np.uint64(notes[np.uint64(_END + unit)])] = value
+                    notes[np.uint64(_END + unit)] += 1
+            while active:
+                unit = lowest_bit(active)
+                active &= active - 1
+                stop = np.int64(notes[_END + unit])
+                begin = stop - notes[_SIZE + unit]
+                place = begin + second - notes[_BEFORE + unit]
+                _quickselect(work, begin, stop, place)
+                out[at + LANES + unit] = work[place]
+                # The lower rank is the largest up to its place. If that has none, it is the floor.
+                for index in range(begin, place + 1 - (second - first)):
+                    if index == begin or work[index] > out[at + unit]:
+                        out[at + unit] = work[index]
 
 
-@kernel
-def _encode(values: np.ndarray, width: int, count: int, codes: np.ndarray) -> np.ndarray:
-    """Fill `codes` with order-preserving bytes, and return the value that `_FLOOR` stands for."""
-    least = most = load(values, 0)
-    for sample in range(1, _SAMPLED_ROWS):
-        row = load(values, sample * (count - 1) // (_SAMPLED_ROWS - 1) * width)
+@inlined
+def _row(picks: np.ndarray, index: int) -> Any:
+    return np.int64(picks[np.uint64(index)]) if picks.size else index
+
+
+@cache
+def _networks() -> tuple[np.ndarray, np.ndarray]:
+    """The pairs of places to put in order, for each size of class, and where each size's start.
+
+    This is Batcher's merge exchange (Knuth, Algorithm 5.2.2M).
+    """
+    pairs: list[tuple[int, int]] = []
+    starts = [0, 0]
+    for count in range(1, _SMALL_CLASS + 1):
+        top = bit = 1 << (count - 1).bit_length() >> 1
+        while bit:
+            span, parity, distance = top, 0, bit
+            while distance:
+                pairs += [(i, i + distance) for i in range(count - distance) if i & bit == parity]
+                span, parity, distance = span // 2, bit, span - bit
+            bit //= 2
+        starts.append(len(pairs))
+    return LANES * np.array(pairs, np.uint16), np.array(starts, np.uint64)
+
+
+@inlined
+def _encode(
+    flat: np.ndarray, width: int, picks: np.ndarray, start: int, count: int, codes: np.ndarray
+) -> Any:
+    """Fill `codes` with order-preserving bytes, and return the values that `_FLOOR` stands for."""
+    least, most = filled(flat, np.inf), filled(flat, -np.inf)
+    for sample in range(_SAMPLED_ROWS):
+        row = load(flat, _row(picks, start + sample * (count - 1) // (_SAMPLED_ROWS - 1)) * width)
         least, most = lesser(row, least), greater(row, most)
-    scratch = np.empty(2 * LANES, values.dtype)
-    store(scratch, 0, least)
-    store(scratch, LANES, most - least)
-    for lane in range(LANES, 2 * LANES):
-        scratch[lane] = 253 / scratch[lane] if 1e-30 < scratch[lane] < 1e30 else 1
-    scale, zero, top = load(scratch, LANES), filled(values, 0), filled(values, 253)
-    above_floor = filled(codes, _FLOOR + 1)
+    zero, top = filled(flat, 0), filled(flat, 253)
+    scale = top / lesser(greater(most - least, filled(flat, 1e-30)), filled(flat, 1e30))
     for index in range(count):
+        ahead = _row(picks, start + (index + 16 if index + 16 < count else index)) * width
         for line in range(4):
-            prefetch(values, (index + 16) * width + line * 16)
-        row = load(values, index * width)
+            prefetch(flat, ahead + line * 16)
+        row = load(flat, _row(picks, start + index) * width)
         step = as_bytes(lesser(greater((row - least) * scale, zero), top))
-        store(codes, index * width, where(row > least, step + above_floor, as_bytes(row == least)))
-    return scratch
+        above = step + filled(codes, _FLOOR + 1)
+        store(codes, index * width, where(row > least, above, as_bytes(row == least)))
+    return least
 
 
-@kernel
+@inlined
 def _bracket(
-    codes: np.ndarray, width: int, count: int, first: int, second: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Per unit: the bytes of the two ranks; how many values precede those to collect, and are."""
-    low, high = np.zeros(LANES, np.uint8), np.zeros(LANES, np.uint8)
-    before, through = np.zeros(LANES, np.int64), np.full(LANES, count, np.int64)
-    counts, tally = np.empty(LANES, np.int64), np.empty(LANES, np.uint8)
-    for shift in range(7, -1, -1):
-        store(high, 0, load(low, 0) + filled(low, (1 << shift) - 1))
-        _count_through(codes, width, count, high, tally, counts)
-        for lane in range(LANES):
-            passed = counts[lane] <= first
-            low[lane] += passed << shift
-            before[lane] = counts[lane] if passed else before[lane]
-            through[lane] = through[lane] if passed else counts[lane]
-    split = False
-    for lane in range(width):
-        high[lane] = low[lane]
-        split |= second >= through[lane]
-        if low[lane] == _FLOOR:
-            before[lane] = through[lane]
-    if split:
-        bound = load(low, 0)
-        following = last = filled(low, 255)
-        for row in range(count):
-            code = load(codes, row * width)
-            following = lesser(following, where(code > bound, code, last))
-        store(tally, 0, following)
-        for lane in range(width):
-            if second >= through[lane]:
-                high[lane] = tally[lane]
-        _count_through(codes, width, count, high, tally, through)
-    for lane in range(LANES):
-        counts[lane] = through[lane] - before[lane]
-    return low, high, before, counts
-
-
-@kernel
-def _count_through(
-    codes: np.ndarray,
-    width: int,
-    count: int,
-    limits: np.ndarray,
-    tally: np.ndarray,
-    counts: np.ndarray,
-) -> None:
-    limit = load(limits, 0)
-    for lane in range(LANES):
-        counts[lane] = 0
-    for start in range(0, count, BYTE_RUN):
-        seen = filled(tally, 0)
-        for row in range(start, min(start + BYTE_RUN, count)):
-            seen = seen + as_bytes(load(codes, row * width) <= limit)
-        store(tally, 0, seen)
-        for lane in range(LANES):
-            counts[lane] += tally[lane]
-
-
-@kernel
-def _collect(
-    values: np.ndarray,
-    width: int,
-    count: int,
-    codes: np.ndarray,
-    low: np.ndarray,
-    high: np.ndarray,
-    active: int,
-    ends: np.ndarray,
-    work: np.ndarray,
-) -> None:
-    least, most = load(low, 0), load(high, 0)
-    least = least + as_bytes(least == filled(low, _FLOOR))
-    for row in range(count):
-        code = load(codes, row * width)
-        hits = as_bits((least <= code) & (code <= most)) & active
-        while hits:
-            lane = np.uint64(lowest_bit(hits))
-            hits &= hits - 1
-            work[np.uint64(ends[lane])] = values[np.uint64(row * width) + lane]
-            ends[lane] += 1
-
-
-@kernel
-def _quickselect(values: np.ndarray, rank: int) -> float:
-    """The value of that rank. Afterwards nothing before it in `values` is larger."""
-    start, stop, luck = 0, values.size, 1
-    while stop - start > 1:
-        luck = (luck * 1103515245 + 12345) & 0x7FFFFFFF
-        pivot = values[start + (luck * (stop - start) >> 31)]
-        below = _partition(values, start, stop, pivot, False)
-        if rank < below:
-            stop = below
-        elif below > start:
-            start = below
+    codes: np.ndarray, width: int, count: int, first: int, second: int, notes: np.ndarray
+) -> tuple[Any, Any]:
+    """Per unit, the least and the greatest byte to collect. `notes` get the counts."""
+    low = high = filled(codes, 0)
+    before, through = filled(notes, 0), filled(notes, count)
+    bit = 128
+    while True:
+        if bit:
+            high = low + filled(codes, bit - 1)
         else:
-            start = _partition(values, start, stop, pivot, True)
-            if rank < start:
+            # The second rank may lie under the next byte that is in use.
+            split, high = through <= filled(notes, second), low
+            if not as_bits(split) << (LANES - width):
                 break
-    return values[rank]
+            high = last = filled(codes, 255)
+            for row in range(count):
+                code = load(codes, row * width)
+                high = lesser(high, where(code > low, code, last))
+            high = where(split, high, low)
+        counts, row = filled(notes, 0), 0
+        while row < count:
+            seen, stop = filled(codes, 0), row + BYTE_RUN if row + BYTE_RUN < count else count
+            for own in range(row, stop):
+                seen = seen + as_bytes(load(codes, own * width) <= high)
+            counts, row = counts + as_counts(seen), stop
+        if not bit:
+            through = counts
+            break
+        passed = counts <= filled(notes, first)
+        low = where(passed, low + filled(codes, bit), low)
+        before, through = where(passed, counts, before), where(passed, through, counts)
+        bit >>= 1
+        if not bit:
+            before = where(low == filled(codes, _FLOOR), through, before)
+    store(notes, _BEFORE, before)
+    store(notes, _SIZE, through - before)
+    return low + as_bytes(low == filled(codes, _FLOOR)), high
 
 
-@kernel
-def _partition(values: np.ndarray, start: int, stop: int, pivot: float, equal: bool) -> int:
-    """Move the values below (or `equal` to) the pivot to the front, without a branch on them."""
-    front = np.uint64(start)
-    for index in range(np.uint64(start), np.uint64(stop)):
-        value = values[index]
-        values[index] = values[front]
-        values[front] = value
-        front += np.uint64((value < pivot) | (equal & (value == pivot)))
-    return int(np.int64(front))
-
-
-@kernel
-def _largest(values: np.ndarray, count: int) -> float:
-    largest = values[0]
-    for index in range(1, count):
-        largest = max(largest, values[index])
-    return largest
+@inlined
+def _quickselect(values: np.ndarray, start: int, stop: int, place: int) -> None:
+    """Bring to `place` the value that belongs there in `start:stop`, with none larger before it."""
+    luck, ties, pivot = 1, False, values[start]
+    while stop - start > 1:
+        if not ties:
+            luck = (luck * 1103515245 + 12345) & 0x7FFFFFFF
+            pivot = values[start + (luck * (stop - start) >> 31)]
+        # Move what is below the pivot to the front, or else its ties, without a branch on either.
+        front = start
+        for index in range(start, stop):
+            value = values[np.uint64(index)]
+            values[np.uint64(index)] = values[np.uint64(front)]
+            values[np.uint64(front)] = value
+            front += (value < pivot) | (ties & (value == pivot))
+        if place >= front:
+            start, ties = front, front == start
+        elif ties:
+            break
+        else:
+            stop = front
 
 
 @kernel
