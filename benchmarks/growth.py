@@ -5,9 +5,9 @@ import os
 import shutil
 import subprocess
 import sys
-import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import numpy as np
 
 import ncd
 from benchmarks import data
-from benchmarks.timing import Row, Setup
+from benchmarks.timing import Row, Setup, measured
 
 # Samples, neurons, classes, and the memory budget.
 CASES = {
@@ -65,8 +65,6 @@ def startup(setup: Setup) -> Iterator[Row]:
 
 
 def _measure(store: str, samples: int, neurons: int, classes: int, budget: str) -> Row:
-    import psutil
-
     random = np.random.default_rng(0)
     size = min(samples, 2**20 // neurons)
     values = np.maximum(random.standard_normal((size * 2, neurons), np.float32), 0)
@@ -83,26 +81,35 @@ def _measure(store: str, samples: int, neurons: int, classes: int, budget: str) 
     warm = data.record([(values[:1, :3].repeat(40, 0), np.arange(40) % 2)], Path(f"{store}-warm"))
     ncd.dissect(warm, ncd.Concepts.from_sets({"t": [0]}, range(2)))
     shutil.rmtree(f"{store}-warm")
-    process = psutil.Process()
-    peak = [before := process.memory_info().rss]
 
-    def watch() -> None:
-        while True:
-            peak[0] = max(peak[0], process.memory_info().rss)
-            time.sleep(0.005)
+    def record() -> None:
+        data.record(batches(samples), Path(store), layers=3 if neurons == 3072 else 1)
 
-    threading.Thread(target=watch, daemon=True).start()
-    started = time.perf_counter()
+    def dissect() -> None:
+        ncd.dissect(ncd.open(store), concepts, min_count=1)
+
+    files = partial(Path(store).glob, "*/c/*/0")
     with ncd.memory_budget(budget):
-        acts = data.record(batches(samples), Path(store), layers=3 if neurons == 3072 else 1)
-        recorded = time.perf_counter()
-        ncd.dissect(acts, concepts, min_count=1)
-    ended = time.perf_counter()
+        recording, cached = measured(record), measured(dissect)
+        _evict(files())
+        cold = measured(dissect)
+    _evict(files())
+    read = measured(lambda: sum(len(file.read_bytes()) for file in files()))
     return {
-        "seconds": ended - started,
-        "dissect s": ended - recorded,
-        "peak MB": (peak[0] - before) / 1e6,
+        "seconds": recording["seconds"] + cached["seconds"],
+        "dissect s": cached["seconds"],
+        "cold dissect s": cold["seconds"],
+        "cold read s": read["seconds"],
+        "peak MB": max(recording["peak MB"], cached["peak MB"]),
     }
+
+
+def _evict(files: Iterable[Path]) -> None:
+    """Take files out of the page cache."""
+    os.sync()
+    for path in files:
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,18 @@
 """Times rivals in turn, so that whatever else the machine does falls on them all alike."""
 
+import ctypes
 import gc
+import signal
+import threading
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 Row = dict[str, Any]
 
@@ -24,6 +29,42 @@ class Setup:
     def samples(self, full: int) -> int:
         """A benchmark's number of samples at this size."""
         return max(400, round(full * self.size))
+
+
+def measured(work: Callable[[], Any]) -> Row:
+    """One call's time, the memory that it adds, and the longest that a signal had to wait.
+
+    The memory is that of this process and of those that it starts.
+    """
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)  # or the call would reuse freed memory unseen
+    process, done, heard = psutil.Process(), threading.Event(), [time.perf_counter()]
+    peak = before = process.memory_info().rss
+
+    def watch() -> None:
+        nonlocal peak
+        turns, family = 0, [process]
+        while not done.wait(0.005):
+            with suppress(psutil.Error):
+                family = (
+                    [process, *process.children()] if (turns := turns + 1) % 50 == 0 else family
+                )
+                peak = max(peak, sum(each.memory_info().rss for each in family))
+
+    (watcher := threading.Thread(target=watch)).start()
+    earlier = signal.signal(signal.SIGALRM, lambda *_: heard.append(time.perf_counter()))
+    signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+    try:
+        work()
+        heard.append(ended := time.perf_counter())
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, earlier)
+        done.set()
+        watcher.join()
+    wait = float(np.diff(heard).max())
+    return {"seconds": ended - heard[0], "peak MB": (peak - before) / 1e6, "longest wait": wait}
 
 
 def race(
