@@ -14,6 +14,7 @@ from benchmarks import (
     ablating,
     analysing,
     annotating,
+    cluster,
     evidence,
     explaining,
     growth,
@@ -41,6 +42,7 @@ SUITES = {
     "ablating": ablating.run,
     "libraries": libraries.run,
     "growth": growth.run,
+    "cluster": cluster.run,
     "startup": growth.startup,
 }
 

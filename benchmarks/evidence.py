@@ -23,14 +23,26 @@ def run(setup: Setup) -> Iterator[Row]:
     wide = ncd.Concepts(
         range(classes), list(map(str, range(200))), random.random((classes, 200)) < 0.3
     )
+    # Speakers of real speech lack rare phones, so each group is scored on classes of its own.
+    rare = (labels % 3 == 0) & (random.random(len(rows)) < 0.8)
+    uneven = ncd.from_arrays(layers, np.where(rare, 1, labels), groups=speakers)
+    of_uneven, by_pearson = (
+        ncd.dissect(uneven, concepts),
+        ncd.dissect(acts, concepts, method="pearson"),
+    )
     rivals: dict[str, Callable[[], Any]] = {
         "dissect": lambda: ncd.dissect(acts, concepts).summary(),
         "auroc": lambda: ncd.dissect(acts, concepts, method="auroc").summary(),
         "stability": lambda: ncd.stability(found, acts),
+        "stability, Pearson": lambda: ncd.stability(by_pearson, acts),
         "shuffled_control": lambda: ncd.shuffled_control(found, acts),
         "compare with a band": lambda: ncd.compare(found, acts, "speaker", reference=acts),
+        "the same, with rare classes": lambda: ncd.compare(
+            of_uneven, uneven, "speaker", reference=uneven
+        ),
+        "the same, by Pearson": lambda: ncd.compare(by_pearson, acts, "speaker", reference=acts),
         f"{classes:,} classes, 200 concepts": lambda: ncd.dissect(many, wide).summary(),
-        "the same, Pearson": lambda: ncd.dissect(many, wide, method="pearson").summary(),
+        "that table by Pearson": lambda: ncd.dissect(many, wide, method="pearson").summary(),
     }
 
     def has_evidence(name: str, result: Any) -> None:

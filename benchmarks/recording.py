@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from copy import deepcopy
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -106,13 +107,17 @@ def checks(setup: Setup) -> Iterator[Row]:
         "ncd, layer 12, unchecked": partial(record, "layers.11", check_rows=False),
         "ncd, layer 3": partial(record, "layers.2"),
     }
+    if find_spec("nnsight"):
+        rivals["nnsight, layer 3"] = partial(_stopped, deepcopy(model), batches, setup.device)
     last = batches[-1][0]
     with torch.no_grad():
         hidden = last["src"][-1:, ~last["src_key_padding_mask"][-1]].to(setup.device)
         alone = [(hidden := layer(hidden)).mean((0, 1)).cpu() for layer in model.layers]
 
     def same_rows(name: str, acts: Any) -> None:
-        for layer in [] if name == "bare forward pass" else acts.layers:
+        if name.startswith("nnsight"):
+            np.testing.assert_allclose(acts[-1], alone[2], atol=1e-3)
+        for layer in acts.layers if name.startswith("ncd") else []:
             expected = alone[int(layer.removeprefix("layers."))]
             np.testing.assert_allclose(acts[layer].values[-1], expected, atol=1e-3)
 
@@ -190,6 +195,22 @@ def _nnsight(model: nn.Module, frames: torch.Tensor, device: str) -> torch.Tenso
             third = wrapped[14].output.save()
         kept.append((first.cpu(), second.cpu(), third.cpu()))
     return [torch.cat(rows) for rows in zip(*kept, strict=True)][-1]
+
+
+@torch.no_grad()
+def _stopped(model: nn.Module, batches: list[Any], device: str) -> torch.Tensor:
+    """The mean over real positions of the third layer, after which nnsight stops the pass."""
+    from nnsight import NNsight
+
+    wrapped, kept = NNsight(model), []
+    for inputs, _ in batches:
+        source, padding = (each.to(device) for each in inputs.values())
+        with wrapped.trace(source, src_key_padding_mask=padding) as tracer:
+            hidden = wrapped.layers[2].output.save()
+            tracer.stop()
+        real = ~padding[..., None]
+        kept.append(((hidden * real).sum(1) / real.sum(1)).cpu())
+    return torch.cat(kept)
 
 
 def _torchlens(model: nn.Module, frames: torch.Tensor, store: Path, device: str) -> Any:

@@ -44,11 +44,14 @@ def _races(setup: Setup, kind: str, values: np.ndarray, labels: np.ndarray) -> I
                 lambda x: np.quantile(x, 0.5, axis=0, method="lower"), values[:, :64], labels
             )
             np.testing.assert_array_equal(medians[:, :64], expected)
+        elif name == "one read (np.sum)":
+            np.testing.assert_allclose(medians, values.sum(dtype=float), 1e-3)
         elif name != "ncd":
             np.testing.assert_allclose(((medians - low) / span).T, ours["medians"], atol=1e-6)
 
     medians: dict[str, Callable[[], Any]] = {
         "ncd": partial(profile, 1, "median"),
+        "one read (np.sum)": values.sum,
         "np.sort on tiles": partial(_tiled_sort, values, labels),
         "torch.median": partial(
             _per_class, lambda x: torch.from_numpy(x).median(0).values, values, labels

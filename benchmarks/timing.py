@@ -31,10 +31,10 @@ class Setup:
         return max(400, round(full * self.size))
 
 
-def measured(work: Callable[[], Any]) -> Row:
+def measured(work: Callable[[], Any], children: bool = True) -> Row:
     """One call's time, the memory that it adds, and the longest that a signal had to wait.
 
-    The memory is that of this process and of those that it starts.
+    The memory is that of this process and, unless `children` is False, of those that it starts.
     """
     gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
@@ -47,9 +47,8 @@ def measured(work: Callable[[], Any]) -> Row:
         turns, family = 0, [process]
         while not done.wait(0.005):
             with suppress(psutil.Error):
-                family = (
-                    [process, *process.children()] if (turns := turns + 1) % 50 == 0 else family
-                )
+                if children and (turns := turns + 1) % 50 == 0:  # listing them is slow
+                    family = [process, *process.children()]
                 peak = max(peak, sum(each.memory_info().rss for each in family))
 
     (watcher := threading.Thread(target=watch)).start()

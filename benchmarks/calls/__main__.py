@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pandas as pd
 import typer
+from tqdm import tqdm
 
 import ncd
 from benchmarks.calls.catalogue import COMMANDS, Calls, on_recordings, on_the_rest
@@ -22,14 +23,13 @@ _SHOWN = ["seconds", "peak MB", "longest wait"]
 
 def main(
     samples: list[int] = typer.Option([3_000, 30_000, 300_000], help="The sizes."),
-    only: str = typer.Option("", help="Time only the calls whose name has this text."),
     commands: bool = typer.Option(True, help="Time the commands too."),
     out: Path = typer.Option(Path("runs/benchmarks/calls.csv"), help="Gets every figure."),
 ) -> None:
     """Each call runs once at each size. The longest wait is what Ctrl-C could have had."""
     warnings.simplefilter("ignore", ncd.NcdWarning)
-    list(rows_of(min(*samples, 3000), only, commands=False))  # so that no figure includes compiling
-    table = pd.DataFrame(row for size in samples for row in rows_of(size, only, commands))
+    list(rows_of(min(*samples, 3000), commands=False))  # so that no figure includes compiling
+    table = pd.DataFrame(row for size in samples for row in rows_of(size, commands))
     out.parent.mkdir(parents=True, exist_ok=True)
     table.to_csv(out, index=False)
     wide = table.pivot_table("seconds", ["call", "from"], "samples", sort=False)
@@ -38,7 +38,7 @@ def main(
     print(wide.join(largest[_SHOWN[1:]]).to_string(float_format="%.3g", na_rep=""))
 
 
-def rows_of(samples: int, only: str, commands: bool) -> Iterator[Row]:
+def rows_of(samples: int, commands: bool) -> Iterator[Row]:
     """The figures of every call at one size."""
     for stored in (False, True):
         with tempfile.TemporaryDirectory(prefix="ncd-benchmarks-") as folder:
@@ -47,9 +47,8 @@ def rows_of(samples: int, only: str, commands: bool) -> Iterator[Row]:
             kinds += [("", on_the_rest(lab))] * (not stored)
             kinds += [("disk", _commands(lab))] * (stored and commands)
             for source, calls in kinds:
-                for name, call in calls:
-                    if only in name:
-                        yield {"call": name, "from": source, "samples": samples} | measured(call)
+                for name, call in tqdm(calls, f"{samples:,} samples", leave=False, disable=None):
+                    yield {"call": name, "from": source, "samples": samples} | measured(call)
 
 
 def _commands(lab: Lab) -> Calls:

@@ -19,7 +19,7 @@ COMMANDS = [
     f"record {_LAB} -l 1 -l 3 -o cli.zarr --overwrite",
     "info cli.zarr",
     "verify cli.zarr",
-    "dissect cli.zarr traits.csv --out cli.ncd --overwrite",
+    "dissect cli.zarr traits.csv --threshold 0.12 --out cli.ncd --overwrite",
     "explain cli.zarr loud,style",
     "probe cli.zarr loud,pitch",
     "compare cli.ncd cli.zarr --by speaker --reference cli.zarr",
@@ -82,7 +82,8 @@ def on_the_rest(lab: Lab) -> Calls:
     """The calls that read no recording."""
     model, batches, found, folder = lab.model, lab.batches, lab.found, lab.folder
     yield "list_layers", partial(ncd.list_layers, model, batches[0])
-    yield "ablate", partial(ncd.ablate, model, batches, found, concepts=["a:0"], layers=["3"])
+    tenth = batches[: len(batches) // 10 + 1]
+    yield "ablate, a tenth", partial(ncd.ablate, model, tenth, found, concepts="a:0", layers="3")
     yield "untrained_control", partial(ncd.untrained_control, model, batches, found)
     yield "from_arrays", partial(ncd.from_arrays, {"a": lab.acts["1"].values}, lab.acts.codes)
     yield "score", partial(ncd.score, found.profile, lab.concepts)

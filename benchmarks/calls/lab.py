@@ -83,7 +83,7 @@ class Lab:
     @cached_property
     def found(self) -> ncd.Dissection:
         """The dissection of the traits."""
-        return ncd.dissect(self.acts, self.concepts, histograms=True)
+        return ncd.dissect(self.acts, self.concepts, threshold=0.12, histograms=True)
 
     @cached_property
     def annotated(self) -> ncd.Dissection:

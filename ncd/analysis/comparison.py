@@ -18,6 +18,7 @@ from ncd.core.checks import MAX_DRAWS, whole_number
 from ncd.core.errors import LimitError, NcdError, NcdWarning, listing
 from ncd.method.bands import FEWEST
 from ncd.store.activations import Activations
+from ncd.store.columns import count_codes
 
 
 def compare(
@@ -93,9 +94,11 @@ def compare(
         warnings.warn(message, NcdWarning, stacklevel=2)
 
     ordinary = others.ordinary(index)
-    order = np.flatnonzero(ordinary)[np.argsort(index[ordinary], kind="stable")]
-    edges = np.searchsorted(index[order], np.arange(1, len(names)))
-    groups = [others.subsets.of(samples) for samples in np.split(order, edges)]
+    extreme = np.bincount(index[~ordinary], minlength=len(names))
+    order = np.argsort(index, kind="stable").astype(np.int32)
+    edges = np.cumsum(count_codes(index, len(names)))[:-1]
+    groups = [others.subsets.of(own[ordinary[own]]) for own in np.split(order, edges)]
+    del index, order, ordinary  # which the budget does not count
     counts = np.array([np.bincount(g.labels, minlength=len(others.usable)) for g in groups])
     usable = others.usable_in(counts)
     if not others.subsets.is_stored and (usable != others.usable).any():
@@ -112,7 +115,7 @@ def compare(
     variables: dict[str, Any] = {name: (DIMS[name], v) for name, v in kept.measures().items()}
     variables["counts"] = (("group", "label"), counts)
     variables["samples"] = ("group", counts.sum(axis=1))
-    variables["extreme_samples"] = ("group", np.bincount(index[~ordinary], minlength=len(names)))
+    variables["extreme_samples"] = ("group", extreme)
     settings = {"by": by or "", **others.record}
     if healthy:
         band = HealthyBand(healthy, acts, groups, usable)

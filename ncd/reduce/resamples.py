@@ -18,8 +18,6 @@ from ncd.reduce.plan import Needs
 from ncd.reduce.task import on_own_extent, read_only
 from ncd.store.sources import TILE
 
-# A class up to this size has all of its units sorted in one call.
-_SMALL_CLASS = 256
 _ROWS_PER_PRODUCT = 2048
 
 
@@ -67,7 +65,7 @@ class Resamples:
         return replace(block, flat=read_only(flat), bounds=bounds)
 
     def _ranks(self, block: Block) -> np.ndarray:
-        from ncd.reduce.kernels.ranks import descending_keys, weighted_ranks
+        from ncd.reduce.kernels.ranks import sort_rows, weighted_ranks
 
         parts, classes = self.counts.shape
         found = np.empty((classes, block.units, parts, 4), block.flat.dtype)
@@ -76,17 +74,7 @@ class Resamples:
         for label in np.flatnonzero(block.counts).tolist():
             values = block.of_classes(label, label + 1).values
             order = room[: values.size].reshape(block.units, -1)
-            if values.dtype != np.float32:
-                for column, own in zip(values.T, order, strict=True):
-                    own[:] = np.argsort(column)
-            else:
-                above = np.zeros(block.units, np.int64)
-                descending_keys(values, values.view(np.int32), floors, order, above)
-                if len(values) <= _SMALL_CLASS:
-                    order.sort()
-                else:
-                    for own, stop in zip(order, above.tolist(), strict=True):
-                        own[:stop].sort()
+            sort_rows(values, floors, order)
             weights = self.flat[block.bounds[label] * parts :]
             totals = np.zeros((len(values) // self.stride + 2, parts + TILE), np.int32)
             weighted_ranks(values, order, weights, counts[label], self.stride, totals, found[label])

@@ -1,9 +1,16 @@
+import inspect
 import json
+from pathlib import Path
 
 import pytest
+import typer
 
+import ncd
 from benchmarks import __main__ as benchmarks
+from benchmarks.calls import catalogue
+from benchmarks.calls.__main__ import rows_of
 from benchmarks.timing import race
+from ncd.cli.commands import app
 
 
 def test_the_benchmarks_check_their_peers_and_write_json_and_a_plot(tmp_path):
@@ -28,3 +35,19 @@ def test_a_peer_with_another_answer_is_not_timed():
 
     with pytest.raises(AssertionError):
         race("work", {"right": lambda: 1, "wrong": lambda: 2}, 1, check=check)
+
+
+def test_the_catalogue_names_every_public_call_and_command():
+    source = Path(catalogue.__file__).read_text()
+    calls = [name for name in ncd.__all__ if inspect.isfunction(getattr(ncd, name))]
+    missing = {name for name in calls if f"ncd.{name}" not in source}
+    missing |= {name for name in ncd.plot.__all__ if f'"{name}"' not in source}
+    assert missing == {"memory_budget"}
+    commands = typer.main.get_command(app).commands
+    assert {line.split()[0] for line in catalogue.COMMANDS} == set(commands)
+
+
+@pytest.mark.slow
+def test_every_call_of_the_catalogue_runs():
+    rows = list(rows_of(3000, commands=True))
+    assert min(row["seconds"] for row in rows) > 0

@@ -1,11 +1,14 @@
 """What tasks for other processes carry, and how many are handed over at once."""
 
 import pickle
+import signal
+import threading
 from concurrent.futures import Executor, Future
 from functools import partial
 
 import numpy as np
 import pytest
+import threadpoolctl
 import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
@@ -109,3 +112,21 @@ def test_an_array_that_every_task_would_carry_whole_is_counted():
     acts = ncd.from_arrays({"x": xr.DataArray(values)}, labels)
     with ncd.memory_budget("9MB"), pytest.raises(ncd.LimitError, match="read from a store"):
         ncd.profile(acts, executor=Cluster())
+
+
+def test_ctrl_c_does_not_wait_for_a_running_task():
+    released, ended, caller = threading.Event(), [], threading.current_thread()
+
+    def stuck(block):
+        if threading.current_thread() is not caller:
+            signal.pthread_kill(caller.ident, signal.SIGINT)
+            ended.append(released.wait(20))
+        return {"zero": (("unit",), np.zeros(block.units))}
+
+    limits = threadpoolctl.threadpool_info()
+    acts = ncd.from_arrays({"a": np.ones((9, 2))})
+    with pytest.raises(KeyboardInterrupt):
+        ncd.profile(acts, reducers=[stuck])
+    assert not ended
+    released.set()
+    assert threadpoolctl.threadpool_info()[: len(limits)] == limits

@@ -46,10 +46,13 @@ class Readings(NamedTuple):
     def of_ranks(cls, block: Block, rows: np.ndarray, levels: np.ndarray) -> "Readings":
         """Each row's rank among the rows of its level."""
         from ncd.method.annotated.kernels import rank_in_levels
+        from ncd.reduce.kernels.ranks import sort_rows
 
         values, size = np.ascontiguousarray(block.values[rows].T), int(levels.max()) + 1
+        keys = np.empty((1, len(rows)), np.int64)
         for own in values:
-            rank_in_levels(own.copy(), np.argsort(own), levels, size, own)
+            sort_rows(own[:, None], own.min(keepdims=True), keys)
+            rank_in_levels(own.copy(), keys[0, ::-1].astype(np.int32), levels, size, own)
         flat = np.zeros(values.size + TILE, values.dtype)
         flat[: values.size].reshape(len(rows), -1)[:] = values.T
         flat.flags.writeable = False

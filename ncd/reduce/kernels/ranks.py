@@ -9,6 +9,8 @@ from ncd.reduce.kernels.lanes import LANES, filled, inlined, kernel, load, store
 # A key has a value in its upper half, and a class or a row in these bits.
 _TAG_BITS = 32
 _TAG = (1 << _TAG_BITS) - 1
+# Up to here, one call for all units costs less than skipping their floors saves.
+_FEW_ROWS = 256
 
 
 @inlined
@@ -58,8 +60,26 @@ def wins(keys: np.ndarray, counts: np.ndarray, out: np.ndarray) -> None:
         start = stop
 
 
+def sort_rows(values: np.ndarray, floors: np.ndarray, out: np.ndarray) -> None:
+    """Fill `out[unit]` with the rows from the highest value down, as the lower halves of keys.
+
+    No value is below its unit's floor. Sorting keys is several times as fast as `np.argsort`.
+    """
+    if values.dtype != np.float32:
+        for column, own in zip(values.T, out, strict=True):
+            own[:] = np.argsort(column)[::-1]
+        return
+    above = np.zeros(len(floors), np.int64)
+    _descending_keys(values, values.view(np.int32), floors, out, above)
+    if len(values) <= _FEW_ROWS:
+        out.sort()
+    else:
+        for own, stop in zip(out, above.tolist(), strict=True):
+            own[:stop].sort()
+
+
 @kernel
-def descending_keys(
+def _descending_keys(
     values: np.ndarray, bits: np.ndarray, floors: np.ndarray, keys: np.ndarray, above: np.ndarray
 ) -> None:
     """Write to `keys[unit]` keys that sort float32 `values` from the top, with the row below.
