@@ -70,6 +70,7 @@ def untrained_control(
         if acts.provenance.weights == made.weights:
             raise NcdError("The function gave the trained model. It must build an untrained one.")
         found.append(detector_counts(dissection, acts))
+        del acts  # or the budget would have to hold two
     counts = np.array(found)
     columns = {
         "control": counts.mean(0),

@@ -6,12 +6,13 @@ import shutil
 import tempfile
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from ncd.core import budget
@@ -40,7 +41,7 @@ def keep(stream: Stream) -> Activations:
     row_bytes = FLOAT.itemsize * sum(units for _, units in widths(stream.plan))
     if stream.expected_rows * row_bytes > room:
         check_disk(LocalFolder(Path(tempfile.gettempdir())), stream.plan, stream.expected_rows)
-    held: deque[Rows] = deque()
+    held = _Held(stream.plan, int(stream.expected_rows), room // row_bytes)
     with stream.progress("memory or a temporary folder"):
         batches = stream.computed(stream.steps)
         for _, rows in batches:
@@ -49,24 +50,49 @@ def keep(stream: Stream) -> Activations:
                 arrays += taken_apart(arrays.pop())
             room -= sum([array.nbytes for array in arrays]) + _ARRAY_BYTES * len(arrays)
             if room < 0:
-                held.append(rows)
-                freed_in_turn = ((0, held.popleft()) for _ in range(len(held)))
-                return _spilled(chain(freed_in_turn, batches), stream.plan)
-            layers = {name: values.copy() for name, values in rows.layers.items()}
-            held.append(Rows(layers, rows.columns, rows.grid))
-    return _joined(held, stream.plan)
+                return _spilled(chain(held.given_up(), [(0, rows)], batches), stream.plan)
+            held.add(rows)
+    held.resize(held.filled)
+    return _joined(held.layers, held.batches, stream.plan)
 
 
-def _joined(held: deque[Rows], plan: Manifest) -> Activations:
+class _Held:
+    """Each layer in one array that grows in place, up to `most` rows, and the batches' columns."""
+
+    def __init__(self, plan: Manifest, expected: int, most: int) -> None:
+        self._most, self._height, self.filled = most, min(expected, most), 0
+        self.layers = {name: np.empty((self._height, units), FLOAT) for name, units in widths(plan)}
+        self.batches: deque[Rows] = deque()
+
+    def add(self, rows: Rows) -> None:
+        start, self.filled = self.filled, self.filled + len(rows.columns["label"])
+        if self.filled > self._height:
+            self.resize(min(self.filled * 9 // 8, self._most))
+        for name, values in rows.layers.items():
+            self.layers[name][start : self.filled] = values
+        self.batches.append(rows._replace(layers={}))
+
+    def resize(self, height: int) -> None:
+        self._height = height
+        for array in self.layers.values():
+            array.resize((height, array.shape[1]), refcheck=False)  # no view of it is kept
+
+    def given_up(self) -> Iterator[tuple[int, Rows]]:
+        """The batches again, which are then no longer held."""
+        layers, self.layers, stop = self.layers, {}, 0
+        while self.batches:
+            rows = self.batches.popleft()
+            start, stop = stop, stop + len(rows.columns["label"])
+            yield 0, rows._replace(layers={k: v[start:stop].copy() for k, v in layers.items()})
+
+
+def _joined(layers: dict[str, np.ndarray], held: deque[Rows], plan: Manifest) -> Activations:
     """What `open_folder` would give for a store of these rows."""
     made = json.loads(json.dumps(plan["provenance"]))
     if any(rows.grid != held[0].grid for rows in held):
         made["grid"] = None
     provenance = Provenance.from_stored(made | {"recording": plan["id"]})
-    sources = {
-        name: ArraySource(_taken([rows.layers for rows in held], name), 0, units, owned=True)
-        for name, units in widths(plan)
-    }
+    sources = {k: ArraySource(v, 0, v.shape[1], owned=True) for k, v in layers.items()}
     table = {name: _taken([rows.columns for rows in held], name) for name in plan["columns"]}
     if not len(labels := table.pop("label")):
         raise NcdError(NO_SAMPLES)

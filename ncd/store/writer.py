@@ -126,7 +126,9 @@ class _LayerBuffer:
         written = self.writer.submit(self._write, self.shard, self.buffer, checksums)
         self.writing.append((written, self.buffer))
         self.shard, self.filled = self.shard + 1, 0
-        if len(self.writing) == _BUFFERS or self.writing[0][0].done():
+        # A recording that moves out of memory still holds half of the budget.
+        most = _BUFFERS if self.writer.resumable else _BUFFERS - 1
+        if len(self.writing) == most or self.writing[0][0].done():
             written, free = self.writing.popleft()
             written.result()
             self._use(free)
