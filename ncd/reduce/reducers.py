@@ -73,7 +73,7 @@ class Moments:
 class Dominance:
     """`dominance`: for each pair of classes, 2·AUROC - 1 of the first against the second."""
 
-    row_bytes: ClassVar[int] = 48
+    row_bytes: ClassVar[int] = 112
 
     def __call__(self, block: Block) -> Statistics:
         """Reduce one block."""
@@ -84,8 +84,10 @@ class Dominance:
         pairs[pairs == 0] = np.nan
         dominance = np.zeros((block.units, *pairs.shape))
         for unit, won in enumerate(dominance):
+            if unit % 8 == 0:  # reading one column takes as long as reading eight
+                columns = np.ascontiguousarray(block.values[:, unit : unit + 8])
             if len(keys) and block.high[unit] > block.low[unit]:
-                own = keys[: keys_above_lowest(_single(block.values[:, unit]), block.bounds, keys)]
+                own = keys[: keys_above_lowest(_single(columns[:, unit % 8]), block.bounds, keys)]
                 own.sort()
                 wins(own, counts, won)
             won[:] = (won - won.T) / pairs

@@ -49,7 +49,7 @@ class Task:
         for start, stop in self.spans:
             reach = self._read(start, stop, buffer)
             block = Block(read_only(buffer), np.array(bounds), *np.zeros((2, stop - start)))
-            block = _on_extent(block, reach)
+            block = _on_extent(block, reach) if block.units == TILE else on_own_extent(block)
             if not (usable := block.high - block.low < _LARGEST).all():
                 raise self._locate(block, start, int(np.argmin(usable)))
             if self.scale:
@@ -63,7 +63,7 @@ class Task:
         return aligned(rows * width + TILE, np.dtype(f"f{self.source.itemsize}"))
 
     def _read(self, start: int, stop: int, buffer: np.ndarray) -> np.ndarray:
-        """Fill the buffer, and return the extent of the values."""
+        """Fill the buffer, and return the extent of the values if the block has all 64 units."""
         from ncd.reduce.kernels.rows import scatter
 
         rows, targets = self.arrangement.rows, self.arrangement.targets

@@ -56,7 +56,7 @@ def plain_column(values: Any, what: str, *, unknowns: bool = False) -> np.ndarra
         kinds = set(map(type, array.flat))
         if kinds == {str}:
             return _spelled(array)
-        if kinds in ({int}, {float}, {bool}) and not any(abs(x) >= 2**62 for x in array.flat):
+        if kinds in ({int}, {float}, {bool}) and max(map(abs, array.flat)) < 2**62:
             array = np.array(array.tolist())  # larger ones could lose digits here
     if array.dtype.kind == "u" and array.max(initial=0) >= 2**63:
         return array.astype(str)

@@ -45,7 +45,7 @@ def scatter(
 ) -> None:
     """Copy row `rows[i] - first` of `source` to row `targets[i]` of `out`; both are flat.
 
-    `reach` is widened as by `extent`, which costs nothing while the copy waits for memory.
+    Rows of 64 widen `reach` as `extent` does, which is free while the copy waits for memory.
     """
     last = rows.size - 1
     line = 64 // out.itemsize
@@ -58,10 +58,10 @@ def scatter(
         target = np.int64(targets[index]) * width
         if width == LANES:
             store(out, target, load(source, start))
+            _widen(reach, load(source, start))
         else:
             for unit in range(width):
                 out[np.uint64(target + unit)] = source[np.uint64(start + unit)]
-        _widen(reach, load(out, target))
 
 
 @kernel
