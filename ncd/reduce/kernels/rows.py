@@ -47,7 +47,7 @@ def scatter(
 
     Rows of 64 widen `reach` as `extent` does, which is free while the copy waits for memory.
     """
-    last = rows.size - 1
+    last, seen = rows.size - 1, _extent_in(reach)
     line = 64 // out.itemsize
     for index in range(rows.size):
         ahead = index + _AHEAD if index + _AHEAD < last else last
@@ -58,24 +58,37 @@ def scatter(
         target = np.int64(targets[index]) * width
         if width == LANES:
             store(out, target, load(source, start))
-            _widen(reach, load(source, start))
+            seen = _widened(seen, load(source, start))
         else:
             for unit in range(width):
                 out[np.uint64(target + unit)] = source[np.uint64(start + unit)]
+    _keep_extent(reach, seen)
 
 
 @kernel
 def extent(flat: np.ndarray, width: int, rows: int, reach: np.ndarray) -> None:
     """Widen the minima and maxima in `reach`. Its last row turns NaN if a value is not finite."""
+    seen = _extent_in(reach)
     for row in range(rows):
-        _widen(reach, load(flat, row * width))
+        seen = _widened(seen, load(flat, row * width))
+    _keep_extent(reach, seen)
 
 
 @inlined
-def _widen(reach: np.ndarray, values: Any) -> None:
-    store(reach, 0, lesser(values, load(reach, 0)))
-    store(reach, LANES, greater(values, load(reach, LANES)))
-    store(reach, 2 * LANES, load(reach, 2 * LANES) + (values - values))
+def _extent_in(reach: np.ndarray) -> Any:
+    return load(reach, 0), load(reach, LANES), load(reach, 2 * LANES)
+
+
+@inlined
+def _widened(seen: Any, values: Any) -> Any:
+    return lesser(values, seen[0]), greater(values, seen[1]), seen[2] + (values - values)
+
+
+@inlined
+def _keep_extent(reach: np.ndarray, seen: Any) -> None:
+    store(reach, 0, seen[0])
+    store(reach, LANES, seen[1])
+    store(reach, 2 * LANES, seen[2])
 
 
 @kernel
