@@ -13,6 +13,7 @@ from ncd.analysis.chance import family_tests, resolve_null
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.evidence import ChanceTest
 from ncd.analysis.independence import Units, check_unit
+from ncd.analysis.layers import Layers, matching_layers, only_layers
 from ncd.analysis.steps import score_array, usable_classes
 from ncd.analysis.subsets import Subsets, stored_pieces
 from ncd.analysis.tally import bytes_needed
@@ -40,6 +41,7 @@ def dissect(
     *,
     by: str | None = None,
     within: str | None = None,
+    layers: Layers = None,
     threshold: float | None = None,
     fdr: float | None = None,
     method: Any = None,
@@ -62,6 +64,8 @@ def dissect(
         within: A column of `acts.samples`, such as `"label"`. Each of its levels' means is removed
             from neurons and concepts, so that only what it does not explain counts. Traits of
             classes are then taken as annotations.
+        layers: The layers to dissect, as names or globs. By default, all. Later calls take the
+            whole recording, and use these layers of it.
         threshold: A neuron detects a concept if `abs(score)` exceeds it. The default is 0.25, or
             0.04 for `"iou"`.
         fdr: The share of the detectors that may be expected to be false. For traits of classes,
@@ -90,6 +94,7 @@ def dissect(
         1.0
     """
     require_activations(acts)
+    acts = only_layers(acts, matching_layers(acts.layers, layers))
     settings: dict[str, Any] = {
         "threshold": None if threshold is None else non_negative("threshold", threshold),
         "fdr": None if fdr is None else share("fdr", fdr),

@@ -1,6 +1,5 @@
 """`explain`: a formula of concepts for each neuron."""
 
-from collections.abc import Sequence
 from concurrent.futures import Executor
 from typing import Any, Self
 
@@ -12,6 +11,7 @@ from ncd._version import __version__
 from ncd.analysis.annotated.passes import in_order
 from ncd.analysis.annotated.units import chosen_units
 from ncd.analysis.independence import check_unit, groups_of
+from ncd.analysis.layers import Layers, matching_layers
 from ncd.concepts import Annotations, as_concepts
 from ncd.concepts.formulas import Literal, formula_text, unreadable
 from ncd.core.checks import MAX_DRAWS, as_list, share, whole_number
@@ -42,7 +42,7 @@ def explain(
     length: int = 3,
     top: float = 0.005,
     by: str | None = None,
-    layers: str | Sequence[str] | None = None,
+    layers: Layers = None,
     units: Any = None,
     shorten: bool = True,
     permutations: int = 999,
@@ -61,7 +61,7 @@ def explain(
         top: A neuron is active on this share of the samples, where it is highest.
         by: The independent unit, such as `"speaker"`, which is never split between the halves.
             By default it is the item, or the coarsest group that fixes a concept.
-        layers: The layers to explain. By default, all.
+        layers: The layers to explain, as names or globs. By default, all.
         units: The neurons to explain: their numbers in each layer, or a frame with the columns
             `layer` and `unit`, such as a result's `detectors`. By default, all.
         shorten: Whether a longer formula must be clearly better. If not, any gain will do.
@@ -127,17 +127,16 @@ def explain(
     return table
 
 
-def _wanted(acts: Activations, layers: Any, units: Any) -> dict[str, np.ndarray]:
+def _wanted(acts: Activations, layers: Layers, units: Any) -> dict[str, np.ndarray]:
     """For each layer with neurons to explain, which those are."""
-    names = acts.layers if layers is None else as_list(layers)
     is_frame = isinstance(units, pd.DataFrame)
     if is_frame and not {"layer", "unit"} <= set(units.columns):
         raise NcdError("A frame of `units` needs the columns `layer` and `unit`.")
-    for name in (*names, *(units["layer"].unique() if is_frame else ())):
+    for name in units["layer"].unique() if is_frame else ():
         if name not in acts.layers:
             raise unknown("layer", name, acts.layers)
     wanted = {}
-    for layer in (each for each in acts.layers if each in names):
+    for layer in matching_layers(acts.layers, layers):
         own = np.full(acts.source(layer).units, units is None)
         for unit in as_list(units["unit"][units["layer"] == layer] if is_frame else units):
             own[whole_number(f"units of {layer}", unit, 0, len(own) - 1)] = True

@@ -9,6 +9,7 @@ import pandas as pd
 
 from ncd.analysis.belonging import Allow, allowed, matching_rows, model_faults, relabelled_like
 from ncd.analysis.dissection import Dissection
+from ncd.analysis.layers import only_layers
 from ncd.analysis.steps import usable_classes
 from ncd.analysis.subsets import Piece, Subset, Subsets, stored_statistics
 from ncd.core.errors import NcdError
@@ -44,7 +45,7 @@ class Reference:
     """A dissection's score, rule and detectors, beside activations that belong with it.
 
     Attributes:
-        acts: The activations, with the dissection's merges of classes.
+        acts: The activations, with the dissection's layers and its merges of classes.
         usable: The classes that the dissection used.
         faults: How they differ from the dissected ones, which was allowed.
         record: What a result notes of where it came from.
@@ -63,7 +64,8 @@ class Reference:
         self.faults = model_faults(found.provenance, found.layers, acts)
         differences = allowed(self.faults, allow)
         self.record: dict[Any, Any] = {"dissection": found.fingerprint, "allowed": differences}
-        self.found, self.acts = found, relabelled_like(found.provenance, acts)
+        self.found = found
+        self.acts = relabelled_like(found.provenance, only_layers(acts, found.layers))
         self.rule, self.detectors = found._rule, found._detected
         self.usable = usable_classes(found.profile)
         self._prepare(executor, options)
@@ -120,7 +122,7 @@ class Reference:
     def _extreme_samples(self, cells: np.ndarray) -> Any:
         if compares_medians(self.scoring.score):
             return []
-        return extreme_samples(self.acts, list(self.found.layers), cells, self.subsets.executor)
+        return extreme_samples(self.acts, self.acts.layers, cells, self.subsets.executor)
 
     def usable_in(self, counts: np.ndarray) -> np.ndarray:
         """The classes of which both a subset and the dissection have enough samples."""

@@ -52,5 +52,5 @@ Absent = Annotated[
 Encoding = Annotated[str, Option(help="Of the tables, if not UTF-8 or UTF-16.")]
 Seed = Annotated[int, Option(help="Seeds what is random.")]
 Layer = Annotated[
-    list[str] | None, Option("--layer", "-l", help="Only this layer. Repeat it for more.")
+    list[str] | None, Option("--layer", "-l", help="Only this layer or glob. Repeat it for more.")
 ]

@@ -3,7 +3,7 @@
 from dataclasses import fields
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Context, Option
 
@@ -29,7 +29,9 @@ from ncd.cli.options import (
     Unit,
     Within,
 )
-from ncd.core.errors import unknown
+
+if TYPE_CHECKING:
+    from ncd.cli.sources import Question
 
 
 def dissect(
@@ -38,6 +40,7 @@ def dissect(
     concepts: Concepts,
     by: Unit = None,
     within: Within = None,
+    layer: Layer = None,
     threshold: Annotated[
         float | None, Option(help="What abs(score) must exceed. By default 0.25, or 0.04 for iou.")
     ] = None,
@@ -89,14 +92,14 @@ def dissect(
     if top is not None and method != "iou":
         raise ncd.NcdError("--top goes with --method iou.")
     asked = _asked(context)
-    saved, pages = (sources.per_grid(path, [acts for acts, _ in asked]) for path in (out, report))
+    saved, pages = (sources.per_grid(path, [each.acts for each in asked]) for path in (out, report))
     inputs.check_outputs([*saved, *pages], overwrite, read)
     options: dict[str, Any] = {"by": by, "within": within, "threshold": threshold, "fdr": fdr}
     options |= {"method": method if top is None else ncd.Iou(top), "scale": scale, "null": null}
     options |= {"min_count": min_count, "permutations": permutations, "seed": seed}
     results = []
-    for (acts, own), file, page in zip(asked, saved, pages, strict=True):
-        results.append(found := ncd.dissect(acts, own, **options))
+    for (acts, own, layers), file, page in zip(asked, saved, pages, strict=True):
+        results.append(found := ncd.dissect(acts, own, layers=layers, **options))
         if file:
             found.save(file, overwrite=overwrite)
         if page:
@@ -135,7 +138,7 @@ def explain(
     options: dict[str, Any] = {"length": length, "top": top, "by": by, "units": unit}
     tables = [
         ncd.explain(acts, own, layers=layers, permutations=permutations, seed=seed, **options)
-        for acts, own, layers in _with_layers(_asked(context), layer)
+        for acts, own, layers in _asked(context)
     ]
     output.show_with_notes(tables, [each.attrs["notes"] for each in tables], json, csv)
 
@@ -175,9 +178,9 @@ def probe(
 
     output.check_choice(table, json, csv, ("size", "layer", "concept"))
     output.check_pictures(depth_plot, sizes_plot)
-    asked = _with_layers(_asked(context), layer)
+    asked = _asked(context)
     files = [
-        sources.per_grid(path, [each[0] for each in asked])
+        sources.per_grid(path, [each.acts for each in asked])
         for path in (out, depth_plot, sizes_plot)
     ]
     inputs.check_outputs(chain(*files), overwrite, [source, concepts, labels, classes])
@@ -199,23 +202,12 @@ def probe(
     output.show_probes(results, table, json, csv)
 
 
-def _asked(context: Context) -> list[tuple["ncd.Activations", Any]]:
+def _asked(context: Context) -> list["Question"]:
     from ncd.cli.sources import Asked
 
     given: dict[str, Any] = {each.name: context.params[each.name] or None for each in fields(Asked)}
     given["labels"] = given["labels"] and Path(given["labels"])
     return Asked(**given).read()
-
-
-def _with_layers(asked: list[tuple[Any, Any]], layers: list[str] | None) -> list[tuple[Any, ...]]:
-    """The recordings that have some of the layers, each with its concepts and those layers."""
-    every = [name for acts, _ in asked for name in acts.layers]
-    if strangers := [name for name in layers or () if name not in every]:
-        raise unknown("recorded layer", strangers[0], every)
-    own = [
-        (*each, [name for name in each[0].layers if name in (layers or every)]) for each in asked
-    ]
-    return [each for each in own if each[2]]
 
 
 COMMANDS = (dissect, explain, probe)

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ncd
+from ncd.analysis.layers import matching_layers
 from ncd.cli import inputs
 from ncd.concepts.annotation_files import Request
 from ncd.core.errors import NcdError
@@ -12,6 +13,14 @@ from ncd.core.names import grid_name
 from ncd.store.joining import names_annotations, of_columns
 
 RECORDED = "annotations"
+
+
+class Question(NamedTuple):
+    """One grid's recording, with the concepts and the layers that are asked about."""
+
+    acts: "ncd.Activations"
+    concepts: Any
+    layers: list[str]
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,7 @@ class Asked:
     labels: Path | None
     classes: str | None
     by: str | None
+    layer: list[str] | None
     on: list[str] | None
     column: list[str] | None
     categorical: list[str] | None
@@ -32,8 +42,8 @@ class Asked:
     absent: str | None
     encoding: str
 
-    def read(self) -> list[tuple["ncd.Activations", Any]]:
-        """Each grid's recording, with its concepts."""
+    def read(self) -> list[Question]:
+        """A question for each grid that has some of the layers."""
         table = self._table()
         columns = [] if table is not None else self.concepts.split(",")
         if inputs.is_array(self.source):
@@ -47,7 +57,12 @@ class Asked:
             raise NcdError(inputs.OWN_LABELS)
         else:
             recordings = ncd.open_by_grid(self.source)
-        return [(acts, self._named(acts) if table is None else table) for acts in recordings]
+        chosen = matching_layers([name for acts in recordings for name in acts.layers], self.layer)
+        return [
+            Question(acts, self._named(acts) if table is None else table, layers)
+            for acts in recordings
+            if (layers := [name for name in acts.layers if name in chosen])
+        ]
 
     def _table(self) -> Any:
         """The file that `CONCEPTS` names, if it names one."""

@@ -122,3 +122,12 @@ def test_a_label_table_gives_the_unit_and_the_stand_ins(run, tmp_path):
     both = "--labels rows.csv --reference x.npy --reference-labels rows.csv"
     compared = json.loads(run(f"compare f.ncd x.npy {both} --json"))
     assert compared["settings"]["stand_ins"] == "Speaker"
+
+
+def test_dissect_takes_layers(run):
+    labels = np.arange(40) % 4
+    values = np.column_stack([labels < 2, labels > 0]).astype(float)
+    np.savez("two.npz", fc=values, relu=values, labels=np.array(list("abcd"))[labels])
+    rows = run("dissect two.npz t.csv --layer r* --csv").splitlines()
+    assert [row.split(",")[0] for row in rows] == ["layer", "relu"]
+    assert "no recorded layer 'gelu'" in run("dissect two.npz t.csv -l gelu", 1)

@@ -67,8 +67,9 @@ class AnnotatedReference(Reference):
     def _extreme_samples(self, cells: np.ndarray) -> Any:
         if self.annotated.score.reads != "values":
             return []
-        layers = list(self.found.layers)
-        return stray_samples(self.acts, layers, self._values, cells, self.subsets.executor)
+        return stray_samples(
+            self.acts, self.acts.layers, self._values, cells, self.subsets.executor
+        )
 
     def stored(self, neurons: slice) -> Arrays:
         """See `Reference`."""

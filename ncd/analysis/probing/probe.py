@@ -9,6 +9,7 @@ import pandas as pd
 from ncd._version import __version__
 from ncd.analysis.annotated.passes import stray_samples
 from ncd.analysis.independence import Units, check_unit
+from ncd.analysis.layers import Layers, matching_layers
 from ncd.analysis.probing.layer import Probed, probe_layer, sizes_of
 from ncd.analysis.probing.plan import CLASSES, Plan
 from ncd.analysis.probing.result import Probes
@@ -36,7 +37,7 @@ def probe(
     sizes: Any = None,
     folds: int = 5,
     seed: int = 0,
-    layers: Any = None,
+    layers: Layers = None,
 ) -> Probes:
     """Ask whether each concept is encoded, in which layers, and over how many neurons.
 
@@ -57,7 +58,7 @@ def probe(
             neurons is always fitted, so `sizes=[]` gives only that one.
         folds: The number of folds, from 2 to 20. A concept with fewer units on a side gets fewer.
         seed: Seeds the folds.
-        layers: A layer or several. By default, all.
+        layers: The layers to probe, as names or globs. By default, all.
 
     Example:
         >>> simulation = ncd.testing.simulate()
@@ -69,11 +70,7 @@ def probe(
     check_unit(acts, "item" if by is None else by)
     if sizes is not None:
         sizes = sorted({whole_number("sizes", size, 1) for size in as_list(sizes)})
-    names = acts.layers if layers is None else as_list(layers)
-    widths = {name: acts.source(name).units for name in names}
-    if not widths:
-        raise NcdError(f"The list of layers is empty. Choose from: {listing(acts.layers, 12)}.")
-    widths = {name: widths[name] for name in acts.layers if name in widths}
+    widths = {name: acts.source(name).units for name in matching_layers(acts.layers, layers)}
     settings: dict[str, Any] = {"by": by, "within": within, "sizes": sizes, "ncd": __version__}
     settings["folds"] = whole_number("folds", folds, 2, _MOST_FOLDS)
     settings["seed"] = whole_number("seed", seed, 0)
