@@ -5,6 +5,7 @@ from . import report as report
 from . import tables as tables
 from . import testing as testing
 from ._version import __version__ as __version__
+from .analysis.answers import answers as answers
 from .analysis.comparison import compare as compare
 from .analysis.controls import shuffled_control as shuffled_control
 from .analysis.dissect import dissect as dissect

@@ -92,6 +92,8 @@ def on_the_rest(lab: Lab) -> Calls:
     yield "representation_vectors", partial(ncd.representation_vectors, found.profile)
     yield "track", partial(ncd.track, {1: found, 2: found})
     yield "correlate", partial(ncd.correlate, lab.compared, lab.ratings)
+    results: dict[str, Any] = {"ablation": lab.ablated, "comparison": lab.compared}
+    yield "answers", partial(ncd.answers, found, **results)
     yield "Dissection.summary", partial(found.summary, "concept")
     yield "Dissection.threshold_curve", found.threshold_curve
     yield "Dissection.save", partial(found.save, folder / "found.ncd", overwrite=True)

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
 from ncd.analysis.dissection import Dissection, require_dissection
+from ncd.analysis.matching import require_result
 from ncd.core.errors import unknown
 from ncd.plot import canvas
 from ncd.plot.selection import (
@@ -19,7 +20,6 @@ from ncd.plot.selection import (
     is_annotated,
     largest,
     narrow,
-    require_result,
 )
 
 _MOST_CONCEPTS = 14

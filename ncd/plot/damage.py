@@ -6,8 +6,9 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
+from ncd.analysis.matching import require_result
 from ncd.plot import canvas
-from ncd.plot.selection import Names, pick, require_result
+from ncd.plot.selection import Names, pick
 
 _MOST_ROWS = 30
 _COLUMNS = ("damage_on", "damage_off", "chance_on_low", "chance_on_high", "random_on")

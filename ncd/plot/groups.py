@@ -9,6 +9,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
+from ncd.analysis.matching import require_result
 from ncd.core.errors import unknown
 from ncd.plot import canvas
 from ncd.plot.selection import (
@@ -19,7 +20,6 @@ from ncd.plot.selection import (
     largest,
     narrow,
     ordered,
-    require_result,
 )
 
 _DICE = {"dice": "Dice", "concept_dice": "Concept Dice"}

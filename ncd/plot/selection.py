@@ -38,15 +38,6 @@ def narrow(data: xr.Dataset, **wanted: Any) -> xr.Dataset:
     return data.sel({dim: pick(dim, names, data[dim].values) for dim, names in wanted.items()})
 
 
-def require_result(result: object, maker: str, *names: str) -> None:
-    """Refuse anything but a table or Dataset with these columns or variables."""
-    if not isinstance(result, pd.DataFrame | xr.Dataset) or any(n not in result for n in names):
-        raise NcdError(
-            f"Expected the result of {maker}, with {listing(names)}, "
-            f"not this {type(result).__name__}."
-        )
-
-
 def cell_name(data: xr.Dataset, layer: object, family: object) -> str:
     """Name a layer and family, without a family that goes without saying."""
     return short(layer) + (f" · {short(family)}" if data.sizes["family"] > 1 else "")

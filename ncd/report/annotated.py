@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import pandas as pd
 
 from ncd.analysis.dissection import Dissection
+from ncd.analysis.words import count, series
 from ncd.method.scores import Iou
 from ncd.plot.selection import is_signed
-from ncd.report.words import count, series
 
 _SCORES = {
     "pearson": "the Pearson correlation of its activation with the concept",

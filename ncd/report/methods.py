@@ -9,6 +9,7 @@ import xarray as xr
 
 from ncd._version import __version__
 from ncd.analysis.dissection import Dissection
+from ncd.analysis.words import count, how_drawn, series
 from ncd.concepts import Concepts
 from ncd.method.significance import LEVEL
 from ncd.plot.damage import SCALES
@@ -16,7 +17,6 @@ from ncd.plot.selection import is_annotated
 from ncd.reduce.reducers import QuantileScale
 from ncd.report import annotated, probes
 from ncd.report.extras import Extras
-from ncd.report.words import count, how_drawn, series
 
 _SCALES = {
     "max": "to the range from its lowest to its highest activation, zero included",

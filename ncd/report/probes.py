@@ -4,27 +4,10 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from ncd.analysis.dissection import Dissection
-from ncd.analysis.probing.result import METRICS, Probes, require_probes
-from ncd.core.errors import NcdError, listing
+from ncd.analysis.probing.result import METRICS, Probes
+from ncd.analysis.words import count, figure, p_value, series
 from ncd.method.significance import LEVEL
 from ncd.report.sections import MOST_ROWS, Table
-from ncd.report.words import count, figure, p_value, series
-
-
-def require_of(probes: Probes, found: Dissection) -> None:
-    """Refuse probes of another model, or of none of the dissection's concepts."""
-    require_probes(probes)
-    if differences := found.provenance.differences(probes.provenance, probes.layers):
-        raise NcdError(
-            f"The `probes` are of activations with other {differences[0]} than the dissection's. "
-            "Probe the dissected recording."
-        )
-    if not probes.concepts["concept"].isin(found.concepts.names).any():
-        raise NcdError(
-            f"The `probes` are for {listing(probes.concepts['concept'])}, which this dissection "
-            "lacks. Probe its concepts."
-        )
 
 
 def _judged(probes: Probes) -> pd.DataFrame:

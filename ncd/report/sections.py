@@ -8,11 +8,11 @@ import pandas as pd
 import xarray as xr
 
 from ncd.analysis.dissection import Dissection
+from ncd.analysis.words import figure, p_value, series
 from ncd.method.significance import LEVEL
 from ncd.plot.canvas import signed
 from ncd.plot.damage import SCALES
 from ncd.plot.selection import is_annotated, kinds_of, largest, sides
-from ncd.report.words import figure, p_value, series
 
 MOST_ROWS = 500
 _MOST_FAMILIES = 4

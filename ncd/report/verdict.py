@@ -6,14 +6,15 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from ncd.analysis import words
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.notes import has_enough_draws
+from ncd.analysis.words import count, series
 from ncd.method.significance import LEVEL
 from ncd.plot.canvas import signed
 from ncd.plot.selection import is_annotated
-from ncd.report import annotated, probes, words
+from ncd.report import annotated, probes
 from ncd.report.extras import Extras
-from ncd.report.words import count, series
 
 STABLE = 0.8
 _UNCHECKED = (

@@ -1,7 +1,11 @@
-"""Numbers and lists as a sentence or a table spells them."""
+"""Numbers, lists and long names as a sentence or a table spells them."""
 
 import math
+import re
 from collections.abc import Iterable
+from itertools import takewhile
+
+_SHORT_NAME = 12
 
 
 def count(number: int, noun: str, plural: str = "") -> str:
@@ -37,3 +41,27 @@ def series(names: Iterable[object], most: int = 5) -> str:
     if len(every) > most:
         every = [*every[:most], f"{len(every) - most:,} more"]
     return " and ".join(filter(None, [", ".join(every[:-1]), *every[-1:]]))
+
+
+def steps_of(name: str) -> list[str]:
+    """A name's words at the even places, and the marks between them at the odd ones."""
+    return re.split(r"([./:_ -]+)", name)
+
+
+def own_parts(names: Iterable[str]) -> tuple[dict[str, str], str]:
+    """Long names without the start and end that all share, and those as a pattern with a `*`."""
+    paths = {name: steps_of(name) for name in names}
+    if len(paths) > 1 and max(map(len, paths)) > _SHORT_NAME:
+        start = _shared([path[:-1] for path in paths.values()])
+        end = _shared([path[:start:-1] for path in paths.values()])
+        own = {name: "".join(path[start : len(path) - end]) for name, path in paths.items()}
+        if (start or end) and all(own.values()):
+            first = next(iter(paths.values()))
+            return own, "".join([*first[:start], "*", *first[len(first) - end :]])
+    return {name: name for name in paths}, ""
+
+
+def _shared(paths: list[list[str]]) -> int:
+    """How many steps all paths start with, in pairs of a word and its mark."""
+    alike = takewhile(lambda steps: len(set(steps)) == 1, zip(*paths, strict=False))
+    return len(list(alike)) // 2 * 2

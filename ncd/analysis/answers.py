@@ -1,0 +1,169 @@
+"""`answers`: a lab's four questions, answered for each concept in plain words."""
+
+import html
+import textwrap
+from collections.abc import Iterator
+
+import pandas as pd
+import xarray as xr
+
+from ncd.analysis import verdicts
+from ncd.analysis.dissection import Dissection, require_dissection
+from ncd.analysis.losses import losses
+from ncd.analysis.matching import match_ablation, match_comparison, match_probes
+from ncd.analysis.probing.result import Probes
+from ncd.analysis.verdicts import NO, UNCLEAR, UNTESTED, YES, Answer
+from ncd.analysis.words import own_parts, series
+from ncd.core.names import printable
+
+QUESTIONS = {
+    "detected": "Which neurons detect it?",
+    "encoded": "Is it encoded, and where?",
+    "used": "Does the model use it?",
+    "lost": "Which groups have lost it?",
+}
+_WIDTH, _HEADING_WIDTH = 96, 15
+
+
+class Answers(pd.DataFrame):
+    """The table of `ncd.answers`. It prints whole, and what is made from it is a plain table."""
+
+    def __repr__(self) -> str:
+        rows = list(cells(self))
+        heads = [textwrap.wrap(question, _HEADING_WIDTH) for question in QUESTIONS.values()]
+        grid = [*zip(("", "concept"), *heads, strict=True)]
+        grid += [(printable(name), *(lead for _, lead, _ in own)) for name, own in rows]
+        widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
+        lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in grid]
+        for place, question in enumerate(QUESTIONS.values()):
+            alike: dict[str, list[str]] = {}
+            for name, own in rows:
+                if detail := own[place][2]:
+                    alike.setdefault(detail, []).append(name)
+            lines += ["", question] * bool(alike)
+            lines += [
+                _wrapped(f"{', '.join(names)}: {text}", "  ") for text, names in alike.items()
+            ]
+        notes = [_wrapped(note) for note in self.attrs["notes"]]
+        return "\n".join(lines + [""] * bool(notes) + notes)
+
+    def _repr_html_(self) -> str:
+        def row(tag: str, *parts: str) -> str:
+            style = 'style="text-align: left; vertical-align: top"'
+            return "<tr>" + "".join(f"<{tag} {style}>{part}</{tag}>" for part in parts) + "</tr>"
+
+        escape, body = html.escape, ""
+        for name, own in cells(self):
+            said = (f"<b>{escape(lead)}</b><br>{escape(detail)}" for _, lead, detail in own)
+            body += row("td", escape(name), *said)
+        table = f"<thead>{row('th', 'Concept', *QUESTIONS.values())}</thead><tbody>{body}</tbody>"
+        notes = "".join(f"<p>{escape(note)}</p>" for note in self.attrs["notes"])
+        return f'<div class="tex2jax_ignore mathjax_ignore"><table>{table}</table>{notes}</div>'
+
+
+def answers(
+    dissection: Dissection,
+    *,
+    probes: Probes | None = None,
+    ablation: pd.DataFrame | None = None,
+    comparison: xr.Dataset | None = None,
+) -> Answers:
+    """Answer four questions about each concept, in plain words. Print the result.
+
+    A finding lies above chance, and holds at 5% after correcting for all concepts, layers and
+    groups of its question. "No evidence" means that the test could have found something and did
+    not, which is no proof that nothing is there. Where it could not have, it "cannot tell".
+
+    Args:
+        dissection: Answers "Which neurons detect it?"
+        probes: The result of `ncd.probe`. Answers "Is it encoded, and where?"
+        ablation: The result of `ncd.ablate` on this dissection. Answers "Does the model use it?"
+        comparison: The result of `ncd.compare` on this dissection, with `reference`. Answers
+            "Which groups have lost it?", for the concepts whose detectors beat chance.
+
+    Returns:
+        A DataFrame with a row per `concept`, which is its index. `detected`, `encoded`, `used` and
+        `lost` are each `"yes"`, `"no evidence"`, `"cannot tell"` or `"not tested"`.
+        `detected_answer` and so on hold the answers in sentences, and `lost_groups` lists every
+        group that has lost the concept.
+
+    Example:
+        >>> made = ncd.testing.simulate(samples=600, classes=20, concepts=2)
+        >>> table = ncd.answers(ncd.dissect(made.acts, made.concepts))
+        >>> table.loc["concept0", ["detected", "used"]].tolist()
+        ['yes', 'not tested']
+    """
+    require_dissection(found := dissection)
+    names = pd.Index(found.concepts.names, name="concept")
+    probed = probes.layers if isinstance(probes, Probes) else []
+    layers, pattern = own_parts(dict.fromkeys([*found.layers, *probed]))
+    given = {"detected": dict(verdicts.detected(found, layers))}
+    if probes is not None:
+        match_probes(found, probes)
+        given["encoded"] = dict(verdicts.encoded(probes, layers))
+    bare = names.difference(pd.Index(found.detectors["concept"]))
+    if ablation is not None:
+        match_ablation(found, ablation)
+        given["used"] = dict.fromkeys(bare, Answer(UNTESTED, "It has no detectors to remove."))
+        given["used"] |= verdicts.used(ablation)
+    groups: dict[str, list[object]] = {}
+    if comparison is not None:
+        match_comparison(found, comparison)
+        given["lost"], groups = _lost(comparison, given["detected"])
+        given["lost"] |= dict.fromkeys(bare, Answer(UNTESTED, "It has no detectors to follow."))
+
+    columns = {
+        question: [given.get(question, {}).get(name, Answer(UNTESTED)) for name in names]
+        for question in QUESTIONS
+    }
+    table = Answers(
+        {question: [each.verdict for each in own] for question, own in columns.items()}
+        | {f"{question}_answer": list(map(str, own)) for question, own in columns.items()}
+        | {"lost_groups": [groups.get(name, []) for name in names]},
+        names,
+    )
+    notes = [f"Layers are named by the * in {pattern}."] * bool(pattern)
+    if (table[list(QUESTIONS)] == NO).any(axis=None):
+        notes.append('"No evidence" is no proof: more data, or another test, may find something.')
+    missing = {"`probes`": probes, "`ablation`": ablation, "`comparison`": comparison}
+    if lacking := [name for name, result in missing.items() if result is None]:
+        notes.append(f"To answer the other questions, pass {series(lacking)}.")
+    table.attrs = {"notes": notes, "dissection": found.fingerprint}
+    return table
+
+
+def cells(table: pd.DataFrame) -> Iterator[tuple[str, list[tuple[str, str, str]]]]:
+    """Each concept, with the verdict, the opening words and the rest of each of its answers."""
+    for name, row in zip(table.index, table.to_dict("records"), strict=True):
+        parts = ((row[each], row[f"{each}_answer"].partition(".")) for each in QUESTIONS)
+        yield str(name), [(verdict, lead, rest.strip()) for verdict, (lead, _, rest) in parts]
+
+
+def _lost(
+    comparison: xr.Dataset, detected: dict[str, Answer]
+) -> tuple[dict[str, Answer], dict[str, list[object]]]:
+    """The answers, and the groups that have lost each concept."""
+    real = {name for name, answer in detected.items() if answer.verdict == YES}
+    marks = losses(comparison, real)
+    given = dict(verdicts.lost(marks, comparison.attrs.get("by") or "group"))
+    if "anps_healthy" not in comparison:
+        said = "There is no healthy band, as ncd.compare was not given the `reference`."
+        given = dict.fromkeys(given, Answer(UNCLEAR, said))
+    elif comparison["anps_healthy"].isnull().all():
+        said = "The reference has too few independent units for a healthy band."
+        given = dict.fromkeys(given, Answer(UNCLEAR, said))
+    said = "Its detectors are not known to beat chance, so their response says little about it."
+    given |= dict.fromkeys(given.keys() - real, Answer(UNCLEAR, said))
+    lost = zip(marks["concept"].values, marks["lost"].any("sign").values.T, strict=True)
+    return given, {name: marks["group"].values[own].tolist() for name, own in lost}
+
+
+def _wrapped(text: str, indent: str = "") -> str:
+    return textwrap.fill(
+        printable(text),
+        _WIDTH,
+        initial_indent=indent,
+        subsequent_indent=indent + "  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

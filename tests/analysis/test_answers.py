@@ -1,0 +1,182 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import ncd
+from ncd.analysis.words import own_parts
+
+pytestmark = pytest.mark.filterwarnings("ignore::ncd.NcdWarning")
+YES, NO, UNCLEAR, UNTESTED = "yes", "no evidence", "cannot tell", "not tested"
+NAMES = ["<b>real", "spread", "nothing", "sex"]
+
+
+def speakers(count, seed, weakened=None):
+    """Speakers of 60 samples. Units 0 to 3 follow one concept, and all weakly another."""
+    random, speaker = np.random.default_rng(seed), np.arange(60 * count) // 60
+    groups = {name: random.random(len(speaker)) < 0.5 for name in NAMES[:3]}
+    groups |= {"sex": np.where(speaker % 2, "F", "M"), "speaker": speaker}
+    strength = random.normal(4, 0.2, count)
+    for who, share in (weakened or {}).items():
+        strength[who] *= share
+    early, late = random.normal(size=(2, len(speaker), 24))
+    late[:, :4] += (strength[speaker] * groups[NAMES[0]])[:, None]
+    late[:, 4] += 4 * (speaker % 2)
+    early += 0.3 * groups["spread"][:, None]
+    layers = {f"encoder.layers.{k}.output": each for k, each in enumerate([early, late])}
+    return ncd.from_arrays(layers, groups=groups)
+
+
+@pytest.fixture(scope="module")
+def healthy():
+    return speakers(40, 0)
+
+
+@pytest.fixture(scope="module")
+def found(healthy):
+    return ncd.dissect(healthy, NAMES, by="speaker", permutations=199)
+
+
+@pytest.fixture(scope="module")
+def compared(found, healthy):
+    return ncd.compare(found, speakers(100, 1, {7: 0.2, 8: 0.75}), "speaker", reference=healthy)
+
+
+def trials(found, *rows, **attrs):
+    """An ablation of the first concept, from each row's mode, damage, p and corrected p."""
+    table = pd.DataFrame(rows, columns=["mode", "damage_on", "p_value", "p_adjusted"])
+    fixed = {"concept": NAMES[0], "sign": 1, "draws": 39, "accuracy": 0.9}
+    table = table.assign(**fixed, chance_on=0.02, chance_on_high=0.1)
+    table.attrs = {"dissection": found.fingerprint} | attrs
+    return table
+
+
+def test_each_question_finds_what_was_planted(found, healthy, compared):
+    probes = ncd.probe(healthy, NAMES[:3], sizes=[1])
+    table = ncd.answers(found, probes=probes, comparison=compared)
+    verdicts = table.loc[[*NAMES[:3], "sex:F", "sex:M"], ["detected", "encoded", "used", "lost"]]
+    assert verdicts.to_numpy().tolist() == [
+        [YES, YES, UNTESTED, YES],
+        [NO, YES, UNTESTED, UNTESTED],
+        [NO, NO, UNTESTED, UNTESTED],
+        [YES, UNTESTED, UNTESTED, UNCLEAR],
+        [UNTESTED] * 4,
+    ]
+    assert table["detected_answer"][NAMES[0]].startswith("4 neurons. In layer 1, where chance")
+    assert table["encoded_answer"]["spread"].startswith("Yes, in 1 layer. In layer 0: AUROC 0.8")
+    assert "as sex:F does" in table["detected_answer"]["sex:M"]
+    assert "encoder.layers.*.output" in repr(table)
+
+
+def test_healthy_groups_under_the_band_are_not_named(found, compared):
+    under = (compared["anps"] < compared["anps_healthy_low"]).sel(concept=NAMES[0], sign=1)
+    assert under.sum() > 1
+    assert ncd.answers(found, comparison=compared)["lost_groups"][NAMES[0]] == [7]
+    assert ncd.answers(found, comparison=compared.drop_sel(group=[7, 8]))["lost"][NAMES[0]] == NO
+
+
+def test_a_loss_that_could_not_be_shown_is_not_denied(found, compared):
+    low = compared["anps_healthy_low"]
+    for changed, said in (
+        (compared.drop_vars(["anps_healthy", "anps_healthy_low"]), "`reference`"),
+        (compared.assign(anps_healthy=low * np.nan, anps_healthy_low=low * np.nan), "too few"),
+        (compared.assign(anps_healthy_low=low * 0.3), "narrow enough"),
+        (compared.assign(anps=low - 0.01), "in 100 of 100 groups"),
+    ):
+        row = ncd.answers(found, comparison=changed).loc[NAMES[0]]
+        assert (row["lost"], row["lost_groups"]) == (UNCLEAR, [])
+        assert said in row["lost_answer"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "changes", "verdict", "said"),
+    [
+        (
+            [("zero", 0.6, 0.025, 0.025), ("mean", 0.3, 0.025, 0.05)],
+            {},
+            YES,
+            "mean lowers accuracy by 30.0",
+        ),
+        ([("zero", 0.6, 0.025, 0.025), ("mean", 0, 1, 1)], {}, YES, "mean does not beat"),
+        ([("zero", 0.2, 0.05, 0.2)], {}, NO, "Others may carry it"),
+        ([("zero", 0.01, 0.05, 0.05)], {}, NO, "beyond chance"),
+        ([("zero", 0.2, 0.025, 0.2)], {}, UNCLEAR, "too few for so many tests"),
+        ([("zero", 0.6, 0.1, 0.1)], {"draws": 9}, UNCLEAR, "9 random concepts"),
+        ([("zero", 0.9, 0.5, 0.5)], {"chance_on_high": 0.9}, UNCLEAR, "all the harm"),
+        ([("zero", np.nan, np.nan, np.nan)], {}, UNCLEAR, "lack one of its sides"),
+    ],
+)
+def test_an_ablation_is_judged_by_its_corrected_p(found, rows, changes, verdict, said):
+    table = ncd.answers(found, ablation=trials(found, *rows).assign(**changes))
+    assert table["used"][NAMES[0]] == verdict
+    assert said in table["used_answer"][NAMES[0]]
+    assert table["used_answer"]["nothing"] == "Not tested. It has no detectors to remove."
+
+
+def test_a_model_that_guesses_cannot_show_what_it_uses():
+    import torch
+
+    made = ncd.testing.simulate(samples=240, units=12, planted=4, concepts=1)
+    model = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Linear(12, 12))
+    torch.nn.init.zeros_(model[1].weight)
+    batches = [(torch.tensor(made.acts["layer0"].values), torch.tensor(made.acts.codes).long())]
+    found = ncd.dissect(ncd.record(model, batches, "0", classes=made.acts.classes), made.concepts)
+    table = ncd.answers(found, ablation=ncd.ablate(model, batches, found, draws=19, modes="mean"))
+    assert "guessing" in table["used_answer"].item()
+
+
+@pytest.mark.parametrize(
+    ("simulation", "options", "verdicts"),
+    [
+        ({}, {}, [YES, YES, NO]),
+        ({}, {"permutations": 0}, [UNTESTED] * 3),
+        ({}, {"permutations": 9}, [UNCLEAR] * 3),
+        ({"classes": 6}, {"null": "classes"}, [UNCLEAR] * 3),
+        ({"classes": 8, "concepts": 9}, {}, [YES] * 2 + [UNCLEAR] * 7),
+    ],
+)
+def test_no_evidence_needs_a_test_that_could_have_passed(simulation, options, verdicts):
+    made = ncd.testing.simulate(**{"samples": 480, "classes": 24, "planted": 2} | simulation)
+    table = ncd.answers(ncd.dissect(made.acts, made.concepts, **options))
+    assert table["detected"].tolist() == verdicts
+
+
+def test_a_count_at_chance_is_no_finding(healthy):
+    found = ncd.dissect(healthy, NAMES[:1], permutations=99)
+    found.evidence["concept_chance"][:] = 4
+    assert ncd.answers(found)["detected"].item() == UNCLEAR
+
+
+def test_results_of_another_dissection_are_refused(found, healthy, compared):
+    other = ncd.dissect(healthy, NAMES, threshold=0.5, permutations=0)
+    for options, message in (
+        ({"comparison": compared}, "`comparison` does not match"),
+        ({"ablation": trials(found, ("zero", 0, 1, 1))}, "`ablation` does not match"),
+        ({"ablation": found.detectors}, "ncd.ablate"),
+        ({"probes": compared}, "Expected Probes"),
+        ({"comparison": compared.sel(sign=1)}, "lacks the dimension 'sign'"),
+    ):
+        with pytest.raises(ncd.NcdError, match=message):
+            ncd.answers(other, **options)
+
+
+def test_it_prints_whole_and_names_stay_text(healthy):
+    names = [f"<i>\x1b{index}" for index in range(70)]
+    masks = np.random.default_rng(0).random((len(healthy), 70)) < 0.5
+    table = ncd.answers(ncd.dissect(healthy, ncd.Annotations(masks, names), permutations=19))
+    assert all(f"\n<i>\\x1b{index} " in str(table) for index in range(70))
+    assert max(map(len, str(table).splitlines())) <= 96
+    assert table._repr_html_().count("&lt;i&gt;") == 70
+    assert type(table[table["detected"] == NO]) is pd.DataFrame
+
+
+@pytest.mark.parametrize(
+    ("names", "own", "pattern"),
+    [
+        (["relu1", "relu2"], ["relu1", "relu2"], ""),
+        (["model.layers.1.mlp", "model.layers.11.mlp"], ["1", "11"], "model.layers.*.mlp"),
+        (["encoder.block.0", "encoder.block.0.act"], ["0", "0.act"], "encoder.block.*"),
+        (["hidden_state_0_mean", "hidden_state_1_mean"], ["0", "1"], "hidden_state_*_mean"),
+    ],
+)
+def test_long_names_lose_what_they_share(names, own, pattern):
+    assert own_parts(names) == (dict(zip(names, own, strict=True)), pattern)
