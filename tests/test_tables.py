@@ -9,7 +9,8 @@ import pytest
 
 from ncd import tables
 from ncd.core.errors import LimitError, NcdError
-from ncd.tables import numbers, read_rows, read_table, write_csv
+from ncd.tables import numbers, read_table, write_csv
+from ncd.tables.reading import read_rows
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import xarray as xr
 
 from ncd.analysis.independence import Units
 from ncd.core.checks import as_list
-from ncd.core.errors import NcdError, listing, unknown
+from ncd.core.errors import NcdError, listing
 from ncd.core.names import folded_name
 from ncd.core.provenance import Provenance
 from ncd.reduce.profile import layer_runs
@@ -31,7 +31,7 @@ _TOLERATED_SHARE = 0.01
 def allowed(faults: Mapping[str, str], allow: Allow) -> str:
     """Refuse each kind of fault that `allow` does not name. Returns the others, for the record."""
     if strangers := [kind for kind in as_list(allow) if kind not in _KINDS]:
-        raise unknown("difference to allow", strangers[0], _KINDS)
+        raise NcdError(f"`allow` takes any of {listing(_KINDS)}, and not {strangers[0]!r}.")
     for kind, fault in faults.items():
         if kind not in as_list(allow):
             raise NcdError(f"{fault} If you mean that, pass allow={kind!r}.")
@@ -44,7 +44,10 @@ def model_faults(
     """How activations differ from those that were dissected. Other layers are refused outright."""
     require_activations(acts)
     if missing := [layer for layer in layers if layer not in acts.layers]:
-        raise NcdError(f"The activations lack the dissected layers {listing(missing)}.")
+        raise NcdError(
+            f"The activations lack the dissected layers {listing(missing)}. Record those too, or "
+            "dissect only the layers that both have, with `layers`."
+        )
     differences = made.differences(acts.provenance, layers)
     for layer, run in layers.items():
         if (units := acts.source(layer).units) != run.stop - run.start:
@@ -96,7 +99,7 @@ def overlap_faults(
         if comparable and (both := np.isin(_unit_keys(units), known["units"].values)).any():
             return {
                 "overlap": f"The held-out data share the {unit} {listing(units.values[both], 4)} "
-                "with the dissected data, and so would confirm too much."
+                "with the dissected data, and so would confirm detectors that new data may not."
             }
     matches = matching_rows(known, acts)
     # Fresh samples equal a dissected one as often as the dissected ones equal each other.
@@ -106,7 +109,7 @@ def overlap_faults(
     ):
         return {
             "overlap": f"About {matches.mean():.0%} of the held-out samples are among those that "
-            "were dissected, and so would confirm too much."
+            "were dissected, and so would confirm detectors that new data may not."
         }
     return {}
 

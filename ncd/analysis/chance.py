@@ -118,10 +118,16 @@ def checked_draws(drawn: Draws, design: Design, null: Any) -> Draws:
     require(isinstance(drawn, Draws), "return ncd.Draws")
     rows, labels = np.asarray(drawn.rows), design.labels[drawn.samples]
     real = labels if drawn.per_sample else np.arange(len(design.table))
-    require(rows.ndim == 2 and np.array_equal(rows[0], real), "give the real rows as draw 0")
+    require(
+        rows.ndim == 2 and np.array_equal(rows[0], real),
+        "give the real rows as draw 0, the first of its `rows`",
+    )
     taking_part = np.bincount(labels, minlength=len(design.table)) > 0
     dealt = rows if drawn.per_sample else rows[:, taking_part]
-    require(0 <= dealt.min() <= dealt.max() < len(design.table), "deal rows of the table")
+    require(
+        0 <= dealt.min() <= dealt.max() < len(design.table),
+        "deal rows of the table, as numbers from 0",
+    )
     used = np.zeros((len(rows), len(design.table)), bool)
     np.put_along_axis(used, dealt, True, axis=1)
     require(not used[:, ~taking_part].any(), "deal only the rows of classes that have samples")

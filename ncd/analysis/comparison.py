@@ -112,7 +112,8 @@ def compare(
         theirs, whole = others.stored(piece.neurons), others.detectors.of_neurons(piece.neurons)
         kept.add(count_kept(others, piece, usable, theirs, whole, others.usable))
 
-    variables: dict[str, Any] = {name: (DIMS[name], v) for name, v in kept.measures().items()}
+    measures = kept.measures()
+    variables: dict[str, Any] = {name: (dims, measures[name]) for name, dims in DIMS.items()}
     variables["counts"] = (("group", "label"), counts)
     variables["samples"] = ("group", counts.sum(axis=1))
     variables["extreme_samples"] = ("group", extreme)

@@ -13,6 +13,7 @@ from ncd.analysis.chance import family_tests
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.evidence import ChanceTest
 from ncd.analysis.independence import Units
+from ncd.analysis.ledger import MEASURES
 from ncd.analysis.reference import Reference, as_dissected
 from ncd.analysis.references import beside, dissected
 from ncd.analysis.tally import bytes_needed
@@ -38,6 +39,13 @@ def shuffled_control(
     Returns:
         Per `layer` and `family`: the real `detectors`, the mean `control` count, its 95% band
         from `control_low` to `control_high`, and `p_value` and `p_adjusted` as in `summary()`.
+
+    Example:
+        >>> simulation = ncd.testing.simulate()
+        >>> found = ncd.dissect(simulation.acts, simulation.concepts)
+        >>> control = ncd.shuffled_control(found, simulation.acts)
+        >>> control[["detectors", "control"]].to_dict("records")
+        [{'detectors': 12, 'control': 0.0}]
     """
     reference = dissected(dissection, acts, executor)
     repeats, seed = whole_number("repeats", repeats, 1, MAX_DRAWS), whole_number("seed", seed, 0)
@@ -45,8 +53,7 @@ def shuffled_control(
         name, evidence = "shuffled annotations", _moved_units(reference, repeats, seed)
     else:
         name, evidence = "shuffled labels", _dealt_labels(reference, repeats, seed)
-    names = ("chance", "chance_low", "chance_high", "p_value", "p_adjusted")
-    columns = {key.replace("chance", "control"): evidence[key].values for key in names}
+    columns = {key.replace("chance", "control"): evidence[key].values for key in MEASURES}
     settings = {
         "control": name,
         "by": dissection.settings["by"],

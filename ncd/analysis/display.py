@@ -1,126 +1,130 @@
-"""A dissection as a table that a person can read."""
+"""A dissection as tables that a person can read."""
 
-import html
-import textwrap
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ncd.core.names import printable
+from ncd.core.display import MOST_ROWS, Display, Table, counted, short_layers
 from ncd.method.significance import LEVEL
 
-_MOST_ROWS = 80
-_COLUMNS = ["layer", "family / concept", "detectors", "presence", "absence", "chance", "p"]
-_COLUMNS += ["p adjusted", "threshold", "best unit"]
+_Row = dict[Hashable, Any]
+_MOST_NESTED = 80
+_NAME = "family / concept"
+_NUMERIC = ["detectors", "presence", "absence", "chance", "p", "p adjusted", "threshold"]
+_NUMERIC += ["best unit", "starred", "neurons", "enough"]
+STAR = f"A star marks a result that beats chance, with an adjusted p of {LEVEL} or less."
 
 
-@dataclass(frozen=True)
-class Display:
-    """What is shown of a dissection. `families` and `concepts` are its two summaries."""
-
-    profile: xr.Dataset
-    settings: dict[str, Any]
-    families: pd.DataFrame
-    concepts: pd.DataFrame
-
-    def as_text(self) -> str:
-        """For a terminal."""
-        table = self._table()
-        rows = [list(table.columns), *table.to_numpy().tolist()]
-        widths = [max(len(row[column]) for row in rows) for column in range(table.shape[1])]
-        lines = [
-            "  ".join(
-                cell.ljust(width) if column < 2 else cell.rjust(width)
-                for column, (cell, width) in enumerate(zip(row, widths, strict=True))
-            ).rstrip()
-            for row in rows
-        ]
-        remarks = [textwrap.fill(printable(r), 96, subsequent_indent="  ") for r in self._remarks()]
-        return "\n".join([*self._heading(), "", *lines, "", *remarks])
-
-    def as_html(self) -> str:
-        """For a notebook."""
-        table = self._table().replace({"^  ": "\N{EM SPACE}"}, regex=True)
-        heading = "<br>".join(map(html.escape, self._heading()))
-        remarks = "".join(f"<li>{html.escape(note)}</li>" for note in self._remarks())
-        body = f"<p>{heading}</p>{table.to_html(index=False, border=0)}<ul>{remarks}</ul>"
-        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
-
-    def _heading(self) -> list[str]:
-        sizes, used, layers = self.profile.sizes, self.settings, self.families["layer"].nunique()
-        annotated, rate = "concept" in sizes, f"FDR {used['fdr']:g}" if used["fdr"] else ""
-        rule = f"|score| > {used['threshold']:g}" * (annotated or not rate)
-        rule, classes = " and ".join(filter(None, [rule, rate])), f" of {sizes['label']:,} classes"
-        scale = f" on the {used['scale']} scale" * used["uses_scale"]
-        scale += f" within {used['within']}" if used.get("within") else ""
-        return [
-            f"Dissection of {sizes['neuron']:,} neurons in {layers} layer{'s' * (layers != 1)}, on "
-            f"{int(self.profile['counts'].sum()):,} samples{classes * (not annotated)}",
-            printable(f"Detectors by {used['method']}{scale}, {rule}"),
-        ]
-
-    def _remarks(self) -> list[str]:
-        notes = self.families.attrs["notes"]
-        if hidden := len(self.families) - len(self._shown[0]):
-            notes = [f"{hidden:,} rows with fewer detectors or none are in `summary()`.", *notes]
-        if not self.settings["permutations"]:
-            return ["The counts were not tested against chance.", *notes]
-        return [
-            "chance: the mean count for random concepts. p: the share of them whose detectors are "
-            "as strong. p adjusted: p corrected for all families, or all concepts, in all layers. "
-            f"A star marks what beats chance by it (at most {LEVEL}).",
-            *notes,
-        ]
-
-    @cached_property
-    def _shown(self) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """The rows of both summaries that there is room for."""
-        families, concepts = self.families, self.concepts
-        alone = concepts["concept"] == concepts["family"]
-        if "concept" in self.profile.dims and len(families) > _MOST_ROWS:
-            families = (
-                families[families["detectors"] > 0].nlargest(_MOST_ROWS, "detectors").sort_index()
-            )
-        if len(families) + (~alone).sum() > _MOST_ROWS:
-            concepts = concepts[alone | (concepts["detectors"] > 0)]
-        if len(families) + (~alone[concepts.index]).sum() > _MOST_ROWS:
-            concepts = concepts[alone[concepts.index]]
-        return families, concepts.merge(families[["layer", "family"]])
-
-    def _table(self) -> pd.DataFrame:
-        families, concepts = self._shown
-        within: dict[tuple[str, str], list[dict[Any, Any]]] = {}
-        for row in concepts.to_dict("records"):
-            within.setdefault((row["layer"], row["family"]), []).append(row)
-        rows = []
-        for total in families.to_dict("records"):
-            rows.append({"layer": total["layer"], _COLUMNS[1]: total["family"], **_cells(total)})
-            for row in within.get((total["layer"], total["family"]), ()):
-                if row["concept"] == row["family"]:  # a family of one needs no second line
-                    rows[-1] = _cells(row) | rows[-1]
-                    continue
-                name = row["concept"].removeprefix(f"{row['family']}:")
-                rows.append({"layer": "", _COLUMNS[1]: f"  {name}", **_cells(row)})
-        table = (
-            pd.DataFrame(rows or None, columns=None if rows else _COLUMNS[:3])
-            .fillna("")
-            .map(printable)
+def of_dissection(
+    profile: xr.Dataset, settings: dict[str, Any], families: pd.DataFrame, concepts: pd.DataFrame
+) -> Display:
+    """`families` and `concepts` are the dissection's two summaries."""
+    short, shortened = short_layers(families["layer"].unique())
+    notes = families.attrs["notes"]
+    families, concepts = (
+        each.assign(layer=each["layer"].map(short)) for each in (families, concepts)
+    )
+    alone, remarks = concepts["concept"] == concepts["family"], []
+    detected = concepts[alone | (concepts["detectors"] > 0)]
+    if len(families) + (~alone).sum() <= _MOST_NESTED:
+        tables = [_nested(families, concepts)]
+    elif len(families) + len(detected) - alone.sum() <= _MOST_NESTED:
+        tables = [_nested(families, detected)]
+        remarks.append('Concepts without detectors in a layer are listed in summary("concept").')
+    else:
+        tables = [_nested(families, concepts[alone])] if len(families) <= _MOST_NESTED else []
+        tables.append(best := _best_layers(concepts))
+        remarks.append(
+            f"Of {counted(concepts['concept'].nunique(), 'concept')}, "
+            f"{concepts['concept'][concepts['detectors'] > 0].nunique():,} have detectors, and "
+            f'{len(best.rows):,} are shown. summary("concept") has every concept in every layer, '
+            "and summary() every family."
         )
-        return table[[column for column in _COLUMNS if column in table]]
+        if settings["permutations"] and len(families) > _MOST_NESTED and not alone.all():
+            starred = ((families["p_adjusted"] <= LEVEL) & (families["detectors"] > 0)).sum()
+            remarks[-1] += f" {starred:,} of its {len(families):,} rows beat chance."
+    if settings["permutations"]:
+        remarks.append(
+            "chance: the mean number of detectors that random concepts get. p: the share of random "
+            "concepts whose detectors are as strong. p adjusted: p corrected for all families, or "
+            f"all concepts, in all layers. {STAR}"
+        )
+    else:
+        remarks.append("The counts were not tested against chance, as `permutations` was 0.")
+    return Display([*_heading(profile, settings, len(short)), *shortened], tables, remarks + notes)
 
 
-def _cells(row: dict[Any, Any]) -> dict[str, str]:
+def _heading(profile: xr.Dataset, used: dict[str, Any], layers: int) -> list[str]:
+    sizes, annotated = profile.sizes, "concept" in profile.dims
+    data = counted(int(profile["counts"].sum()), "sample")
+    data += "" if annotated else f" of {sizes['label']:,} classes"
+    rules = [f"|score| > {used['threshold']:g}"] if annotated or not used["fdr"] else []
+    rules += [f"FDR {used['fdr']:g}"] if used["fdr"] else []
+    scale = f" on the {used['scale']} scale" if used["uses_scale"] else ""
+    within = f" within {used['within']}" if used.get("within") else ""
+    neurons = f"{counted(sizes['neuron'], 'neuron')} in {counted(layers, 'layer')}"
+    return [
+        f"Dissection of {neurons}, on {data}",
+        f"Detectors by {used['method']}{scale}{within}, {' and '.join(rules)}",
+    ]
+
+
+def _nested(families: pd.DataFrame, concepts: pd.DataFrame) -> Table:
+    """Each family in each layer, with its concepts under it."""
+    within: dict[tuple[str, str], list[_Row]] = {}
+    for row in concepts.to_dict("records"):
+        within.setdefault((row["layer"], row["family"]), []).append(row)
+    rows = []
+    for total in families.to_dict("records"):
+        rows.append({"layer": total["layer"], _NAME: total["family"], **_cells(total)})
+        for row in within.get((total["layer"], total["family"]), ()):
+            if row["concept"] == row["family"]:  # a family of one needs no second line
+                rows[-1] = _cells(row) | rows[-1]
+            else:
+                name = row["concept"].removeprefix(f"{row['family']}:")
+                rows.append({_NAME: f"  {name}", **_cells(row)})
+    return table_of(rows, ["layer", _NAME, *_NUMERIC])
+
+
+def _best_layers(concepts: pd.DataFrame) -> Table:
+    """A row per concept that has detectors, for results that have too many rows to print."""
+    found = concepts[concepts["detectors"] > 0]
+    found = found.assign(passes=found["p_adjusted"] <= LEVEL, size=found["best_score"].abs())
+    ranked = found.sort_values(["passes", "detectors", "size"], ascending=False)
+    starred = found.groupby("concept")["passes"].sum()
+    rows = [
+        {"concept": row["concept"], "layer": row["layer"], **_cells(row)}
+        | ({} if np.isnan(row["p_adjusted"]) else {"starred": f"{starred[row['concept']]:,}"})
+        for row in ranked.drop_duplicates("concept").head(MOST_ROWS).to_dict("records")
+    ]
+    caption = (
+        "Each concept is shown in its best layer: the one with the most detectors, among those "
+        "that beat chance if any do. starred: the number of layers in which it beats chance."
+    )
+    return table_of(rows, ["concept", "layer", *_NUMERIC])._replace(caption=caption)
+
+
+def table_of(rows: list[dict[str, str]], columns: list[str]) -> Table:
+    """A table of those `columns` that any row has."""
+    header = [name for name in columns if any(name in row for row in rows)]
+    return Table(header, [[row.get(name, "") for name in header] for row in rows], _NUMERIC)
+
+
+def _cells(row: _Row) -> dict[str, str]:
     cells = {name: f"{row[name]:,}" for name in ("detectors", "presence", "absence") if name in row}
     cells["chance"] = "-" if np.isnan(row["chance"]) else f"{row['chance']:,.1f}"
-    for title, p in (("p", row["p_value"]), ("p adjusted", row["p_adjusted"])):
-        cells[title] = "-" if np.isnan(p) else f"{p:.3f}" if p >= 0.001 else f"{p:.0e}"
-    cells["p adjusted"] += "*" if row["p_adjusted"] <= LEVEL and row["detectors"] else " "
+    star = "*" if row["p_adjusted"] <= LEVEL and row["detectors"] else " "
+    cells |= {"p": p_text(row["p_value"]), "p adjusted": p_text(row["p_adjusted"]) + star}
     if "threshold" in row:
         cells["threshold"] = f"{row['threshold']:.3g}" if np.isfinite(row["threshold"]) else "none"
     if np.isfinite(row.get("best_score", np.nan)):
         cells["best unit"] = f"{row['best_unit']} ({row['best_score']:+.2f})"
     return cells
+
+
+def p_text(p: float) -> str:
+    """A p-value for a table."""
+    return "-" if np.isnan(p) else f"{p:.3f}" if p >= 0.001 else "< 0.001"

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ncd._version import __version__
 from ncd.analysis.annotated.dissect import FDR, dissect_annotations
 from ncd.analysis.belonging import fingerprints
 from ncd.analysis.chance import family_tests, resolve_null
@@ -14,6 +13,7 @@ from ncd.analysis.dissection import Dissection
 from ncd.analysis.evidence import ChanceTest
 from ncd.analysis.independence import Units, check_unit
 from ncd.analysis.layers import Layers, matching_layers, only_layers
+from ncd.analysis.settings import recorded_choices
 from ncd.analysis.steps import score_array, usable_classes
 from ncd.analysis.subsets import Subsets, stored_pieces
 from ncd.analysis.tally import bytes_needed
@@ -102,18 +102,21 @@ def dissect(
         "permutations": whole_number("permutations", permutations, 0, MAX_DRAWS),
         "seed": whole_number("seed", seed, 0),
     }
+    check_unit(acts, by)
     given = {"by": by, "method": method, "scale": scale, "null": null}
     if not (per_sample := names_annotations(concepts, acts)):
         traits = Traits.of(concepts := as_concepts(concepts), acts.classes)
     per_sample |= within is not None
     per_sample |= method is not None and not scores_classes(method)
     if (rate := fdr or (FDR if per_sample and permutations else 0)) and permutations + 1 < 1 / rate:
-        raise NcdError(f"fdr={rate} needs at least {round(1 / rate)} permutations.")
+        raise NcdError(
+            f"The false-discovery rate fdr={rate} needs at least {round(1 / rate)} permutations. "
+            "Raise `permutations`."
+        )
     if per_sample:
         annotations, settings["within"] = as_annotations(concepts, acts), within
         return dissect_annotations(acts, annotations, given, settings, executor)
     settings["threshold"] = THRESHOLD if threshold is None else settings["threshold"]
-    check_unit(acts, "item" if by is None else by)
     resolve_null(null)
     _check_sides(traits, acts.class_counts() > 0, 1)
     _check_memory(acts, traits, permutations)
@@ -138,10 +141,8 @@ def dissect(
 
     specs = {"method": Spec.of("scores", chosen), "scale": Spec.of("reducers", used_scale)}
     specs |= {} if null is None else {"null": Spec.of("nulls", null)}
-    settings |= {"null": None} | {name: str(spec) for name, spec in specs.items()}
-    settings["automatic"] = [name for name, value in given.items() if value is None]
-    settings |= {"by": units.name, "units": len(units.values), "ncd": __version__}
-    settings["uses_scale"] = bool(getattr(scoring.score, "uses_scale", True))
+    uses_scale = bool(getattr(scoring.score, "uses_scale", True))
+    settings |= recorded_choices(given, specs, units, uses_scale=uses_scale)
     return Dissection(
         profile=statistics,
         concepts=concepts,

@@ -19,6 +19,7 @@ from ncd.analysis.steps import detector_table, usable_classes
 from ncd.analysis.subsets import stored_statistics
 from ncd.concepts import Annotations, Concepts
 from ncd.core.checks import as_list, non_negative
+from ncd.core.display import Display, Shown
 from ncd.core.errors import NcdError
 from ncd.core.files import FilePath
 from ncd.core.provenance import Provenance
@@ -33,7 +34,7 @@ from ncd.store.activations import Activations
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Dissection:
+class Dissection(Shown):
     """The detectors of a model, with the statistics and evidence behind them. Print it.
 
     Attributes:
@@ -56,6 +57,12 @@ class Dissection:
         provenance: That of the activations.
         plugins: The specs of the `"method"`, the `"scale"` and any `"null"` that was passed.
         extreme_samples: The samples that the default scale left out, as rows of `acts.samples`.
+
+    Example:
+        >>> simulation = ncd.testing.simulate()
+        >>> found = ncd.dissect(simulation.acts, simulation.concepts)
+        >>> len(found.detectors), found.settings["method"]
+        (12, 'median_contrast')
     """
 
     profile: xr.Dataset
@@ -77,6 +84,12 @@ class Dissection:
         """A row per detector: `layer, unit, family, concept, sign, score`. A copy.
 
         If a basis names its features, `feature` has each unit's name.
+
+        Example:
+            >>> simulation = ncd.testing.simulate()
+            >>> found = ncd.dissect(simulation.acts, simulation.concepts)
+            >>> found.detectors.groupby("concept").size().to_dict()
+            {'concept0': 4, 'concept1': 4, 'concept2': 4}
         """
         table = detector_table(self._detected, self.scores)
         if names := {k: basis.names for k, basis in self.provenance.bases.items() if basis.names}:
@@ -86,12 +99,26 @@ class Dissection:
 
     @cached_property
     def layers(self) -> dict[str, slice]:
-        """For each layer, in order, its run of the `neuron` dimension."""
+        """For each layer, in order, its run of the `neuron` dimension.
+
+        Example:
+            >>> simulation = ncd.testing.simulate()
+            >>> found = ncd.dissect(simulation.acts, simulation.concepts)
+            >>> found.scores[found.layers["layer0"]].shape
+            (64, 3)
+        """
         return layer_runs(self.profile)
 
     @property
     def notes(self) -> list[str]:
-        """What was left out or chosen, and what limits the evidence, in sentences."""
+        """What was left out or chosen, and what limits the evidence, in sentences.
+
+        Example:
+            >>> simulation = ncd.testing.simulate()
+            >>> acts = simulation.acts.relabel(drop=["class0"])
+            >>> ncd.dissect(acts, simulation.concepts).notes[0]
+            "Classes in the concept table but not in the data: 'class0'."
+        """
         return list(self._notes)
 
     @cached_property
@@ -111,7 +138,14 @@ class Dissection:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A checksum of the scores and thresholds. Results made from this dissection carry it."""
+        """A checksum of the scores and thresholds. Results made from this dissection carry it.
+
+        Example:
+            >>> simulation = ncd.testing.simulate()
+            >>> found = ncd.dissect(simulation.acts, simulation.concepts)
+            >>> ncd.compare(found, simulation.acts).attrs["dissection"] == found.fingerprint
+            True
+        """
         names = [*self.layers, *self._families.concepts]
         digest = hashlib.sha256(repr(names).encode())
         for array in (self.scores, self.evidence["threshold"]):
@@ -128,9 +162,15 @@ class Dissection:
             `fdr`, also each family's `threshold` (infinite if none keeps the rate), the `best_fdr`
             in reach and its `best_threshold`; and for annotations, the `candidates` that pass the
             lowest threshold. `attrs["notes"]` holds `notes`.
+
+        Example:
+            >>> simulation = ncd.testing.simulate()
+            >>> found = ncd.dissect(simulation.acts, simulation.concepts)
+            >>> found.summary("concept").query("p_adjusted <= 0.05")["concept"].tolist()
+            ['concept0', 'concept1', 'concept2']
         """
         if by not in ("family", "concept"):
-            raise NcdError(f"`by` is 'family' or 'concept', not {by!r}.")
+            raise NcdError(f"`by` must be 'family' or 'concept', not {by!r}.")
         families, runs = self._families, self.layers.values()
         counts = np.array([self._detected.of_neurons(run).counts() for run in runs])
         nulls = self.evidence["null"].to_series()
@@ -171,6 +211,12 @@ class Dissection:
             are exact. Chance and p are interpolated between 256 steps, and p is not corrected
             for the number of thresholds. For annotations they come from 39 draws, and are NaN if
             there are more than 2,048 layers × families.
+
+        Example:
+            >>> simulation = ncd.testing.simulate()
+            >>> found = ncd.dissect(simulation.acts, simulation.concepts)
+            >>> found.threshold_curve([0.25, 0.9])["detectors"].values.tolist()
+            [[[12, 0]]]
         """
         reach = np.linspace(0, float(abs(self.scores).max()) or 1, 101)
         asked = reach if thresholds is None else as_list(thresholds)
@@ -179,10 +225,8 @@ class Dissection:
         curve = self._curve
         if curve is None:
             curve = format1.chance_curve(self.profile, self._scoring, self.scores, self.settings)
-        stored, shape = (
-            {k: curve[k].values for k in curve},
-            (*self._rule.thresholds.shape, len(grid)),
-        )
+        stored = {name: curve[name].values for name in curve}
+        shape = (*self._rule.thresholds.shape, len(grid))
         found = {k: np.full(shape, np.nan) for k in curves.MEASURES}
         found = {"detectors": np.zeros(shape, int)} | found
         for family, concepts in enumerate(self._families.runs.values()):
@@ -198,7 +242,14 @@ class Dissection:
         return xr.Dataset({name: (dims, values) for name, values in found.items()}, labels)
 
     def representation_vectors(self) -> xr.DataArray:
-        """The paper's vector per neuron, `(neuron, feature)`: its histograms, class after class."""
+        """The paper's vector per neuron, `(neuron, feature)`: its histograms, class after class.
+
+        Example:
+            >>> simulation = ncd.testing.simulate()
+            >>> found = ncd.dissect(simulation.acts, simulation.concepts)
+            >>> found.representation_vectors().shape  # 12 classes of 20 bins
+            (64, 240)
+        """
         return representation_vectors(self.profile)
 
     def embed(self, acts: Activations, *, allow: Allow = ()) -> xr.DataArray:
@@ -206,6 +257,12 @@ class Dissection:
 
         A neuron that detects a concept in several families appears once. `allow` is as for
         `ncd.compare`.
+
+        Example:
+            >>> simulation = ncd.testing.simulate()
+            >>> found = ncd.dissect(simulation.acts, simulation.concepts)
+            >>> found.embed(simulation.acts).shape
+            (2000, 12)
         """
         neurons = np.unique(self._detected.members()[0])
         layers = {name: self.layers[name] for name in self.profile["layer"].values[neurons]}
@@ -214,12 +271,26 @@ class Dissection:
         return embed(acts, scales).assign_attrs(allowed=differences)
 
     def save(self, path: FilePath, *, overwrite: bool = False) -> None:
-        """Write one file that `ncd.load` reads. `overwrite` replaces a saved dissection only."""
+        """Write one file that `ncd.load` reads. `overwrite` replaces a saved dissection only.
+
+        Example:
+            >>> simulation = ncd.testing.simulate()
+            >>> found = ncd.dissect(simulation.acts, simulation.concepts)
+            >>> found.save("found.ncd")
+            >>> len(ncd.load("found.ncd").detectors)
+            12
+        """
         parts = {each.name: getattr(self, each.name) for each in fields(self)}
         saved.write(path, parts, overwrite=overwrite)
 
     def report(self, path: FilePath, **options: Any) -> None:
-        """Write one HTML file that works offline. `ncd.report.write_report` lists the options."""
+        """Write one HTML file that works offline. `ncd.report.write_report` lists the options.
+
+        Example:
+            >>> simulation = ncd.testing.simulate()
+            >>> found = ncd.dissect(simulation.acts, simulation.concepts)
+            >>> found.report("found.html", acts=simulation.acts)
+        """
         ncd.report.write_report(self, path, **options)
 
     @cached_property
@@ -267,18 +338,21 @@ class Dissection:
                 )
         return scoring
 
-    def __repr__(self) -> str:
-        return self._shown().as_text()
-
-    def _repr_html_(self) -> str:
-        return self._shown().as_html()
-
-    def _shown(self) -> display.Display:
-        return display.Display(self.profile, self.settings, self.summary(), self.summary("concept"))
+    def _display(self) -> Display:
+        summaries = self.summary(), self.summary("concept")
+        return display.of_dissection(self.profile, self.settings, *summaries)
 
 
 def load(path: FilePath) -> Dissection:
-    """Read a dissection that `Dissection.save` wrote. No code in the file is run."""
+    """Read a dissection that `Dissection.save` wrote. No code in the file is run.
+
+    Example:
+        >>> simulation = ncd.testing.simulate()
+        >>> found = ncd.dissect(simulation.acts, simulation.concepts)
+        >>> found.save("saved.ncd")
+        >>> ncd.load("saved.ncd").fingerprint == found.fingerprint
+        True
+    """
     version, parts = saved.read(path)
     return Dissection(**(format1.upgraded(parts) if version == 1 else parts))
 

@@ -29,10 +29,16 @@ _BYTES_PER_ROW, _BYTES_PER_NAME = 600, 150
 
 
 class _Values(tuple[Any, ...]):
-    """A tuple that is not copied. pandas copies `attrs` deeply, at every step on a frame."""
+    """A tuple that prints briefly and is not copied.
+
+    pandas copies `attrs` deeply, at every step on a frame.
+    """
 
     def __deepcopy__(self, _memo: Any) -> Self:
         return self
+
+    def __repr__(self) -> str:
+        return super().__repr__() if len(self) <= 20 else f"({listing(self)})"
 
 
 def explain(
@@ -93,7 +99,7 @@ def explain(
         raise NcdError(f"`shorten` must be True or False, not {shorten!r}.")
     draws = whole_number("permutations", permutations, 0, MAX_DRAWS)
     seed, wanted = whole_number("seed", seed, 0), _wanted(acts, layers, units)
-    check_unit(acts, "item" if by is None else by)
+    check_unit(acts, by)
     per_sample = names_annotations(concepts, acts)
     annotations = as_annotations(concepts if per_sample else as_concepts(concepts), acts)
     values, random = joined(annotations, acts), np.random.default_rng(seed)
@@ -178,19 +184,20 @@ def _notes(
     notes, choosing = [], np.count_nonzero(~search.halves.is_held_out)
     if lacking := table["formula"].isna().sum():
         notes.append(
-            f"{lacking:,} of {len(table):,} neurons have no formula, as one half has none of "
-            "their top samples, or no concept is known there. A larger `top` may help."
+            f"{lacking:,} of {len(table):,} neurons have no formula. One half of the data chooses "
+            "a formula and the other scores it, and in one half they are never active where a "
+            "concept is known. A larger `top` may help."
         )
     if constant:
         notes.append(
-            f"These concepts do not vary in the half that chooses, and are in no formula: "
-            f"{listing(constant)}."
+            "These concepts do not vary in the half of the data that chooses the formulas, and so "
+            f"are in none: {listing(constant)}."
         )
     # A gain in n units is at most the root of n standard errors.
     if search.length > 1 and choosing <= search.least_gain**2:
         notes.append(
-            f"The half that chooses has {choosing} of the values of {table.attrs['by']!r}. That is "
-            "too few to show that a longer formula is better, so all have one term."
+            f"The formulas were chosen on {choosing} of the values of {table.attrs['by']!r}. That "
+            "is too few to show that a longer formula is better, so all have one term."
         )
     if names := unreadable(sorted(annotations.names)):
         notes.append(f"`DataFrame.eval` misreads the names {listing(names)}. Rename them.")

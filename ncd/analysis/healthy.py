@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ncd.analysis.independence import Units, check_unit, coarser_groups, groups_of
-from ncd.analysis.kept import DIMS, Counted, Kept, count_kept
+from ncd.analysis.kept import MAIN, Counted, Kept, count_kept
 from ncd.analysis.reference import Reference
 from ncd.analysis.stand_ins import Reduced, StandIns, reduced
 from ncd.analysis.subsets import Subset
@@ -24,7 +24,6 @@ from ncd.method.overlap import Overlap
 from ncd.method.stack import Stack
 from ncd.store.activations import Activations
 
-_MEASURES = ("dice", "concept_dice", "anps", "anps_global")
 # Groups that need about the same share set aside use the same rest, which saves most of the work.
 _SHARES = np.array([1 / 10, 1 / 4, 1 / 2])
 # If the rest has this many times the reference's detectors, noise makes most of them.
@@ -61,18 +60,18 @@ class HealthyBand:
         if len(names) < FEWEST:
             self._reasons.add(
                 f"There is no healthy band: it needs at least {FEWEST} of {column!r} in the "
-                f"reference, which has {len(names)}. Add more. If they do not differ from each "
-                "other, `stand_ins` can name a finer unit."
+                f"reference, which has {len(names)}. Add more. If their samples do not differ "
+                "systematically, `stand_ins` can name a finer unit, such as 'item'."
             )
             empty = Kept(self._reference, len(self._usable)).measures()
-            bands = {name: np.full((3, *empty[name].shape), np.nan) for name in _MEASURES}
+            bands = {name: np.full((3, *empty[name].shape), np.nan) for name in MAIN}
         elif self._are_single(own):
             draws = min(draws, len(names))
             bands = self._one_unit_each(units, random.permutation(len(names))[:draws], random)
         else:
             bands = self._several_units_each(units, own, draws, random)
         variables = {
-            f"{name}_healthy{suffix}": (DIMS[name], values)
+            f"{name}_healthy{suffix}": (MAIN[name], values)
             for name, band in bands.items()
             for suffix, values in zip(("", "_low", "_high"), band, strict=True)
         }
@@ -96,8 +95,9 @@ class HealthyBand:
             return min(enough, key=sizes.__getitem__)
         if unknown := sizes.keys() - shared:
             warnings.warn(
-                f"The healthy band is made of single items. If the groups that you compare are "
-                f"like the reference's {listing(sorted(unknown))}, name that as `stand_ins`.",
+                "The healthy band is made of single items, so it can be too narrow. If each group "
+                f"that you compare is like one of the reference's {listing(sorted(unknown))}, "
+                "name that as `stand_ins`.",
                 NcdWarning,
                 stacklevel=4,
             )
@@ -134,17 +134,15 @@ class HealthyBand:
             drawn = (self._stand_ins(aside, units, wanted, False, random) for aside in asides)
             parts.append(self._bands(drawn, draws, sizes[tiers == tier, 0], 1))
         place = np.argsort(np.argsort(tiers, kind="stable"))[owner.ravel()]
-        return {name: np.hstack([each[name] for each in parts])[:, place] for name in _MEASURES}
+        return {name: np.hstack([each[name] for each in parts])[:, place] for name in MAIN}
 
     def _sizes(self, units: np.ndarray) -> np.ndarray:
         """`group × (samples, units) × class`, on each group's usable classes."""
         sizes = np.zeros((len(self._groups), 2, self._usable.shape[1]), int)
         for size, (samples, labels) in zip(sizes, self._groups, strict=True):
             if len(samples):
-                for row, each in zip(
-                    size, (labels, Cells.of(labels, units[samples]).labels), strict=True
-                ):
-                    row += np.bincount(each, minlength=len(row))
+                counted = labels, Cells.of(labels, units[samples]).labels
+                size[:] = [np.bincount(each, minlength=size.shape[1]) for each in counted]
         return sizes * self._usable[:, None]
 
     def _set_aside(
@@ -177,10 +175,8 @@ class HealthyBand:
         order, _ = cells.by_class(turned if in_order else random.permutation(count))
         sizes = cells.sizes[order]
         queue = samples[cells.samples[cells.starts[order].repeat(sizes) + ranks_within(sizes)]]
-        ends, available = (
-            np.append(0, np.cumsum(sizes)),
-            np.bincount(cells.labels, minlength=wanted.shape[2]),
-        )
+        ends = np.append(0, np.cumsum(sizes))
+        available = np.bincount(cells.labels, minlength=wanted.shape[2])
         firsts = np.cumsum(available) - available
         lengths = np.minimum(
             ends[firsts + np.minimum(wanted[:, 1], available)] - ends[firsts], wanted[:, 0]
@@ -223,17 +219,18 @@ class HealthyBand:
             running[draw].add(counted)
             if piece.neurons.stop == found.profile.sizes["neuron"]:
                 measures = running.pop(draw).measures()
-                measured.append({name: measures[name] for name in (*_MEASURES, "dice_chance")})
+                measured.append({name: measures[name] for name in (*MAIN, "dice_chance")})
         bands = {k: healthy_range(np.array([each[k] for each in measured])) for k in measured[0]}
-        known = [np.isfinite([each[k] for each in measured]).sum(axis=0) for k in _MEASURES]
+        known = [np.isfinite([each[k] for each in measured]).sum(axis=0) for k in MAIN]
         if any(((count > 0) & (count < FEWEST)).any() for count in known):
             self._reasons.add(
-                f"Some values have no healthy band, as fewer than {FEWEST} stand-ins had the "
-                "classes and detectors for them."
+                f"Some values have no healthy band, as fewer than {FEWEST} stand-ins (parts of the "
+                "reference that are scored as if they were a group) had the classes and detectors "
+                "that those values need."
             )
         rest_and_whole = again.measures(reference.rule.families, 1)
         self._allow_for_noise(bands, rest_and_whole, wanted.sum(axis=1) > 2 * reached)
-        return {name: bands[name] for name in _MEASURES}
+        return {name: bands[name] for name in MAIN}
 
     def _allow_for_noise(
         self, bands: dict[str, np.ndarray], again: dict[str, np.ndarray], larger: np.ndarray

@@ -89,9 +89,9 @@ def coarser_groups(
             yield group, numbers
 
 
-def check_unit(acts: Activations, name: str) -> None:
-    """Refuse a name that is neither `"item"` nor a group."""
-    if name not in ("item", *acts.groups):
+def check_unit(acts: Activations, name: str | None) -> None:
+    """Refuse a name that is neither `"item"` nor a group. None leaves the choice to ncd."""
+    if name not in (None, "item", *acts.groups):
         raise unknown("group", name, ("item", *acts.groups))
 
 
@@ -101,7 +101,8 @@ def groups_of(
     """Each sample's group as an index, and the groups' values in natural order."""
     if not isinstance(by, str):
         raise NcdError(
-            f"`{argument}` is the name of one group, such as {listing(acts.groups)}: {by!r}."
+            f"`{argument}` must be the name of one group, not {by!r}. The groups are: "
+            f"{listing(acts.groups)}."
         )
     column = acts.column(by)[samples]
     if (lacking := is_unknown(column)).any():
@@ -109,7 +110,7 @@ def groups_of(
         raise NcdError(
             f"The group {by!r} is unknown for {acts.describe_row(row)}, and `{argument}` needs it. "
             "Fill it in, or leave such samples out with `select`."
-            + " A group that largely fixes a concept is the default of `by`."
+            + " If `by` was left out, ncd chose this group because it largely fixes a concept."
             * (argument == "by")
         )
     if column.dtype.kind not in "OUT":

@@ -11,11 +11,20 @@ from ncd.method.overlap import Overlap, anps_of
 from ncd.method.scores import Arrays
 
 _PER_LAYER = ("group", "layer", "family")
+_PER_CONCEPT, _PER_FAMILY = ("group", "concept", "sign"), ("group", "family")
+# The main measures come first, as xarray prints only the first and the last few.
+MAIN = {
+    "dice": _PER_LAYER,
+    "concept_dice": _PER_LAYER,
+    "anps": _PER_CONCEPT,
+    "anps_global": _PER_FAMILY,
+}
 DIMS = {
-    **dict.fromkeys(["dice", "concept_dice", "dice_chance", "concept_dice_chance"], _PER_LAYER),
+    **MAIN,
+    **dict.fromkeys(["dice_chance", "concept_dice_chance"], _PER_LAYER),
     **dict.fromkeys(["detectors", "reference_detectors"], _PER_LAYER),
-    **dict.fromkeys(["anps", "anps_uncapped"], ("group", "concept", "sign")),
-    **dict.fromkeys(["anps_global", "anps_global_uncapped"], ("group", "family")),
+    "anps_uncapped": _PER_CONCEPT,
+    "anps_global_uncapped": _PER_FAMILY,
 }
 
 

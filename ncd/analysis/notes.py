@@ -1,7 +1,6 @@
 """What a reader of a dissection should be told, in sentences."""
 
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -10,12 +9,12 @@ import xarray as xr
 
 from ncd.analysis.steps import usable_classes
 from ncd.concepts import Concepts
-from ncd.core.errors import listing
+from ncd.core.display import counted
+from ncd.core.errors import first_few, listing
 from ncd.core.provenance import Provenance
 from ncd.method.scoring import Traits
 from ncd.method.significance import LEVEL
 
-_MOST_OF_A_KIND = 12
 _FEW_PER_CLASS = 20
 
 
@@ -34,10 +33,10 @@ def left_out(profile: xr.Dataset, traits: Traits, concepts: Concepts) -> Iterato
     yield from (f"{title}: {listing(each, 30)}." for title, each in lists.items() if len(each))
     # Concepts can also become twins through the classes that the data lack.
     table = Concepts(counts.index[classes], names[scored], traits.cells[np.ix_(classes, scored)])
-    for first, second, kind in islice(table.twins(), _MOST_OF_A_KIND):
+    if twins := [f"{first!r} and {second!r} are {kind}" for first, second, kind in table.twins()]:
         yield (
-            f"{first!r} and {second!r} are {kind} on these classes, so the detectors of both are "
-            "listed and tested under the first."
+            f"On the classes that were scored, {first_few(twins, '; ')}. The detectors of such a "
+            "pair are all listed and tested under its first name."
         )
 
 
@@ -47,7 +46,7 @@ def unused(profile: xr.Dataset, extreme: pd.DataFrame) -> Iterator[str]:
         yield f"Dead neurons, which are always 0: {dead:,}."
     if len(extreme):
         yield (
-            f"Samples left out for being extreme for most neurons at once: {len(extreme):,}, of "
+            f"Samples left out for being extreme for most neurons at once: {len(extreme):,}, from "
             f"the items {listing(extreme['item'].unique())}. `extreme_samples` lists them, and "
             'scale="max" keeps them.'
         )
@@ -69,13 +68,15 @@ def choices(profile: xr.Dataset, settings: dict[str, Any], made: Provenance) -> 
     if "by" in automatic and settings["by"] != "item":
         yield (
             f"The independent unit is {settings['by']!r} ({settings['units']:,} of them), because "
-            "each keeps to one side of a concept. Pass `by` to name another."
+            "the samples of each lie mostly on one side of a concept, and so are not independent. "
+            "Pass `by` to name another."
         )
     flagged = int(profile["outlier_scaled"].sum())
     if flagged and settings["uses_scale"] and settings["scale"] == "max":
         yield (
-            f"Neurons whose maximum a few samples set, which makes their scores small: {flagged:,} "
-            '(profile["outlier_scaled"]). scale="quantile" and method="auroc" do not depend on it.'
+            f"In {counted(flagged, 'neuron')}, a few samples set a maximum far above the rest. "
+            'Activations are divided by it, so their scores are small. profile["outlier_scaled"] '
+            'marks them, and scale="quantile" or method="auroc" avoids this.'
         )
 
 
@@ -87,25 +88,31 @@ def on_the_test(
         return
     if "tested" not in evidence:
         yield (
-            f"ncd {settings['ncd']} made this dissection. Its p-values rank counts, and take no "
-            "account of unequal classes. Dissect again for today's test."
+            f"ncd {settings['ncd']} made this dissection. Its p-values compare the numbers of "
+            "detectors, and do not allow for classes of unequal size. Dissect again for the "
+            "present test."
         )
     families = evidence.drop_dims(["layer", "concept"]).to_dataframe().query("null != ''")
     by_unit = families.index[families["null"] == settings["by"]]
     if len(by_unit) and "null" in settings["automatic"]:
         yield (
-            f"Other splits of the classes give no fair test of {_named(by_unit)}, so the labels "
-            f"were dealt out to other units ({settings['by']!r}). That shows only that the sides "
-            "differ by more than sampling noise."
+            f"The classes allow no fair test of {_named(by_unit)} against other splits of the "
+            "classes, so the labels were shuffled among the independent units "
+            f"({settings['by']!r}). A small p then shows only that a concept's two sides differ by "
+            "more than sampling noise, and not that the concept matters more than other splits."
         )
     if settings["permutations"] < 1 / LEVEL - 1 and not families["exact"].all():
-        yield f"{settings['permutations']} permutations are too few for significance."
+        yield (
+            f"{settings['permutations']} permutations are too few for significance. Pass "
+            f"permutations={round(1 / LEVEL) - 1} or more."
+        )
     telling = families[has_enough_draws(families)]
     small = telling["smallest_p"][telling["smallest_p"] > LEVEL]
-    for family, least in small.head(_MOST_OF_A_KIND).items():
+    if len(small):
         yield (
-            f"The data are too small for significance in family {family!r}: {least:.0%} of the "
-            f"random concepts are the real ones again, so p cannot fall below {least:.2g}."
+            f"The data are too small for significance in {_named(small.index)}. They allow so few "
+            "random concepts that many are the real ones again, and p cannot fall below "
+            f"{small.min():.2g}. Add classes or independent units."
         )
     if "tested" in evidence:
         yield from _limits_of_power(profile, traits, evidence, settings)
@@ -126,7 +133,8 @@ def _limits_of_power(
     if len(stuck := floors.index[(floors > LEVEL) & reachable.to_numpy()]):
         yield (
             f"Concepts with too few classes on a side to be significant alone: {listing(stuck)}. "
-            "In a family of their own, they would be tested against sampling noise."
+            "To test one against sampling noise instead, give it a family of its own, as in "
+            "'family:concept'."
         )
     counts, usable, cut = profile["counts"].values, usable_classes(profile), []
     facts = (evidence[name].values for name in ("test_samples", "test_classes"))
@@ -137,9 +145,10 @@ def _limits_of_power(
             cut.append(f"{used:,} of {total:,} in {family!r}")
     if cut:
         yield (
-            f"The test used few of the samples ({'; '.join(cut[:4])}), so it can miss weak "
-            "detectors and overstate chance. A higher `min_count` leaves out the rare classes that "
-            "limit it. Where labels are dealt to units, fewer `permutations` get more samples each."
+            f"The test used few of the samples ({first_few(cut, '; ', 4)}), so it can miss weak "
+            "detectors and overstate chance. Rare classes limit how many it can use, and a higher "
+            "`min_count` leaves those out. Where labels are shuffled among independent units, "
+            "fewer `permutations` get more samples each."
         )
 
 
@@ -148,13 +157,24 @@ def _named(families: pd.Index) -> str:
 
 
 def _missed_rates(evidence: xr.Dataset, fdr: float) -> Iterator[str]:
-    cells = evidence[["threshold", "best_fdr"]].to_dataframe(["layer", "family"])
-    missed = cells[np.isinf(cells["threshold"])]
-    causes = {
-        f"No threshold reaches FDR {fdr:g}": ~(missed["best_fdr"] <= fdr),
-        f"The corrected p is above {fdr:g}, so no detector is listed,": missed["best_fdr"] <= fdr,
-    }
-    for cause, rows in causes.items():
-        if rows.any():
-            places = listing(f"{layer} / {family}" for layer, family in missed.index[rows])
-            yield f"{cause} in {places}. In summary(), `best_fdr` is the lowest rate in reach."
+    missed, in_reach = np.isinf(evidence["threshold"]), evidence["best_fdr"] <= fdr
+    if (cells := missed & ~in_reach).any():
+        yield (
+            f"No threshold reaches FDR {fdr:g} {_where(cells)}, so no detector is listed there. In "
+            "summary(), `best_fdr` is the lowest false-discovery rate that any threshold reaches."
+        )
+    if (cells := missed & in_reach).any():
+        yield (
+            f"The adjusted p is above {fdr:g} {_where(cells)}, so no detector is listed there. A "
+            "threshold keeps the false-discovery rate, but among this many layers and families "
+            "that can happen by chance."
+        )
+
+
+def _where(cells: xr.DataArray) -> str:
+    """Name the places that a `layer × family` array marks."""
+    layers = cells.indexes["layer"][cells.values.any(axis=1)]
+    families = cells.indexes["family"][cells.values.any(axis=0)]
+    some = "some of " if int(cells.sum()) < len(layers) * len(families) else ""
+    place = f"the layer{'s' * (len(layers) > 1)} {listing(layers, 3)}"
+    return f"for {_named(families)} in {some}{place}"

@@ -45,6 +45,12 @@ def correlate(
         `spearman`, each with `_low`, `_high` and `_p`. `pearson_p_adjusted` is corrected for all
         rows. With fewer than four units, or a constant, all are NaN. Pearson's interval allows for
         skewed data, and Spearman's p is exact for up to eight groups.
+
+    Example:
+        >>> dice = {"ann": 0.9, "bob": 0.7, "cem": 0.6, "dee": 0.4, "eva": 0.1}
+        >>> severity = {"ann": 1, "bob": 2, "cem": 4, "dee": 7, "eva": 8}
+        >>> ncd.correlate(dice, severity)["spearman"].round(2).tolist()
+        [-1.0]
     """
     confidence = share("confidence", confidence)
     series = list(_measures(comparison, measures))
@@ -116,7 +122,7 @@ def _units(groups: pd.Index, by: Any, grouping: str, rated: np.ndarray) -> np.nd
     names = ratings_for(groups, by, grouping, "The units in `by`").iloc[:, 0]
     folded = np.array(["" if pd.isna(name) else folded_name(name) for name in names], object)
     if len(lacking := groups[(folded == "") & rated]):
-        raise NcdError(f"`by` names no unit for the groups {listing(lacking)}.")
+        raise NcdError(f"`by` names no unit for the groups {listing(lacking)}. Add them to it.")
     return pd.factorize(folded)[0]
 
 
@@ -144,7 +150,10 @@ def _measures(comparison: Any, names: Sequence[str]) -> Iterator[tuple[dict[Any,
         arrays = {name: comparison[name] for name in names}
     for name, array in arrays.items():
         if "group" not in array.dims:
-            raise NcdError(f"The measure {name!r} has no dimension 'group'.")
+            raise NcdError(
+                f"The measure {name!r} has no dimension 'group'. Pass a value for each group, as "
+                "ncd.compare gives them."
+            )
         array = array.transpose(..., "group")
         for place in np.ndindex(array.shape[:-1]):
             keys = {dim: array[dim].values[i] for dim, i in zip(array.dims, place, strict=False)}

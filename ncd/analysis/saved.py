@@ -98,13 +98,11 @@ def _annotations(
     parts = tuple(entries[name].values for name in ("values", "rows", "starts"))
     values = sparse.csc_array(parts, shape=(len(keys), len(concepts)))
     values.check_format()  # the kernels trust its indices
-    return Annotations.of_parts(
-        *(
-            concepts,
-            values,
-            keys if keys.nlevels > 1 else keys.get_level_values(0),
-            described["on"],
-        ),
+    return Annotations._of_parts(
+        concepts,
+        values,
+        keys if keys.nlevels > 1 else keys.get_level_values(0),
+        described["on"],
         origin=described["origin"],
         recording=described["recording"],
     )

@@ -34,6 +34,15 @@ def track(
         `detectors`, `chance`, `p_value` and `p_adjusted (run, layer, family)`; the same per
         `(run, layer, concept)`, prefixed `concept_`; and `dice`, `concept_dice` and
         `dice_chance (run, other_run, layer, family)`. p is corrected within each run.
+
+    Example:
+        >>> runs = {
+        ...     name: ncd.testing.simulate(strength=strength)
+        ...     for name, strength in {"early": 0, "late": 6}.items()
+        ... }
+        >>> found = {name: ncd.dissect(run.acts, run.concepts) for name, run in runs.items()}
+        >>> ncd.track(found)["detectors"].values.ravel().tolist()
+        [0, 12]
     """
     named = (
         dissections.items() if isinstance(dissections, Mapping) else enumerate(as_list(dissections))

@@ -41,16 +41,22 @@ def stability(
     Returns:
         The detectors, with `stability`: the share of resamples in which the neuron detects the
         same concept with the same sign.
+
+    Example:
+        >>> simulation = ncd.testing.simulate()
+        >>> found = ncd.dissect(simulation.acts, simulation.concepts)
+        >>> ncd.stability(found, simulation.acts, resamples=20)["stability"].min().item()
+        1.0
     """
     reference = dissected(dissection, acts, executor, own_scale=True)
     by = dissection.settings["by"] if by is None else by
-    resamples, seed = (
-        whole_number("resamples", resamples, 1, MAX_DRAWS),
-        whole_number("seed", seed, 0),
-    )
+    resamples = whole_number("resamples", resamples, 1, MAX_DRAWS)
+    seed = whole_number("seed", seed, 0)
     index, names = groups_of(reference.acts, by)
     if len(names) < 2:
-        raise NcdError(f"There is only one {by!r}, so there is nothing to resample.")
+        raise NcdError(
+            f"There is only one {by!r}, so there is nothing to resample. Pass a finer `by`."
+        )
     random = np.random.default_rng(seed)
 
     def draws() -> Iterator[np.ndarray]:
@@ -87,6 +93,13 @@ def confirm(
         The detectors, with their `held_out_score` on the reference's scale, and whether they are
         `confirmed`: past the same threshold, with the same sign. The score is NaN, and nothing
         is confirmed, where the held-out samples lack a whole side of the concept.
+
+    Example:
+        >>> simulation = ncd.testing.simulate()
+        >>> acts, first = simulation.acts, simulation.acts.column("group") < 2
+        >>> found = ncd.dissect(acts.select(first), simulation.concepts)
+        >>> ncd.confirm(found, acts.select(~first))["confirmed"].sum().item()
+        12
     """
     reference = beside(dissection, held_out, executor, allow, annotations=annotations)
     acts, known, faults = reference.acts, dissection._fingerprints, dict(reference.faults)

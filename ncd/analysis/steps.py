@@ -28,6 +28,12 @@ def score(profile: xr.Dataset, concepts: Any, method: Any = "median_contrast") -
     Returns:
         `(neuron, concept)`, with concepts by full name and a `family` coordinate. A score is NaN
         if one side of the concept has no class with enough samples.
+
+    Example:
+        >>> simulation = ncd.testing.simulate()
+        >>> scores = ncd.score(ncd.profile(simulation.acts), simulation.concepts)
+        >>> dict(scores.sizes)
+        {'neuron': 64, 'concept': 3}
     """
     kept = {"counts": ("label",), "dead": ("neuron",)}
     if not isinstance(profile, xr.Dataset) or any(
@@ -59,6 +65,12 @@ def detect(scores: xr.DataArray, threshold: float | xr.DataArray = 0.25) -> pd.D
     Returns:
         A row per detector: `layer, unit, family, concept, sign, score`. `sign` is +1 for a
         detector of the concept's presence, and -1 for one of its absence.
+
+    Example:
+        >>> simulation = ncd.testing.simulate()
+        >>> scores = ncd.score(ncd.profile(simulation.acts), simulation.concepts)
+        >>> len(ncd.detect(scores, threshold=0.25))
+        12
     """
     if (
         not isinstance(scores, xr.DataArray)
@@ -83,6 +95,11 @@ def dice(a: pd.DataFrame, b: pd.DataFrame, *, by_concept: bool = False) -> float
 
     The paper takes it per layer and family: filter the tables first for that. With `by_concept`,
     a neuron matches only if its concept and sign do too.
+
+    Example:
+        >>> planted = ncd.testing.simulate(planted=12).planted
+        >>> ncd.dice(planted, planted.head(4))
+        0.5
     """
     keys = ["layer", "unit", "concept", "sign"] if by_concept else ["layer", "unit"]
     if not all(isinstance(each, pd.DataFrame) and set(keys) <= set(each) for each in (a, b)):

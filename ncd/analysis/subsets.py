@@ -107,7 +107,10 @@ class Subsets:
         places = pd.Index(labels).get_indexer(pd.Index(acts.classes))
         self.codes = places.astype(np.int16)[acts.codes]
         if (self.codes < 0).all():
-            raise NcdError("No sample has a class that the reference has.")
+            raise NcdError(
+                f"No sample has a class that the reference has ({listing(labels, 5)}). Check the "
+                "labels, and any `select`."
+            )
         outputs, self.classwise = job.probe(len(labels)), job.classwise
         self.dims = {name: dims for name, (dims, _) in outputs.items()}
         size = profile.sizes["neuron"] * sum(array.nbytes for _, array in outputs.values())

@@ -25,6 +25,12 @@ def top_samples(
     Returns:
         `layer, unit, rank, activation, sample`, and the sample's row of `acts.samples`: its
         label, groups, `item` and `position`. Of tied samples, the earlier ranks first.
+
+    Example:
+        >>> import numpy as np
+        >>> acts = ncd.from_arrays({"relu": np.array([[0.0], [3.0], [1.0]])}, ["a", "b", "c"])
+        >>> ncd.top_samples(acts, "relu", 0, n=2)["label"].tolist()
+        ['b', 'c']
     """
     require_activations(acts)
     source, n = acts.source(layer), min(whole_number("n", n, 1), len(acts))

@@ -9,12 +9,14 @@ from collections.abc import Sequence
 from ncd.core.errors import NcdError
 from ncd.core.names import printable
 
-_SAME_NAME = "absent by classes draws fdr permutations scale seed threshold view within"
+_SAME_NAME = "absent by classes draws fdr folds length method permutations scale seed threshold"
+_SAME_NAME += " top view within"
 # What the library's messages name, and what it is called here.
 _OPTIONS = {
     "overwrite=True": "--overwrite",
     "resume=True": "--resume",
     "check_rows=False": "--no-check-rows",
+    "`layers`": "--layer",
     "`min_count`": "--min-count",
     "ncd.list_layers": "`ncd layers`",
     "ncd.record": "`ncd record`",
@@ -34,7 +36,7 @@ _OPTIONS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command. A mistake gets one line; set NCD_TRACEBACK=1 for the whole story."""
+    """Run a command. A mistake gets one line; set NCD_TRACEBACK=1 to see its traceback."""
     from ncd.cli.commands import app
 
     arguments = sys.argv[1:] if arguments is None else arguments

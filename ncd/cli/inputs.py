@@ -15,12 +15,12 @@ import pandas as pd
 import ncd
 from ncd.concepts.annotation_files import Request, typed_columns
 from ncd.core.errors import NcdError, listing
+from ncd.core.files import check_target
 from ncd.store.columns import OWN_COLUMNS
-from ncd.tables import Row, about, check_target, read_rows
-from ncd.tables.reading import table_of
-from ncd.tables.rows import HEADER_ROWS
+from ncd.tables.reading import read_rows, table_of
+from ncd.tables.rows import HEADER_ROWS, Row, about
 
-OWN_LABELS = "--labels and --classes go with .npy or .npz. A store has its own."
+OWN_LABELS = "--labels and --classes go with .npy or .npz files. A store has its own labels."
 _LABEL_HEADERS = ("label", "labels", "class")
 # As Python, pandas, numpy.savetxt and spreadsheets write integers. "007" and "1e5" are names.
 _INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,14})([.,]0+)?|-?[0-9]([.,][0-9]+)?[eE]\+[0-9]{2}")
@@ -65,8 +65,10 @@ def check_outputs(
 
 def class_list(text: str | None) -> list[str] | None:
     """Class names from `a,b,c`, or from a file with one per line or all on one line."""
-    if text is None or "," in text:
-        return None if text is None else text.split(",")
+    if text is None:
+        return None
+    if "," in text:
+        return text.split(",")
     rows = [list(filter(None, row.cells)) for row in read_rows(text)]
     if len(rows) > 1 and any(len(cells) > 1 for cells in rows):
         raise NcdError(f"{text} must list one class name per line, and nothing else.")

@@ -81,9 +81,7 @@ def show_recordings(recordings: list["ncd.Activations"], as_json: bool) -> None:
         print(acts)
         if made.labelled:
             print(f"  samples per class: {counts.min():,} to {counts.max():,}")
-        print(printable(f"  views: {', '.join(dict.fromkeys(map(str, made.views.values())))}"))
-        print(printable(f"  model: {made.model}, weights {made.weights}"))
-        print(printable(f"  recorded: {made.created}, by ncd {made.ncd}, torch {made.torch}"))
+        print(f"\n{made}\n")
 
 
 def _facts(acts: "ncd.Activations") -> dict[str, Any]:
@@ -155,24 +153,11 @@ def show_comparison(result: xr.Dataset, as_json: bool, as_csv: bool) -> None:
         write_csv(pd.concat(long)[columns].astype({"sign": "Int64"}), sys.stdout)
     else:
         for title, table in tables.items():
-            brief = (
-                title,
-                "concept_dice",
-                "dice_chance",
-                f"{title}_healthy_low",
-                f"{title}_healthy_high",
-            )
-            kept = table[[name for name in brief if name in table]]
+            names = {name: name for name in (title, "concept_dice", "dice_chance")}
+            names |= {f"{title}_{end}": end for end in ("healthy_low", "healthy_high")}
+            kept = table[[name for name in names if name in table]].rename(columns=names)
             kept = kept.dropna(how="all") if title == "anps" else kept
-            show(
-                kept.rename(
-                    columns=lambda name: (
-                        name[name.rfind("healthy") :] if "healthy" in name else name
-                    )
-                ).reset_index(),
-                False,
-                False,
-            )
+            show(kept.reset_index(), False, False)
             print()
 
 

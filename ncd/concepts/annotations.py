@@ -16,18 +16,25 @@ from ncd.concepts.keys import check_keys, key_names, keyed
 from ncd.concepts.matrices import compact, from_matrix
 from ncd.core import budget
 from ncd.core.checks import as_list
+from ncd.core.display import MOST_ROWS, Display, Shown, Table, counted
 from ncd.core.errors import NcdError, listing, unknown
 from ncd.core.files import FilePath
-from ncd.core.names import class_name, printable
+from ncd.core.names import class_name
 from ncd.tables.rows import about
 
 Names = str | Sequence[str]
 # The key of annotations that belong to one recording: the row in its store.
 STORED_ROW = "stored row"
-_SHOWN = 30
+_KINDS = {
+    "binary": "true or false",
+    "real": "real",
+    "share": "share of a cell",
+    "level": "one of {}",
+    "tag": "any of {}",
+}
 
 
-class Annotations:
+class Annotations(Shown):
     """Concepts per sample: attributes, confounds, masks, or the scores of another model.
 
     A column is true or false, real, categorical (text or a pandas category) or multi-label (lists
@@ -49,8 +56,6 @@ class Annotations:
         on: The names of the keys.
         keys: The key of each row.
         values: A sparse `row × concept` matrix. NaN makes a row unknown for its whole family.
-        origin: `"table"`; or `"columns"` or `"recorded"`, if they were taken from a recording.
-        recording: The recording that they were taken from or bound to, if any.
 
     Example:
         >>> import pandas as pd
@@ -63,8 +68,10 @@ class Annotations:
     on: tuple[str, ...]
     keys: pd.Index
     values: sparse.csc_array
+    # Whether they were taken from a recording, and the one that they were taken from or bound to.
     origin: Literal["table", "columns", "recorded"] = "table"
     recording: str | None = None
+    _INTERNAL = ("changed", "origin", "recorded", "recording")
 
     def __init__(
         self,
@@ -107,7 +114,7 @@ class Annotations:
         sheet: str | None = None,
         encoding: str = "utf-8",
     ) -> Self:
-        """Read a CSV, TSV, xlsx or Parquet file that has a row per key.
+        r"""Read a CSV, TSV, xlsx or Parquet file that has a row per key.
 
         Args:
             path: The file.
@@ -119,6 +126,12 @@ class Annotations:
                 cell. With it, even with `[]`, "NA" in a column of names is a name unless listed.
             sheet: The sheet of a workbook, if several could be the table.
             encoding: The encoding of a CSV or TSV file.
+
+        Example:
+            >>> from pathlib import Path
+            >>> _ = Path("people.csv").write_text("speaker,smoker,age\na,yes,31\nb,no,58\n")
+            >>> ncd.Annotations.read("people.csv", on="speaker").names
+            ('smoker', 'age')
         """
         from ncd.concepts.annotation_files import Request, read_frame
 
@@ -140,10 +153,10 @@ class Annotations:
             pairs = zip(concepts, within, strict=True)
             concepts = [each._replace(kind="share") if is_in else each for each, is_in in pairs]
         made = {"origin": "recorded", "recording": recording}
-        return cls.of_parts(concepts, values, pd.Index(rows), [STORED_ROW], **made)
+        return cls._of_parts(concepts, values, pd.Index(rows), [STORED_ROW], **made)
 
     @classmethod
-    def of_parts(
+    def _of_parts(
         cls,
         concepts: Sequence[Concept],
         values: Any,
@@ -159,12 +172,24 @@ class Annotations:
 
     @property
     def names(self) -> tuple[str, ...]:
-        """The concepts' names, in the table's order."""
+        """The concepts' names, in the table's order.
+
+        Example:
+            >>> notes = ncd.Annotations({"sex": ["f", "m"], "age": [31, 58]})
+            >>> notes.names
+            ('sex:f', 'sex:m', 'age')
+        """
         return tuple(each.name for each in self.concepts)
 
     @property
     def families(self) -> tuple[str, ...]:
-        """The family of each name."""
+        """The family of each name.
+
+        Example:
+            >>> notes = ncd.Annotations({"sex": ["f", "m"], "age": [31, 58]})
+            >>> notes.families
+            ('sex', 'sex', 'age')
+        """
         return tuple(each.family for each in self.concepts)
 
     def __getitem__(self, columns: Names) -> Self:
@@ -193,6 +218,11 @@ class Annotations:
 
         Real concepts and the shares of masks are floats. All others are booleans, with NA for
         unknown. Annotations of a recording have a row for each of its samples, in order.
+
+        Example:
+            >>> notes = ncd.Annotations({"sex": ["f", "m"], "age": [31, 58]})
+            >>> notes.to_frame().eval("`sex:m` & (age > 50)").tolist()
+            [False, True]
         """
         budget.require(17 * len(self) * len(self.concepts), "This frame", "select fewer columns")
         dense = self.values.toarray(order="F")
@@ -211,20 +241,22 @@ class Annotations:
     def __len__(self) -> int:
         return len(self.keys)
 
-    def __repr__(self) -> str:
+    def _display(self) -> Display:
         columns: dict[str, list[Concept]] = {}
         for each in self.concepts:
             columns.setdefault(each.column, []).append(each)
         key = "sample" if self.on == (STORED_ROW,) else " and ".join(self.on)
-        count = f"{len(self.concepts):,} concept{'s' * (len(self.concepts) > 1)}"
-        lines = [f"Annotations: {count}, in {len(self):,} row{'s' * (len(self) > 1)} by {key}"]
-        for name, own in list(columns.items())[:_SHOWN]:
+        title = (
+            f"Annotations: {counted(len(self.concepts), 'concept')}, in "
+            f"{counted(len(self), 'row')} by {key}"
+        )
+        rows = []
+        for name, own in list(columns.items())[:MOST_ROWS]:
             levels = listing((each.name.removeprefix(f"{name}:") for each in own), 6)
-            kinds = {"binary": "true or false", "real": "real", "share": "share of a cell"}
-            kinds |= {"level": f"one of {levels}", "tag": f"any of {levels}"}
-            lines.append(f"  {name}: {kinds[own[0].kind]}")
-        lines += [f"  and {len(columns) - _SHOWN:,} more columns"] * (len(columns) > _SHOWN)
-        return "\n".join(map(printable, lines))
+            rows.append([name, _KINDS[own[0].kind].format(levels)])
+        hidden = len(columns) - len(rows)
+        remarks = [f"{counted(hidden, 'more column')}: `names` lists all."] if hidden else []
+        return Display([title], [Table(["column", "values"], rows)], remarks)
 
 
 def _frame(table: Any) -> pd.DataFrame:

@@ -22,10 +22,9 @@ from ncd.concepts.grid import (
     mark_of,
 )
 from ncd.core.errors import LimitError, NcdError
-from ncd.tables import Row
 from ncd.tables.delimited import SEPARATORS
-from ncd.tables.reading import split_header
-from ncd.tables.rows import HEADER_ROWS, MAX_XLSX_BYTES
+from ncd.tables.reading import read_rows, split_header, used_columns
+from ncd.tables.rows import HEADER_ROWS, MAX_XLSX_BYTES, Row
 
 _DOCUMENTS = (".json", ".yaml", ".yml")
 _DELIMITED = {".csv": ",", ".tsv": "\t"}
@@ -38,7 +37,7 @@ def read_grid(path: Path, sheet: str | None, encoding: str, absent: str | None) 
     if path.suffix.lower() in _DOCUMENTS:
         with tables.about(path):
             return documents.read_document(path, encoding, absent)
-    rows = tables.read_rows(
+    rows = read_rows(
         path, sheet=sheet, encoding=encoding, is_table=_has_marks, separators=SEPARATORS + " "
     )
     with tables.about(path):
@@ -67,7 +66,7 @@ def _has_marks(rows: list[Row]) -> bool:
 def _rows_grid(rows: list[Row], absent: str | None) -> Grid:
     header, body = _header_and_body(rows)
     check_size(len(body), header.filled - 1)
-    columns = {i: [row.cells[i] for row in body] for i in tables.used_columns(header, body)}
+    columns = {i: [row.cells[i] for row in body] for i in used_columns(header, body)}
     first, used = _roles(header, columns)
     return from_cells(
         columns[first],

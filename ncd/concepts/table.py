@@ -1,6 +1,5 @@
 """The `Concepts` table."""
 
-import html
 import os
 import warnings
 from collections.abc import Iterable, Mapping
@@ -15,26 +14,35 @@ from numpy.typing import ArrayLike, NDArray
 from ncd.concepts.grid import Grid, Places, checked, family_of, two_sided
 from ncd.concepts.sources import frame_grid, sets_grid
 from ncd.core import plugins
-from ncd.core.errors import NcdError, NcdWarning, listing
-from ncd.core.names import printable
+from ncd.core.display import MOST_ROWS, Display, Shown, Table, counted
+from ncd.core.errors import NcdError, NcdWarning, first_few, listing
+from ncd.core.files import FilePath
 
 Twin = tuple[str, str, Literal["identical", "complementary"]]
 
-_SHOWN_CLASSES, _SHOWN_CONCEPTS = 60, 30
+_COLUMN_WIDTH = 42
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
-class Concepts:
+class Concepts(Shown):
     """A table with a row per class and a column per concept: present, absent or not applicable.
 
     Make one with `read`, `from_sets`, `from_frame` or `named`. Two tables are equal when they
     say the same of the same classes and concepts, in whatever order.
 
     Attributes:
-        classes: the class names, in the table's order.
-        names: the concepts' full names, such as "vowel:nasal" or "loop", in the table's order.
-        families: the family of each name. A bare name is in "all".
-        matrix: read-only, class × concept: 1 present, 0 absent, NaN not applicable.
+        classes: The class names, in the table's order.
+        names: The concepts' full names, such as "vowel:nasal" or "loop", in the table's order.
+        families: The family of each name. A bare name is in "all".
+        matrix: A read-only `class × concept` array: 1 present, 0 absent, NaN not applicable.
+
+    Example:
+        >>> table = ncd.Concepts.from_sets({"pet": ["cat", "dog"]}, ["cat", "dog", "fox"])
+        >>> print(table)
+        Concepts: 3 classes, 1 concept
+        <BLANKLINE>
+        concept  present       absent
+        pet      'cat', 'dog'  'fox'
     """
 
     classes: tuple[str, ...]
@@ -52,6 +60,11 @@ class Concepts:
 
         A concept can also be `{"present": [...], "absent": [...]}`, and then does not apply to
         the rest. Without `classes`, the table has the classes that the sets mention.
+
+        Example:
+            >>> sets = {"vowel:nasal": {"present": ["an"], "absent": ["a"]}}
+            >>> ncd.Concepts.from_sets(sets, ["an", "a", "p"]).matrix.tolist()
+            [[1.0], [0.0], [nan]]
         """
         return cls._announced(sets_grid(sets, classes))
 
@@ -60,19 +73,25 @@ class Concepts:
         """Build a table from a frame indexed by class, holding 1, 0, NaN or a file's spellings.
 
         `absent` settles an ambiguous frame, such as one of 1, 0 and -1, as it does in `read`.
+
+        Example:
+            >>> import pandas as pd
+            >>> frame = pd.DataFrame({"pet": ["+", "+", "-"]}, ["cat", "dog", "fox"])
+            >>> ncd.Concepts.from_frame(frame).matrix.tolist()
+            [[1.0], [1.0], [0.0]]
         """
         return cls._announced(frame_grid(frame, absent))
 
     @classmethod
     def read(
         cls,
-        path: str | os.PathLike[str],
+        path: FilePath,
         *,
         sheet: str | None = None,
         encoding: str = "utf-8",
         absent: str | None = None,
     ) -> Self:
-        """Read a CSV, TSV, xlsx, JSON or YAML file.
+        r"""Read a CSV, TSV, xlsx, JSON or YAML file.
 
         Args:
             path: The file. Its extension names the format.
@@ -81,6 +100,12 @@ class Concepts:
             absent: Which cells mean absent, in a table that mixes 0, a minus and no: `"0"`,
                 `"-"` (or `"-1"`), `"no"`, or several, as in `"0,-"`. A 0 or a minus that is not
                 named means not applicable. `no` and `false` always mean absent.
+
+        Example:
+            >>> from pathlib import Path
+            >>> _ = Path("animals.csv").write_text("class,pet\ncat,+\ndog,+\nfox,-\n")
+            >>> ncd.Concepts.read("animals.csv").classes
+            ('cat', 'dog', 'fox')
         """
         from ncd.concepts.files import read_grid
 
@@ -88,7 +113,12 @@ class Concepts:
 
     @classmethod
     def named(cls, name: str) -> "Concepts":
-        """Return the table that a plugin added to `ncd.concepts` under `name`."""
+        """Return the table that a plugin added to `ncd.concepts` under `name`.
+
+        Example:
+            >>> len(ncd.Concepts.named("digits").classes)
+            10
+        """
         plugin = plugins.resolve("concepts", name)
         table = plugin() if callable(plugin) else plugin
         if not isinstance(table, Concepts):
@@ -99,12 +129,25 @@ class Concepts:
         return table
 
     def to_frame(self) -> pd.DataFrame:
-        """Return a new frame indexed by class, with a column of 1, 0 and NaN per concept."""
+        """Return a new frame indexed by class, with a column of 1, 0 and NaN per concept.
+
+        Example:
+            >>> table = ncd.Concepts.from_sets({"pet": ["cat", "dog"]}, ["cat", "dog", "fox"])
+            >>> table.to_frame()["pet"].to_dict()
+            {'cat': 1.0, 'dog': 1.0, 'fox': 0.0}
+        """
         index = pd.Index(self.classes, name="class")
         return pd.DataFrame(self.matrix.copy(), index=index, columns=list(self.names))
 
-    def write(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write the format that the extension names. A failure leaves an older file as it was."""
+    def write(self, path: FilePath, *, overwrite: bool = False) -> None:
+        """Write the format that the extension names. A failure leaves an older file as it was.
+
+        Example:
+            >>> table = ncd.Concepts.from_sets({"pet": ["cat", "dog"]}, ["cat", "dog", "fox"])
+            >>> table.write("pets.yaml")
+            >>> ncd.Concepts.read("pets.yaml") == table
+            True
+        """
         from ncd.concepts.files import write_grid
 
         write_grid(Grid(self.classes, self.names, self.matrix), Path(path).expanduser(), overwrite)
@@ -114,6 +157,10 @@ class Concepts:
 
         Each is paired with the first of its kind: `(first, later, "identical" | "complementary")`.
         A concept with an empty side is never scored, so it is nobody's twin.
+
+        Example:
+            >>> ncd.Concepts(["cat", "fox"], ["pet", "wild"], [[1, 0], [0, 1]]).twins()
+            [('pet', 'wild', 'complementary')]
         """
         signs = np.nan_to_num(2 * self.matrix.T - 1).astype(np.int8)
         firsts: dict[tuple[str, bytes], tuple[str, int]] = {}
@@ -137,12 +184,11 @@ class Concepts:
                 stacklevel=3,
             )
         if twins := table.twins():
-            pairs = "; ".join(f"{a!r} and {b!r} are {how}" for a, b, how in twins[:8])
-            more = f" (and {len(twins) - 8} more pairs: see twins())" if len(twins) > 8 else ""
+            pairs = first_few([f"{a!r} and {b!r} are {how}" for a, b, how in twins], "; ")
             warnings.warn(
-                f"The concepts {pairs}{more}. A neuron keeps one concept per family, so the "
+                f"The concepts {pairs}. A neuron keeps one concept per family, so the "
                 "name that sorts first gets the detectors of both, and the other's count of 0 "
-                "means nothing. Remove one, or move it to another family.",
+                "means nothing. Remove one, or move it to another family. twins() lists the pairs.",
                 NcdWarning,
                 stacklevel=3,
             )
@@ -165,44 +211,36 @@ class Concepts:
         marks = np.nan_to_num(self.matrix, nan=-1).astype(np.int8)[np.ix_(rows, columns)]
         return frozenset(self.classes), frozenset(self.names), marks.tobytes()
 
-    def __repr__(self) -> str:
-        shown = self.names[:_SHOWN_CONCEPTS]
-        width = max(len(printable(name)) for name in shown)
-        lines = [self._title()]
-        for name, column in zip(shown, self.matrix.T, strict=False):
-            present, absent = (
-                listing((self.classes[row] for row in np.flatnonzero(column == side)), 6)
-                for side in (1, 0)
-            )
-            lines.append(f"  {printable(name):<{width}}  + {present}   - {absent}")
-        if hidden := len(self.names) - len(shown):
-            lines.append(f"  and {hidden:,} more: see to_frame()")
-        return "\n".join(lines)
+    def _display(self) -> Display:
+        rows = [
+            [name, *(_some([self.classes[i] for i in np.flatnonzero(column == k)]) for k in (1, 0))]
+            for name, column in zip(self.names[:MOST_ROWS], self.matrix.T, strict=False)
+        ]
+        return self._with(Table(["concept", "present", "absent"], rows), len(self.classes))
 
     def _repr_html_(self) -> str:
-        corner = self.matrix[:_SHOWN_CLASSES, :_SHOWN_CONCEPTS]
-        marks = np.where(corner == 1, "+", np.where(corner == 0, "−", ""))
-        head = "".join(f"<th>{html.escape(name)}</th>" for name in self.names[:_SHOWN_CONCEPTS])
-        body = "".join(
-            f"<tr><th>{html.escape(name)}</th><td>{'</td><td>'.join(row)}</td></tr>"
-            for name, row in zip(self.classes, marks, strict=False)
-        )
-        cut = "" if corner.shape == self.matrix.shape else " (part shown: see to_frame())"
-        # These classes keep a notebook's MathJax away from names with dollar signs.
-        return (
-            f'<table class="tex2jax_ignore mathjax_ignore"><caption>{self._title()}{cut}</caption>'
-            f"<thead><tr><th>class</th>{head}</tr></thead><tbody>{body}</tbody></table>"
-        )
+        corner = self.matrix[:MOST_ROWS, :MOST_ROWS]
+        marks = np.where(corner == 1, "+", np.where(corner == 0, "−", "")).tolist()
+        rows = [[name, *row] for name, row in zip(self.classes, marks, strict=False)]
+        return self._with(Table(["class", *self.names[:MOST_ROWS]], rows), len(rows)).as_html()
 
-    def _title(self) -> str:
+    def _with(self, table: Table, classes: int) -> Display:
+        """A display of a table that covers so many classes."""
         concepts, families = len(self.names), len(set(self.families))
-        return (
-            f"Concepts: {len(self.classes):,} classes, {concepts:,} concept{'s' * (concepts > 1)}"
-            + (f" in {families:,} families" if families > 1 else "")
-        )
+        title = f"Concepts: {len(self.classes):,} classes, {counted(concepts, 'concept')}"
+        title += f" in {families:,} families" if families > 1 else ""
+        is_part = concepts > MOST_ROWS or classes < len(self.classes)
+        return Display([title], [table], ["This is a part. to_frame() has all."] * is_part)
 
 
-def as_concepts(source: Concepts | pd.DataFrame | str | os.PathLike[str]) -> Concepts:
+def _some(classes: list[str]) -> str:
+    """As many classes as fit into a column, and at least one."""
+    quoted = list(map(repr, classes)) or ["none"]
+    texts = [first_few(quoted, most=most) for most in range(8, 0, -1)]
+    return next((text for text in texts if len(text) <= _COLUMN_WIDTH), texts[-1])
+
+
+def as_concepts(source: Concepts | pd.DataFrame | FilePath) -> Concepts:
     """Accept a `Concepts`, a DataFrame, the path of a file, or a plugin's name."""
     if isinstance(source, Concepts):
         return source

@@ -22,6 +22,11 @@ def memory_budget(size: int | str) -> ExitStack:
     The default is the environment variable `NCD_MEMORY`, or else a quarter of the memory that the
     process may use, and at least 512 MB. The setting holds from this call on; in a `with`
     statement it holds for the block. It never changes a computed value.
+
+    Example:
+        >>> simulation = ncd.testing.simulate()
+        >>> with ncd.memory_budget("200MB"):
+        ...     found = ncd.dissect(simulation.acts, simulation.concepts)
     """
     restore = ExitStack()
     restore.callback(_chosen.__setitem__, 0, _chosen[0])
@@ -63,5 +68,7 @@ def _parse(size: int | str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *((?:[kmgt]i?)?)b?", str(size).strip().lower())
     total = int(float(match[1]) * _UNITS[match[2]]) if match else 0
     if total < SMALLEST:
-        raise NcdError(f'The memory budget must be a size of 8 MB or more, like "2GB": {size!r}.')
+        raise NcdError(
+            f'The memory budget must be a size of 8 MB or more, like "2GB", not {size!r}.'
+        )
     return total

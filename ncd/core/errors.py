@@ -1,30 +1,64 @@
 """The errors and warnings that a user can mend."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class NcdError(Exception):
-    """Base of every error that the user can mend. Its message names the thing and the mend."""
+    """Base of every error that the user can mend. Its message names the thing and the mend.
+
+    Example:
+        >>> try:
+        ...     ncd.testing.simulate(layers=0)
+        ... except ncd.NcdError as error:
+        ...     print(error)
+        `layers` must be a whole number of 1 or more, not 0.
+    """
 
 
 class StoreError(NcdError):
-    """A stored recording or dissection cannot be read or written."""
+    """A stored recording or dissection cannot be read or written.
+
+    Example:
+        >>> try:
+        ...     ncd.load("absent.ncd")
+        ... except ncd.StoreError:
+        ...     print("Dissect first.")
+        Dissect first.
+    """
 
 
 class LimitError(NcdError):
-    """The work is past a stated limit, the memory budget or the free disk space."""
+    """The work is past a stated limit, the memory budget or the free disk space.
+
+    Example:
+        >>> try:
+        ...     ncd.explain(ncd.testing.simulate().acts, ["group"], length=11)
+        ... except ncd.LimitError as error:
+        ...     print(error)
+        `length` is 11, and the limit is 10. Lower it.
+    """
 
 
 class NcdWarning(UserWarning):
-    """The result is as defined, but may not be what was meant."""
+    """The result is as defined, but may not be what was meant.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings(action="ignore", category=ncd.NcdWarning):
+        ...     table = ncd.Concepts.from_sets({"pet": ["cat"], "wild": ["fox"]})
+    """
 
 
 def listing(names: Iterable[object], most: int = 8) -> str:
     """Quote the first few names for a message, and count the rest."""
-    every = [str(name) for name in names]
-    shown = ", ".join(repr(name) for name in every[:most]) or "none"
-    return shown if len(every) <= most else f"{shown} and {len(every) - most} more"
+    return first_few([repr(str(name)) for name in names], most=most) or "none"
+
+
+def first_few(phrases: Sequence[str], separator: str = ", ", most: int = 8) -> str:
+    """Join the first few phrases for a message, and count the rest."""
+    shown = separator.join(phrases[:most])
+    return shown if len(phrases) <= most else f"{shown} and {len(phrases) - most:,} more"
 
 
 def unknown(kind: str, name: object, known: Iterable[object]) -> NcdError:

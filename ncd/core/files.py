@@ -32,7 +32,14 @@ def check_target(path: FilePath, *, overwrite: bool = False) -> Path:
 
 
 def write_file(path: FilePath, data: bytes, *, overwrite: bool = False) -> None:
-    """Write a whole file or nothing. An existing one is replaced only with `overwrite`."""
+    """Write a whole file or nothing. An existing one is replaced only with `overwrite`.
+
+    Example:
+        >>> ncd.tables.write_file("note.txt", b"first")
+        >>> ncd.tables.write_file("note.txt", b"second", overwrite=True)
+        >>> ncd.tables.read_text("note.txt")
+        'second'
+    """
     target = check_target(path, overwrite=overwrite)
     try:
         write_atomically(target, data, durable=True)

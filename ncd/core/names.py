@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from ncd.core.errors import LimitError, NcdError, listing
+from ncd.core.errors import LimitError, NcdError, first_few, listing
 
 MAX_CLASSES = 30_000
 
@@ -72,7 +72,7 @@ def unmatched(
     ]
     if pairs:
         raise NcdError(
-            f"Classes differ only in letter case: {'; '.join(pairs[:8])}. "
+            f"Classes differ only in letter case: {first_few(pairs, '; ')}. "
             "Class names are case-sensitive: spell them alike."
         )
     return only_ours, only_theirs

@@ -12,21 +12,37 @@ _registered: dict[str, dict[str, Any]] = {seam: {} for seam in SEAMS}
 
 
 def register(seam: str, name: str, plugin: Any) -> None:
-    """Make `plugin` usable as `name` in this process. An installed name cannot be taken."""
+    """Make `plugin` usable as `name` in this process. An installed name cannot be taken.
+
+    Example:
+        >>> ncd.plugins.register("scores", "wide_iou", ncd.Iou(top=0.05))
+        >>> ncd.plugins.available("scores")["wide_iou"]
+        'this process'
+    """
     if _entry_points(seam, name):
         raise NcdError(f"{name!r} is already installed in ncd.{seam}. Choose another name.")
     _registered[seam][name] = plugin
 
 
 def available(seam: str) -> dict[str, str]:
-    """Map each name of a seam to where it comes from, without importing any plugin."""
+    """Map each name of a seam to where it comes from, without importing any plugin.
+
+    Example:
+        >>> "pearson" in ncd.plugins.available("scores")
+        True
+    """
     _installed.cache_clear()
     origins = {point.name: point.value for point in _installed(seam)}
     return dict(sorted((origins | dict.fromkeys(_registered[seam], "this process")).items()))
 
 
 def resolve(seam: str, plugin: Any) -> Any:
-    """Return the object behind a name, or the object itself. A class is instantiated."""
+    """Return the object behind a name, or the object itself. A class is instantiated.
+
+    Example:
+        >>> ncd.plugins.resolve("scores", "iou").top
+        0.005
+    """
     found = _load(seam, plugin) if isinstance(plugin, str) else plugin
     return found() if isinstance(found, type) else found
 

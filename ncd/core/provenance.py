@@ -1,9 +1,12 @@
 """`Provenance`: how some activations were made."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
+from ncd.core.display import Display, Shown, Table, counted
+from ncd.core.errors import listing
 from ncd.core.specs import Spec
 
 
@@ -37,8 +40,8 @@ class BasisSpec:
     names: tuple[str, ...] | None = field(default=None, compare=False, repr=False)
 
 
-@dataclass(frozen=True)
-class Provenance(Mapping[str, Any]):
+@dataclass(frozen=True, repr=False)
+class Provenance(Shown, Mapping[str, Any]):
     """How some activations were made. What is not known is None or empty.
 
     Read as a mapping, it has the plain form in which it is stored.
@@ -63,6 +66,11 @@ class Provenance(Mapping[str, Any]):
         recording: A random name, which selections of one recording share.
         relabelled: For each recorded class, its name after `relabel`, or None if it was dropped.
         bases: The basis of each layer that was projected.
+
+    Example:
+        >>> acts = ncd.testing.simulate().acts.relabel({"class1": "class0"})
+        >>> acts.provenance.relabelled["class1"]
+        'class0'
     """
 
     created: str | None = None
@@ -81,6 +89,7 @@ class Provenance(Mapping[str, Any]):
     recording: str | None = None
     relabelled: Mapping[str, str | None] = field(default_factory=dict)
     bases: Mapping[str, BasisSpec] = field(default_factory=dict)
+    _INTERNAL = ("differences", "from_stored")
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Self:
@@ -122,6 +131,22 @@ class Provenance(Mapping[str, Any]):
         }
         return values
 
+    def _display(self) -> Display:
+        changes = {old: new for old, new in self.relabelled.items() if new != old}
+        facts = {
+            "views": _tallied(map(str, self.views.values())),
+            "bases": _tallied(basis.kind for basis in self.bases.values()),
+            "classes": listing(self.classes, 6) if self.classes else "",
+            "groups": listing(self.groups) if self.groups else "",
+            "annotations": listing(self.annotations) if self.annotations else "",
+            "grid": "whole items" if self.grid == () else " × ".join(map(str, self.grid or ())),
+            "relabelled": listing(changes, 6) if changes else "",
+            "labelled": "" if self.labelled else False,
+        }
+        values = {each.name: getattr(self, each.name) for each in fields(self)} | facts
+        rows = [[name, str(value)] for name, value in values.items() if value not in (None, "")]
+        return Display(["Provenance" if rows else "Provenance: not known"], [Table((), rows)])
+
     def __getitem__(self, key: str) -> Any:
         return self._stored()[key]
 
@@ -130,6 +155,11 @@ class Provenance(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._stored())
+
+
+def _tallied(kinds: Iterable[str]) -> str:
+    """As in "mean (24 layers)"."""
+    return ", ".join(f"{kind} ({counted(n, 'layer')})" for kind, n in Counter(kinds).items())
 
 
 def _view(text: str, spec: Mapping[str, Any] | None) -> ViewSpec:

@@ -24,6 +24,12 @@ class Spec:
         parameters: Its numbers and words that differ from the defaults.
         fingerprint: A checksum of its code and of what else it holds. It is None for an installed
             plugin that the name and parameters describe in full.
+
+    Example:
+        >>> simulation = ncd.testing.simulate()
+        >>> found = ncd.dissect(simulation.acts, simulation.concepts)
+        >>> found.plugins["method"].name
+        'median_contrast'
     """
 
     name: str
@@ -32,7 +38,12 @@ class Spec:
 
     @classmethod
     def of(cls, seam: str, plugin: Any) -> Self:
-        """Describe a plugin, given by name or as an object."""
+        """Describe a plugin, given by name or as an object.
+
+        Example:
+            >>> print(ncd.plugins.Spec.of("scores", ncd.Iou(top=0.05)))
+            iou(top=0.05)
+        """
         found = plugins.resolve(seam, plugin)
         code, held = _code_of(found), _held(found)
         plain = {key: value for key, value in held.items() if _is_plain(value)}
@@ -48,7 +59,12 @@ class Spec:
         return cls(describe(plugin), plain, digest.hexdigest()[:16])
 
     def load(self, seam: str) -> Any:
-        """The plugin itself, and never another that shares its name."""
+        """The plugin itself, and never another that shares its name.
+
+        Example:
+            >>> ncd.plugins.Spec("iou", {"top": 0.05}).load("scores").top
+            0.05
+        """
         if self.fingerprint is None:
             found = plugins.resolve(seam, self.name)
             return type(found)(**self.parameters) if self.parameters else found
@@ -66,7 +82,12 @@ class Spec:
         )
 
     def agrees_with(self, other: "Spec") -> bool:
-        """Whether both describe one plugin. Without two fingerprints, the names must do."""
+        """Whether both describe one plugin. Without two fingerprints, the names must do.
+
+        Example:
+            >>> ncd.plugins.Spec("iou").agrees_with(ncd.plugins.Spec("iou", {"top": 0.05}))
+            False
+        """
         if self.fingerprint and other.fingerprint:
             return self.fingerprint == other.fingerprint
         return str(self) == str(other)
@@ -89,7 +110,12 @@ class Spec:
 
 
 def describe(plugin: Any) -> str:
-    """Name a plugin for a message."""
+    """Name a plugin for a message.
+
+    Example:
+        >>> ncd.plugins.describe(ncd.Iou(top=0.05))
+        'Iou'
+    """
     return plugin if isinstance(plugin, str) else _code_of(plugin).__qualname__
 
 

@@ -46,6 +46,11 @@ def profile(
         give; `counts (label)`; and `low`, `high` and `dead (neuron)`. `neuron` has the
         coordinates `layer` and `unit`. `attrs["extreme_samples"]` lists the rows of
         `acts.samples` that were left out.
+
+    Example:
+        >>> profile = ncd.profile(ncd.testing.simulate(units=64, classes=12).acts)
+        >>> dict(profile["medians"].sizes)
+        {'neuron': 64, 'label': 12}
     """
     require_activations(acts)
     min_count = whole_number("min_count", min_count, 1)
@@ -120,7 +125,13 @@ def layer_runs(profile: xr.Dataset) -> dict[str, slice]:
 
 
 def representation_vectors(profile: xr.Dataset) -> xr.DataArray:
-    """The paper's vector per neuron: its histograms, joined over the classes."""
+    """The paper's vector per neuron: its histograms, joined over the classes.
+
+    Example:
+        >>> profile = ncd.profile(ncd.testing.simulate(units=64, classes=12).acts, bins=10)
+        >>> ncd.representation_vectors(profile).shape
+        (64, 120)
+    """
     if "histograms" not in profile:
         raise NcdError(
             "This profile has no histograms. Use ncd.profile(acts), or "

@@ -26,6 +26,11 @@ def numbers(column: "pd.Series[Any]", *, marks: Iterable[str] = ()) -> "pd.Serie
     The decimal mark is a point or a comma. "1,234" is refused unless the column's other cells
     show decimal commas, and "1.234" is refused if they do. Where they show neither, `marks`
     count: those of the rest of the file.
+
+    Example:
+        >>> import pandas as pd
+        >>> ncd.tables.numbers(pd.Series(["2,5", "10", "NA"])).tolist()
+        [2.5, 10.0, nan]
     """
     where, distinct = pd.factorize(column, use_na_sentinel=False)
     cells = distinct.tolist()

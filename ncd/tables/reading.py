@@ -10,10 +10,11 @@ import numpy as np
 import pandas as pd
 
 from ncd.core.errors import NcdError, listing
+from ncd.core.files import FilePath
 from ncd.core.names import class_name
 from ncd.tables.delimited import SEPARATORS, text_rows
 from ncd.tables.numeric import number_readings
-from ncd.tables.rows import HEADER_ROWS, MAX_BYTES, FilePath, Row, about, read_bytes, read_text
+from ncd.tables.rows import HEADER_ROWS, MAX_BYTES, Row, about, read_bytes, read_text
 
 
 def read_table(
@@ -24,11 +25,16 @@ def read_table(
     encoding: str = "utf-8",
     unnamed: str = "column {}",
 ) -> pd.DataFrame:
-    """Read a CSV, TSV or xlsx file as stripped NFC strings, indexed by the file's row numbers.
+    r"""Read a CSV, TSV or xlsx file as stripped NFC strings, indexed by the file's row numbers.
 
     `columns` are required headers. They match without regard to case or outer spaces, come back
     spelled as asked, and settle which row is the header and which sheet is the table. A column
     without a header is named by `unnamed` and its number.
+
+    Example:
+        >>> ncd.tables.write_file("ratings.csv", b"Speaker;Severity\n007;2,5\n")
+        >>> ncd.tables.read_table("ratings.csv", columns=["speaker"]).to_dict("records")
+        [{'speaker': '007', 'Severity': '2,5'}]
     """
     asked = [columns] if isinstance(columns, str) else list(columns)
 

@@ -30,7 +30,13 @@ class Row(NamedTuple):
 
 
 def read_text(path: FilePath, *, encoding: str = "utf-8", limit: int = MAX_BYTES) -> str:
-    """Read a text file of at most `limit` bytes. A byte-order mark overrides `encoding`."""
+    """Read a text file of at most `limit` bytes. A byte-order mark overrides `encoding`.
+
+    Example:
+        >>> ncd.tables.write_file("words.txt", "café".encode("utf-16"))
+        >>> ncd.tables.read_text("words.txt")
+        'café'
+    """
     mend = "Save it as UTF-8 (in Excel: CSV UTF-8, or xlsx)."
     try:
         text: str = webencodings.decode(read_bytes(Path(path), limit), encoding, "strict")[0]
@@ -63,7 +69,16 @@ def check_limit(count: int, limit: int, what: str) -> None:
 
 @contextmanager
 def about(path: FilePath) -> Iterator[None]:
-    """Put a file's path before the message of any `NcdError` raised inside."""
+    """Put a file's path before the message of any `NcdError` raised inside.
+
+    Example:
+        >>> try:
+        ...     with ncd.tables.about("ratings.csv"):
+        ...         raise ncd.NcdError("Row 3 has no speaker.")
+        ... except ncd.NcdError as error:
+        ...     print(error)
+        ratings.csv: Row 3 has no speaker.
+    """
     try:
         yield
     except NcdError as error:

@@ -30,6 +30,13 @@ def write_csv(
 
     Text that a spreadsheet would run as a formula gets a leading apostrophe, and a control
     character is spelled out, as in `<U+001B>`. `read_table` undoes both. Numbers stay numbers.
+
+    Example:
+        >>> import sys
+        >>> import pandas as pd
+        >>> ncd.tables.write_csv(pd.DataFrame({"name": ["=A1"], "score": [-1]}), sys.stdout)
+        name,score
+        '=A1,-1
     """
     if named := [name for name in frame.index.names if name not in (None, *frame.columns)]:
         frame = frame.reset_index(named)

@@ -18,3 +18,7 @@ __all__ = [
     "check_view",
     "simulate",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -22,7 +22,11 @@ from ncd.testing.simulation import simulate
 
 
 def check_view(view: Any) -> None:
-    """A view keeps items apart, ignores padding, and leaves its input unchanged."""
+    """A view keeps items apart, ignores padding, and leaves its input unchanged.
+
+    Example:
+        >>> ncd.testing.check_view("mean")
+    """
     import torch
 
     call = plugins.resolve("views", view)
@@ -42,7 +46,11 @@ def check_view(view: Any) -> None:
 
 
 def check_reducer(reducer: Any) -> None:
-    """A reducer treats units apart, ignores the order of rows, takes empty classes, and pickles."""
+    """A reducer treats units apart, ignores the order of rows, takes empty classes, and pickles.
+
+    Example:
+        >>> ncd.testing.check_reducer("median")
+    """
     call = plugins.resolve("reducers", reducer)
     random = np.random.default_rng(0)
     values, labels = random.normal(size=(300, 6)).astype(np.float32), random.integers(4, size=300)
@@ -83,6 +91,9 @@ def check_score(method: Any) -> None:
     """A score treats neurons and concepts apart, is signed, and ranks planted detectors first.
 
     A score of annotations rises with the products, and has their sign if it is `signed`.
+
+    Example:
+        >>> ncd.testing.check_score("pearson")
     """
     if hasattr(plugins.resolve("scores", method), "of_sums"):
         _check_sample_score(method)
@@ -95,7 +106,9 @@ def _check_sample_score(method: Any) -> None:
         score = resolve_sample_score(method)
     except NcdError as error:
         raise AssertionError(str(error)) from error
-    _require(score.reads in ("values", "ranks", "top"), "`reads` is 'values', 'ranks' or 'top'.")
+    _require(
+        score.reads in ("values", "ranks", "top"), "`reads` must be 'values', 'ranks' or 'top'."
+    )
     # A unit and a concept that are each 1 on half of 100 samples, and share from none to all.
     products = np.linspace(-25, 25, 11)[:, None, None]
     sums = Sums(products, *np.reshape([25, 50, 25, 50, 25, 50, 100.0], (-1, 1, 1, 1)))
@@ -129,17 +142,22 @@ def _check_class_score(method: Any) -> None:
     _require(bool(np.isfinite(scores).all()), "Some scores are not finite.")
     for other, fault in (
         (-run(call, every, order, absent, present), "Swapping the sides must flip the sign."),
-        (run(call, every, np.roll(order, 1), present, absent), "The order of classes matters."),
+        (
+            run(call, every, np.roll(order, 1), present, absent),
+            "The order of classes matters to the score, and must not.",
+        ),
     ):
         _same(scores, other, fault)
     _check_shortcuts(scoring, stored_statistics(statistics, every))
     _same(
-        scores[:, 3:9], run(call, slice(3, 9), order, present, absent), "Neurons affect each other."
+        scores[:, 3:9],
+        run(call, slice(3, 9), order, present, absent),
+        "Neurons affect each other's scores.",
     )
     _same(
         scores[:1],
         run(call, every, order, present[:, :1], absent[:, :1]),
-        "Concepts affect each other.",
+        "Concepts affect each other's scores.",
     )
     planted = simulated.planted
     own = scores[
@@ -151,11 +169,40 @@ def _check_class_score(method: Any) -> None:
     )
 
 
+def _check_shortcuts(scoring: Scoring, statistics: Arrays) -> None:
+    """`many` and `summed` give what the score itself gives."""
+    usable = ~np.eye(len(scoring.traits.classes), dtype=bool)[:3]
+    plain = np.array([scoring.scores(statistics, each) for each in usable])
+    for stack in (Stack.single(statistics), Stack.single(statistics).some([0, 0, 0])):
+        _same(
+            plain,
+            scoring.of_subsets(stack, usable),
+            "`many` disagrees with the score when it is called once for each subset.",
+        )
+    if scoring.summed:
+        present, classes = scoring.traits.cells, np.arange(usable.shape[1])
+        values, power = scoring.summed(scoring.on(statistics, classes))
+        summed = values @ present / (present.sum(axis=0) * (1 - present).sum(axis=0)) ** power
+        _same(
+            scoring.scores(statistics, classes >= 0),
+            summed.T,
+            "`summed` disagrees with the score itself.",
+        )
+        _same(
+            values.sum(axis=1) + 1,
+            np.ones(len(values)),
+            "The values of `summed` must add up to 0 over the classes, for each neuron.",
+        )
+
+
 def check_null(null: Any, classes: Sequence[str] | None = None) -> None:
     """A null follows its seed, puts the real table first, and does not flatter rare classes.
 
     `classes` are names that the null knows, if it needs any. The first half of them are rare,
     and have the concept.
+
+    Example:
+        >>> ncd.testing.check_null("classes")
     """
     call, names = resolve_null(null), tuple(classes or (f"class{index}" for index in range(12)))
     rare = np.arange(len(names)) < len(names) // 2
@@ -176,11 +223,17 @@ def check_null(null: Any, classes: Sequence[str] | None = None) -> None:
         "Random concepts get more samples than the real one, so noise in rare classes would beat "
         "them. Score them on design.equal_classes().",
     )
-    _require(bool((rows != rows[0]).any()), "Every draw is the real one.")
+    _require(
+        bool((rows != rows[0]).any()), "Every draw is the real table. The others must be random."
+    )
 
 
 def check_concepts(table: Any) -> None:
-    """A named table is `Concepts`, is the same each time, and has no concept that hides another."""
+    """A named table is `Concepts`, is the same each time, and has no concept that hides another.
+
+    Example:
+        >>> ncd.testing.check_concepts("digits")
+    """
     found = plugins.resolve("concepts", table)
     first, second = (found() if callable(found) else found for _ in range(2))
     _require(
@@ -198,17 +251,3 @@ def _require(holds: bool, fault: str) -> None:
 def _same(first: Any, second: Any, fault: str) -> None:
     a, b = np.asarray(first, float), np.asarray(second, float)
     _require(a.shape == b.shape and np.allclose(a, b, 1e-5, 1e-6, equal_nan=True), fault)
-
-
-def _check_shortcuts(scoring: Scoring, statistics: Arrays) -> None:
-    """`many` and `summed` give what the score itself gives."""
-    usable = ~np.eye(len(scoring.traits.classes), dtype=bool)[:3]
-    plain = np.array([scoring.scores(statistics, each) for each in usable])
-    for stack in (Stack.single(statistics), Stack.single(statistics).some([0, 0, 0])):
-        _same(plain, scoring.of_subsets(stack, usable), "`many` disagrees.")
-    if scoring.summed:
-        present, classes = scoring.traits.cells, np.arange(usable.shape[1])
-        values, power = scoring.summed(scoring.on(statistics, classes))
-        summed = values @ present / (present.sum(axis=0) * (1 - present).sum(axis=0)) ** power
-        _same(scoring.scores(statistics, classes >= 0), summed.T, "`summed` disagrees.")
-        _same(values.sum(axis=1) + 1, np.ones(len(values)), "`summed` must add up to 0.")

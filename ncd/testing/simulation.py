@@ -7,18 +7,42 @@ import pandas as pd
 
 from ncd.concepts import Concepts
 from ncd.core.checks import whole_number
+from ncd.core.display import Display, Shown, Table, counted
 from ncd.core.errors import NcdError
 from ncd.store.activations import Activations
 from ncd.store.arrays import from_arrays
 
 
-@dataclass(frozen=True)
-class Simulation:
-    """Activations, a concept table, and the `planted` detectors (`layer, unit, ..., sign`)."""
+@dataclass(frozen=True, eq=False, repr=False)
+class Simulation(Shown):
+    """Simulated activations, with the detectors that were planted in them.
+
+    Attributes:
+        acts: The activations.
+        concepts: The concept table.
+        planted: A row per true detector: `layer, unit, family, concept, sign`.
+
+    Example:
+        >>> simulation = ncd.testing.simulate(planted=3)
+        >>> simulation.planted["concept"].tolist()
+        ['concept0', 'concept1', 'concept2']
+    """
 
     acts: Activations
     concepts: Concepts
     planted: pd.DataFrame
+
+    def _display(self) -> Display:
+        acts, table = self.acts, self.concepts
+        rows = [
+            ["acts", f"{counted(len(acts), 'sample')} in {counted(len(acts.layers), 'layer')}"],
+            [
+                "concepts",
+                f"{counted(len(table.names), 'concept')} of {len(table.classes):,} classes",
+            ],
+            ["planted", counted(len(self.planted), "detector")],
+        ]
+        return Display(["Simulated activations with planted detectors"], [Table((), rows)])
 
 
 def simulate(
@@ -53,7 +77,17 @@ def simulate(
         signed: Whether to leave out the ReLU.
         groups: The number of values of the group `"group"`.
         seed: Seeds everything.
+
+    Example:
+        >>> simulation = ncd.testing.simulate(layers=2, planted=5)
+        >>> simulation.acts.layers, len(simulation.planted)
+        (['layer0', 'layer1'], 10)
     """
+    counts = {"units": units, "layers": layers, "concepts": concepts, "groups": groups}
+    for name, count in counts.items():
+        whole_number(name, count, 1)
+    if not 0 <= correlation <= 1:
+        raise NcdError(f"`correlation` must be from 0 to 1, not {correlation!r}.")
     whole_number("classes", classes, 3)
     whole_number("planted", planted, 0, units)
     whole_number("rare_classes", rare_classes, 0, classes - 1)
@@ -95,4 +129,4 @@ def _distinct_halves(random: np.random.Generator, classes: int, count: int) -> n
         halves.setdefault((half ^ half[0]).tobytes(), half)
         if len(halves) == count:
             return np.column_stack(list(halves.values()))
-    raise NcdError(f"{classes} classes are too few for {count} distinct concepts.")
+    raise NcdError(f"{classes} classes are too few for {count} distinct concepts. Raise `classes`.")

@@ -121,7 +121,7 @@ def test_fdr_and_its_p_value_do_not_depend_on_the_size_of_the_scores():
 
 def test_few_permutations_are_not_blamed_on_the_table(simulated):
     notes = ncd.dissect(simulated.acts, simulated.concepts, permutations=9).notes
-    assert notes == ["9 permutations are too few for significance."]
+    assert notes == ["9 permutations are too few for significance. Pass permutations=19 or more."]
 
 
 @pytest.mark.parametrize("options", [{}, {"fdr": 0.05}, {"method": "auroc"}], ids=str)

@@ -124,7 +124,7 @@ def test_notes_name_codes_and_unknown_samples_and_a_unit_must_be_known():
     acts = speakers(10, site=np.arange(300) % 3, age=age)
     notes = " ".join(ncd.dissect(acts, ["site", "age"]).notes)
     assert "taken as quantities: 'site'." in notes
-    assert "of 300 samples: 'age' on 270." in notes
+    assert "Of 300 samples: 'age' on 270." in notes
     with pytest.raises(ncd.NcdError, match="'age' is unknown for sample 0"):
         ncd.dissect(acts, ["site"], by="age")
 

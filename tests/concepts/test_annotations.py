@@ -197,11 +197,13 @@ def test_the_frame_and_pickling(people):
 def test_repr(people):
     assert repr(people).splitlines() == [
         "Annotations: 6 concepts, in 2 rows by who",
-        "  sex: one of 'f', 'm'",
-        "  age: real",
-        "  has: any of 'x', 'y', 'z'",
+        "",
+        "column  values",
+        "sex     one of 'f', 'm'",
+        "age     real",
+        "has     any of 'x', 'y', 'z'",
     ]
     shown = repr(Annotations({"k\a": [1], "a\x1b[2J\nb": ["c\x1b"]}, on="k\a"))
-    assert shown.count("\n") == 1
+    assert shown.count("\n") == 3
     assert shown.replace("\n", "").isprintable()
-    assert repr(Annotations(np.ones((1, 40)))).endswith("and 10 more columns")
+    assert "10 more columns" in repr(Annotations(np.ones((1, 60))))

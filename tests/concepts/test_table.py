@@ -97,7 +97,7 @@ def test_twins_are_pointed_out_within_a_family():
 def test_names_stay_text_when_shown():
     table = Concepts.from_sets({"<b>\x1b[2J": ["<script>"]}, ["<script>", "\x1b[H"])
     assert "\x1b" not in repr(table)
-    assert "+ '<script>'" in repr(table)
+    assert "  '<script>'  " in repr(table)
     assert "&lt;script&gt;" in table._repr_html_()
     assert "<b>" not in table._repr_html_()
 
@@ -143,8 +143,8 @@ def test_concepts_with_an_empty_side_change_no_result(acts):
     with pytest.warns(NcdWarning, match="not be scored: 'a', 'b', 'c', 'other:d'"):
         table = Concepts.from_frame(frame.assign(a=1, b=0, c=NAN, **{"other:d": 1}))
     assert table.twins() == []
-    assert "+ none   - none" in repr(table)
-    assert "<th>other:d</th>" in table._repr_html_()
+    assert ["c", "none", "none"] in map(str.split, repr(table).splitlines())
+    assert ">other:d</th>" in table._repr_html_()
     found, plain = ncd.dissect(acts, table), ncd.dissect(acts, frame)
     assert "no class left: 'a', 'b', 'c', 'other:d'" in " ".join(found.notes)
     assert found.detectors[["unit", "concept"]].to_numpy().tolist() == [[0, "x"]]

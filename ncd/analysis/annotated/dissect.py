@@ -8,14 +8,14 @@ import pandas as pd
 import xarray as xr
 from scipy import sparse
 
-from ncd._version import __version__
 from ncd.analysis.annotated.evidence import AnnotationTest
 from ncd.analysis.annotated.notes import possible_codes
 from ncd.analysis.annotated.passes import Annotated, stray_samples
 from ncd.analysis.annotated.units import chosen_units
 from ncd.analysis.belonging import fingerprints
 from ncd.analysis.dissection import Dissection
-from ncd.analysis.independence import Units, check_unit
+from ncd.analysis.independence import Units
+from ncd.analysis.settings import recorded_choices
 from ncd.analysis.steps import score_array
 from ncd.concepts import Annotations
 from ncd.concepts.annotations import STORED_ROW
@@ -37,7 +37,7 @@ def dissect_annotations(
     executor: Executor | None,
 ) -> Dissection:
     """`given` has `by`, `method`, `scale` and `null`, and `settings` the other arguments."""
-    _check(acts, given)
+    _check(given)
     method = "pearson" if given["method"] is None else given["method"]
     score, values = resolve_sample_score(method), joined(annotations, acts)
     annotations, stray = _lasting(annotations, acts, values), np.zeros(0, int)
@@ -75,15 +75,8 @@ def dissect_annotations(
     settings = settings | {"whole_numbers": possible_codes(annotations), "given_by": given["by"]}
     pairs = zip(families.runs, passed_over, strict=True)
     settings["passed_over"] = {family: group for family, group in pairs if group}
-    settings |= {"threshold": float(threshold), "fdr": fdr, "null": None}
-    settings |= {name: str(spec) for name, spec in specs.items()}
-    settings["automatic"] = [name for name, value in given.items() if value is None]
-    settings |= {
-        "by": units.name,
-        "units": len(units.values),
-        "uses_scale": False,
-        "ncd": __version__,
-    }
+    settings |= {"threshold": float(threshold), "fdr": fdr}
+    settings |= recorded_choices(given, specs, units, uses_scale=False)
     return Dissection(
         profile=profile,
         concepts=annotations,
@@ -99,12 +92,11 @@ def dissect_annotations(
     )
 
 
-def _check(acts: Activations, given: dict[str, Any]) -> None:
-    check_unit(acts, "item" if given["by"] is None else given["by"])
+def _check(given: dict[str, Any]) -> None:
     if given["null"] not in (None, "units"):
         raise NcdError(
-            f"The null {describe(given['null'])} deals out classes, and annotations have none. "
-            "Their null moves whole units: name those with `by`."
+            f"The null {describe(given['null'])} shuffles classes, and annotations have none. "
+            "They are shuffled among independent units: leave `null` out, and name those with `by`."
         )
     if given["scale"] not in (None, "max"):
         raise NcdError(

@@ -78,7 +78,10 @@ class AnnotationTest:
         """Score and test."""
         annotated, ledger = self._annotated, self._ledger
         planned = passes(
-            *(annotated, self._units, self._draws, self._seed),
+            annotated,
+            self._units,
+            self._draws,
+            self._seed,
             per_concept=self._tally_bytes * (len(self._layers) + _TASKS),
             room=lambda: annotated.room - self._held() / 2,
         )
@@ -209,10 +212,8 @@ class AnnotationTest:
             ledger.enter_nothing(slice(None), family, concepts)
             ledger.by_family["p_value"][:, family] = ledger.by_family["p_adjusted"][:, family] = 1
             return
-        shape, own = (
-            (self._draws + 1, len(drawn), len(concepts)),
-            concepts - self._runs[family].start,
-        )
+        shape = (self._draws + 1, len(drawn), len(concepts))
+        own = concepts - self._runs[family].start
         counts, squares, singles = np.zeros(shape, np.int32), np.zeros(shape[:2]), np.zeros(shape)
         for layer, (neurons, tally) in enumerate(zip(self._layers.values(), drawn, strict=True)):
             real = DrawTally.of_real(self.scores[concepts, neurons], tuple(limits[layer]))

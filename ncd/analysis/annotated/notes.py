@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from ncd.concepts import Annotations
-from ncd.core.errors import listing
+from ncd.core.errors import first_few, listing
 from ncd.method.significance import LEVEL
 
 _FEW_CODES, _FEW_UNITS = 12, 5
@@ -31,9 +31,8 @@ def on_the_concepts(
     if counts := {
         family[name]: int(n) for name, n in zip(names[partly], known[partly], strict=True)
     }:
-        some = [f"{name!r} on {count:,}" for name, count in list(counts.items())[:8]]
-        more = f", and {len(counts) - 8:,} more" * (len(counts) > 8)
-        yield f"Scored only where they are known, of {total:,} samples: {', '.join(some)}{more}."
+        some = first_few([f"{name!r} on {count:,}" for name, count in counts.items()])
+        yield f"Some concepts are scored only where they are known. Of {total:,} samples: {some}."
     table = pd.DataFrame({"name": names, "mean": profile["concept_mean"].values})[scored]
     levels = table.groupby(table["name"].map(family))
     opposed = (levels["name"].transform("size") == 2) & np.isclose(
@@ -41,8 +40,8 @@ def on_the_concepts(
     )
     if "cutoffs" not in profile and len(pairs := table["name"][opposed].tolist()):
         yield (
-            f"Of two levels, each is the other's opposite. The neurons for "
-            f"{listing(pairs[1::2])} are thus listed as detectors of the absence of "
+            "In a column with two levels, each is the other's opposite. The neurons for "
+            f"{listing(pairs[1::2])} are therefore listed as detectors of the absence of "
             f"{listing(pairs[::2])}."
         )
     if codes := settings["whole_numbers"]:
@@ -75,24 +74,25 @@ def on_the_test(
         return
     units = evidence["null"].to_series().loc[lambda each: each != ""]
     for unit, own in units[units != (settings["given_by"] or "item")].groupby(units):
-        reason = "the table's key" if settings["given_by"] else "on which the concept depends"
-        yield (
-            f"The independent unit of {listing(own.index)} is {unit!r}, {reason}."
-            + " Pass `by` to name another." * (not settings["given_by"])
+        reason = (
+            "the annotations are joined on it."
+            if settings["given_by"]
+            else "samples that share it tend to share the concept. Pass `by` to name another."
         )
+        yield f"The independent unit of {listing(own.index)} is {unit!r}, because {reason}"
     groups = pd.Series(settings["passed_over"], dtype=object)
     for group, own in groups[groups.index.isin(units.index)].groupby(groups):
         yield (
-            f"{group!r} sets much of {listing(own.index)}, but the test moved "
-            f"{units[own.index[0]]!r}. A detector may thus only tell apart the values of {group!r} "
-            "that are in these data, and fail on others."
+            f"{group!r} sets much of {listing(own.index)}, but the test took "
+            f"{units[own.index[0]]!r} as the independent unit. A detector may therefore only tell "
+            f"apart the values of {group!r} that are in these data, and fail on new ones."
         )
     floors = evidence["smallest_p"].to_series()[units.index]
     for unit, own in floors[floors > LEVEL].groupby(units):
         yield (
             f"There are too few of {unit!r} on a side to test {listing(own.index)}: p cannot fall "
-            f"below {own.min():.2g}, so no detector is listed. That is no evidence "
-            "against any."
+            f"below {own.min():.2g}, so no detector is listed. That does not show that there are "
+            "none."
         )
     found = (evidence["concept_p_adjusted"] <= LEVEL).any("layer")
     listed = found & (profile["concept_units"] < _FEW_UNITS)
@@ -103,13 +103,13 @@ def on_the_test(
         )
     if len(own := found["concept"].values[(found & (profile["concept_positional"] > 0)).values]):
         yield (
-            f"The position largely fixes {listing(own)}, so neurons that follow the position pass "
-            "for its detectors. Pass within='position' to tell them apart."
+            f"The position largely fixes {listing(own)}, so a neuron that only follows the "
+            "position can look like a detector. Pass within='position' to tell them apart."
         )
     withheld = evidence["candidates"].where(np.isinf(evidence["threshold"]), 0).sum("layer")
     if len(left := withheld.to_series()[units.index].loc[lambda n: (n > 0) & (floors <= LEVEL)]):
         yield (
-            f"For {listing(left.index)}, {left.sum():,} neurons pass the threshold and are not "
-            f"listed, as random concepts do too well for a false-discovery rate of "
-            f"{settings['fdr']:g}. `summary()` counts them as `candidates`."
+            f"Neurons that pass the threshold for {listing(left.index)} and are not listed: "
+            f"{left.sum():,}. Random concepts score as high too often to keep a false-discovery "
+            f"rate of {settings['fdr']:g}. summary() counts them as `candidates`."
         )

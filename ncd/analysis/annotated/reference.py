@@ -34,9 +34,10 @@ class AnnotatedReference(Reference):
         found, settings = self.found, self.found.settings
         assert isinstance(found.concepts, Annotations)
         self._values = values_on(found, self.acts, options.annotations, options.same_samples)
+        concepts, method = found.concepts.concepts, found._plugin("method", "scores")
+        within, least = settings["within"], settings["min_count"]
         self.annotated = Annotated(
-            *(self.acts, found.concepts.concepts, self._values, found._plugin("method", "scores")),
-            *(settings["within"], settings["min_count"], executor),
+            self.acts, concepts, self._values, method, within, least, executor
         )
         self.subsets = AnnotatedSubsets(
             self.annotated, found.profile, options.own_scale, options.compares
@@ -54,10 +55,9 @@ class AnnotatedReference(Reference):
             return False
         layer, units = known.attrs["layer"], np.array(known.attrs["neurons"])
         own = profile.isel(neuron=self.found.layers[layer].start + units[:4])
-        means = read_cells(self.acts.source(layer), self.acts.source_rows(), units[:4]).mean(
-            0, float
-        )
-        means = (means - own["low"].values) / span_of(own["low"].values, own["high"].values)
+        raw = read_cells(self.acts.source(layer), self.acts.source_rows(), units[:4])
+        low, high = own["low"].values, own["high"].values
+        means = (raw.mean(0, float) - low) / span_of(low, high)
         matches = matching_rows(known, self.acts)
         return (
             np.allclose(means, own["means"], 0, 1e-3)
@@ -116,7 +116,8 @@ def values_on(
     elif ours.origin == "recorded":
         if acts.annotations is None:
             raise NcdError(
-                "These activations were recorded without `annotations`, which are needed."
+                "The dissection is of recorded annotations, and these activations were recorded "
+                "without `annotations`. Record them with the same ones, or pass a table of them."
             )
         theirs = acts.annotations
     else:

@@ -30,11 +30,8 @@ class AnnotatedSubsets:
     def __init__(
         self, annotated: Annotated, profile: xr.Dataset, own_scale: bool, like_profile: bool
     ) -> None:
-        self.annotated, self.executor, self._layers = (
-            annotated,
-            annotated.executor,
-            layer_runs(profile),
-        )
+        self.annotated, self.executor = annotated, annotated.executor
+        self._layers = layer_runs(profile)
         self.codes = np.zeros(len(annotated.acts), np.int16)
 
         def per_layer(name: str) -> dict[str, np.ndarray]:
@@ -81,7 +78,10 @@ class AnnotatedSubsets:
         annotated, subsets = self.annotated, [each.samples for draw in draws for each in draw]
         sheets = [Tested(sheet, []) for sheet in self._sheets(subsets)]
         if not sheets:
-            raise NcdError("None of the dissection's concepts is known on any of these samples.")
+            raise NcdError(
+                "None of the dissection's concepts is known on any of these samples. Pass "
+                "`annotations` that cover them."
+            )
         work = Measuring(annotated.score, sheets, annotated.levels, None, self._cutoffs, self._like)
         numbers = {layer: number for number, layer in enumerate(self._layers)}
         found: Measures

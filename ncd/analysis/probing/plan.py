@@ -59,10 +59,8 @@ class Plan:
     ) -> None:
         self._acts, self._settings, self._values = acts, settings, joined(annotations, acts)
         self._aligned = aligned = Aligned(annotations.concepts, self._values)
-        self.concepts, places = (
-            annotations.concepts,
-            {n: i for i, n in enumerate(annotations.names)},
-        )
+        self.concepts = annotations.concepts
+        places = {name: place for place, name in enumerate(annotations.names)}
         # `Aligned` sorts the concepts, and the result keeps them as they were given.
         self._given = np.array([places[each.name] for each in aligned.concepts])
         self.real = np.array([each.kind == "real" for each in self.concepts])

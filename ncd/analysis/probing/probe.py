@@ -67,7 +67,7 @@ def probe(
         True
     """
     require_activations(acts)
-    check_unit(acts, "item" if by is None else by)
+    check_unit(acts, by)
     if sizes is not None:
         sizes = sorted({whole_number("sizes", size, 1) for size in as_list(sizes)})
     widths = {name: acts.source(name).units for name in matching_layers(acts.layers, layers)}

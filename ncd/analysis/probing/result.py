@@ -7,32 +7,23 @@ import pandas as pd
 import xarray as xr
 
 from ncd.analysis.archive import Archive, Datasets, frame_of
+from ncd.analysis.probing.display import of_probes
 from ncd.core.checks import whole_number
+from ncd.core.display import Display, Shown
 from ncd.core.errors import NcdError, listing, unknown
 from ncd.core.files import FilePath
-from ncd.core.names import printable
 from ncd.core.provenance import Provenance
 from ncd.method.significance import LEVEL
 
 ARCHIVE = Archive("saved probes", "ncd_probes", 1)
 _TABLES = ("_table", "concepts", "neurons")
 METRICS = {"auroc": "AUROC", "r": "r"}
-_SHOWN = 30
 # A probe is nearly as good as the best if it has this share of that one's lead over chance.
 _NEARLY = 0.95
-_HEADINGS = (
-    "concept",
-    "layer",
-    "neurons",
-    "score (95% interval)",
-    "adjusted p",
-    "enough",
-    "held out",
-)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Probes:
+class Probes(Shown):
     """How well linear probes read each concept from each layer. It comes from `ncd.probe`.
 
     Attributes:
@@ -46,6 +37,12 @@ class Probes:
         settings: The arguments, the version, the numbers of `samples` and `recorded_samples`, and
             the `extreme_samples` that were left out, as rows of `acts.samples`.
         provenance: How the activations were made.
+
+    Example:
+        >>> simulation = ncd.testing.simulate()
+        >>> probes = ncd.probe(simulation.acts, simulation.concepts, sizes=[1, 4])
+        >>> probes.directions["layer0"].shape
+        (64, 3)
     """
 
     _table: pd.DataFrame
@@ -57,7 +54,14 @@ class Probes:
 
     @property
     def layers(self) -> list[str]:
-        """The layers' names, in order."""
+        """The layers' names, in order.
+
+        Example:
+            >>> simulation = ncd.testing.simulate()
+            >>> probes = ncd.probe(simulation.acts, simulation.concepts, sizes=[1, 4])
+            >>> probes.layers
+            ['layer0']
+        """
         return list(self.directions)
 
     def summary(self, per: str = "size") -> pd.DataFrame:
@@ -72,6 +76,12 @@ class Probes:
                 `"concept"` for each concept's best probe, among those that beat chance if any do,
                 with the fewest neurons that are `enough` for 95% of its lead over chance. Being
                 the best of several, that score is a little high.
+
+        Example:
+            >>> simulation = ncd.testing.simulate()
+            >>> probes = ncd.probe(simulation.acts, simulation.concepts, sizes=[1, 4])
+            >>> probes.summary().query("concept == 'concept0'")["size"].tolist()
+            [1, 4, 64]
         """
         if per not in ("size", "layer", "concept"):
             raise unknown("kind of summary", per, ("size", "layer", "concept"))
@@ -90,7 +100,15 @@ class Probes:
         return best.assign(enough=best["concept"].map(enough).astype("Int64"))
 
     def best_neurons(self, layer: str, concept: str, size: int) -> list[int]:
-        """The units of the probe of that size on all samples, the best first."""
+        """The units of the probe of that size on all samples, the best first.
+
+        Example:
+            >>> simulation = ncd.testing.simulate()
+            >>> probes = ncd.probe(simulation.acts, simulation.concepts, sizes=[1, 4])
+            >>> planted = simulation.planted.query("concept == 'concept0'")["unit"]
+            >>> sorted(probes.best_neurons("layer0", "concept0", 4)) == planted.tolist()
+            True
+        """
         if layer not in self.layers:
             raise unknown("probed layer", layer, self.layers)
         if concept not in self.directions[layer]:
@@ -105,51 +123,62 @@ class Probes:
 
     @property
     def notes(self) -> list[str]:
-        """What a reader must know before trusting the scores, in sentences."""
+        """What a reader must know before trusting the scores, in sentences.
+
+        Example:
+            >>> simulation = ncd.testing.simulate(classes=8)
+            >>> probes = ncd.probe(simulation.acts, simulation.concepts, sizes=[])
+            >>> "There are fewer than 5 folds" in probes.notes[0]
+            True
+        """
         concepts, settings = self.concepts, self.settings
         told = concepts["folds"] > 0
-        cases = {
-            "No class could be held out for {}, as a side has only one, or each class lies in one "
-            "unit. Where classes were seen in training, a high score says only that they can be "
-            "told apart.": told
-            & (concepts["kind"] == "trait")
-            & ~concepts["held_out"].str.startswith("classes"),
-            f"There are fewer than {settings['folds']} folds for {{}}, as a side has fewer "
-            "units.": told & (concepts["folds"] < settings["folds"]),
-            "With so few units, no probe of {} can reach p ≤ 0.05.": concepts["least_p"] > LEVEL,
-            "With so few units and so many concepts, no probe of {} can reach an adjusted p ≤ "
-            "0.05. Probe fewer concepts at once.": concepts["least_p"].between(
-                LEVEL / told.sum(), LEVEL, inclusive="right"
+        least, saw_classes = concepts["least_p"], ~concepts["held_out"].str.startswith("classes")
+        cases = [
+            (
+                told & (concepts["kind"] == "trait") & saw_classes,
+                "No class could be held out for {}, as one side has a single class, or each class "
+                "lies in a single independent unit. The probe saw all classes in training, so a "
+                "high score says only that they can be told apart.",
             ),
-        }
+            (
+                told & (concepts["folds"] < settings["folds"]),
+                f"There are fewer than {settings['folds']} folds for {{}}, as one side has too few "
+                "independent units to put one in each fold.",
+            ),
+            (least > LEVEL, "With so few independent units, no probe of {} can reach p ≤ 0.05."),
+            (
+                least.between(LEVEL / told.sum(), LEVEL, inclusive="right"),
+                "With so few independent units and so many concepts, no probe of {} can reach an "
+                "adjusted p ≤ 0.05. Probe fewer concepts at once.",
+            ),
+        ]
         notes = [
             f"Cannot tell for {listing(own['concept'])}: a probe needs both sides of a concept in "
             f"at least two independent units, here {by!r}, that it can compare within a fold."
             for by, own in concepts[~told].groupby("by")
         ]
         notes += [
-            text.format(listing(concepts["concept"][found]))
-            for text, found in cases.items()
-            if found.any()
+            text.format(listing(concepts["concept"][found])) for found, text in cases if found.any()
         ]
         if settings["by"] is None:
             chosen = concepts[told & ~concepts["held_out"].str.fullmatch("(classes|item| and )+")]
             notes += [
-                f"Folds hold out {held!r} for {listing(own['concept'])}, as its samples are not "
-                "independent."
+                f"Folds hold out {held!r} for {listing(own['concept'])}, as samples that share "
+                "it are not independent."
                 for held, own in chosen.groupby("held_out")
             ]
         widest = self.summary("layer")
         if len(narrowed := widest[widest["offered"] < widest["size"]]):
             notes.append(
-                f"The layers {listing(narrowed['layer'].unique())} are too wide to fit whole. Each "
-                f"fold kept the {narrowed['offered'].min():,} or more neurons that correlate best "
-                "with a concept on its training samples."
+                f"The layers {listing(narrowed['layer'].unique(), 3)} are too wide for a probe on "
+                f"all their neurons. Each fold kept the {narrowed['offered'].min():,} or more that "
+                "correlate best with a concept on its training samples."
             )
         if stray := settings["extreme_samples"]:
             notes.append(
                 f"The samples {listing(stray)} are extreme for most neurons at once, and were left "
-                "out. Check their inputs."
+                "out. Look up their inputs in those rows of `acts.samples`."
             )
         if settings["samples"] + len(stray) < settings["recorded_samples"]:
             notes.append(
@@ -159,7 +188,13 @@ class Probes:
         return notes
 
     def save(self, path: FilePath, *, overwrite: bool = False) -> None:
-        """Write one `.npz` file of plain data, which `Probes.load` reads."""
+        """Write one `.npz` file of plain data, which `Probes.load` reads.
+
+        Example:
+            >>> simulation = ncd.testing.simulate()
+            >>> probes = ncd.probe(simulation.acts, simulation.concepts, sizes=[1, 4])
+            >>> probes.save("probes.npz")
+        """
         datasets = {name: getattr(self, name).to_xarray() for name in _TABLES}
         for index, frame in enumerate(self.directions.values()):
             weights = xr.DataArray(frame.to_numpy(), {"concept": list(frame)}, ("unit", "concept"))
@@ -173,7 +208,15 @@ class Probes:
 
     @classmethod
     def load(cls, path: FilePath) -> Self:
-        """Read what `save` wrote. No code in the file is run."""
+        """Read what `save` wrote. No code in the file is run.
+
+        Example:
+            >>> simulation = ncd.testing.simulate()
+            >>> probes = ncd.probe(simulation.acts, simulation.concepts, sizes=[1, 4])
+            >>> probes.save("saved.npz")
+            >>> ncd.Probes.load("saved.npz").layers
+            ['layer0']
+        """
 
         def build(manifest: dict[str, Any], datasets: Datasets, _array: object) -> Any:
             own = (datasets[f"directions{i}"]["weights"] for i in range(len(manifest["layers"])))
@@ -190,30 +233,9 @@ class Probes:
         loaded: Self = ARCHIVE.read(path, build)
         return loaded
 
-    def __repr__(self) -> str:
-        best, within = self.summary("concept"), self.settings["within"]
-        title = (
-            f"Probes of {len(best):,} concept{'s' * (len(best) > 1)} in {len(self.layers):,} "
-            f"layer{'s' * (len(self.layers) > 1)}, on {self.settings['samples']:,} samples"
-        )
-        rows = [_HEADINGS]
-        for row in best.head(_SHOWN).to_dict("records"):
-            if pd.isna(row["score"]):
-                rows.append((row["concept"], "", "", "cannot tell", "", "", ""))
-                continue
-            score = f"{METRICS[row['metric']]} {row['score']:.2f}"
-            score += f" ({row['low']:.2f} to {row['high']:.2f})"
-            p = "< 0.001" if row["p_adjusted"] < 0.001 else f"{row['p_adjusted']:.3f}"
-            enough = "" if pd.isna(row["enough"]) else f"{row['enough']:,}"
-            size = f"{row['size']:,}"
-            rows.append((row["concept"], row["layer"], size, score, p, enough, row["held_out"]))
-        cells = [list(map(printable, row)) for row in rows]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-        lines += [f"and {len(best) - _SHOWN:,} more: see summary()"] * (len(best) > _SHOWN)
-        lines += ["These are the best probes. 'enough' neurons give 95% of the lead over chance."]
-        lines += [f"Note: {printable(note)}" for note in self.notes]
-        return "\n  ".join([title + ("" if within is None else f", within {within!r}"), *lines])
+    def _display(self) -> Display:
+        best = self.summary("concept").replace({"metric": METRICS})
+        return of_probes(best, self.layers, self.settings, self.notes)
 
 
 def require_probes(probes: object) -> None:
