@@ -13,9 +13,15 @@ from numpy.typing import ArrayLike, NDArray
 from ncd.core.errors import NcdError, NcdWarning, unknown
 from ncd.core.names import class_name, class_names
 
+__all__ = ["DROP", "frame_count", "from_intervals", "from_mask", "from_word_ids"]
+
 DROP = -100
 
 Labels = NDArray[np.int64]
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 def from_word_ids(
@@ -30,32 +36,37 @@ def from_word_ids(
     """Give each word's label to its tokens. Special tokens and padding are dropped.
 
     Args:
-        word_ids: a fast tokenizer's output, or its `word_ids()`: for each token, the index of
+        word_ids: A fast tokenizer's output, or its `word_ids()`: for each token, the index of
             its word, or None. One sequence, or a batch padded to one length.
-        word_labels: a label per word, or a list of them per sequence: names in `classes`, or
+        word_labels: A label per word, or a list of them per sequence: names in `classes`, or
             integers.
-        classes: the class names, in the order of the integer labels.
-        subwords: which tokens of a word carry its label.
-        truncated: whether the sequences may have been cut short, so that the labels of the lost
+        classes: The class names, in the order of the integer labels.
+        subwords: Which tokens of a word carry its label.
+        truncated: Whether the sequences may have been cut short, so that the labels of the lost
             words are left out. A tokenizer's output says so itself; plain word ids cannot.
-        words: the words that were tokenized, shaped like `word_labels`, to check the labels
+        words: The words that were tokenized, shaped like `word_labels`, to check the labels
             against. A last word that the tokenizer removes whole, such as a direction mark, leaves
             no trace in its output. Without `words`, one label too many is thus only a warning,
             unless most sequences have one.
 
     Returns:
         Labels shaped like the tokens: `(tokens,)` or `(items, tokens)`.
+
+    Example:
+        >>> word_ids = [None, 0, 0, 1, None]  # [CLS] pen ##guins swim [SEP]
+        >>> ncd.labels.from_word_ids(word_ids, ["NOUN", "VERB"], classes=["NOUN", "VERB"]).tolist()
+        [-100, 0, -100, 1, -100]
     """
     if subwords not in ("first", "last", "all"):
         raise unknown("choice of subwords", subwords, ("first", "last", "all"))
-    index, labels = _index_of(classes), _as_list(word_labels, "word_labels")
+    index, labels = _index_of(classes), _as_list(word_labels, "`word_labels`")
     counts = None if words is None else _word_counts(words)
     if hasattr(word_ids, "word_ids"):
         sequences, overflows, single = _tokenized(word_ids)
         if len(sequences) == 1 and not _is_batch(labels):
             labels = [labels]
     else:
-        sequences = _as_list(word_ids, "word_ids")
+        sequences = _as_list(word_ids, "`word_ids`")
         if single := not _is_batch(sequences):
             sequences, labels = [sequences], [labels]
         overflows = [[]] * len(sequences)
@@ -113,6 +124,11 @@ def from_intervals(
     Frame `i` starts at `offset + i * stride` and lasts `window` (by default `stride`), all in
     seconds. `intervals` are `(start, end, label)`, in any order; each holds its start but not
     its end. Labels are names in `classes`, or integers; None or "" marks a gap.
+
+    Example:
+        >>> phones = [(0.0, 0.04, "s"), (0.06, 0.1, "i")]
+        >>> ncd.labels.from_intervals(phones, 5, stride=0.02, classes=["i", "s"]).tolist()
+        [1, 1, -100, 0, 0]
     """
     window = stride if window is None else window
     _check_framing(stride, window)
@@ -156,6 +172,10 @@ def frame_count(samples: float, *, stride: float, window: float) -> int:
     """Count the whole windows in a clip, as an unpadded convolution does.
 
     All three are in one unit, samples or seconds: for wav2vec2, `stride=320, window=400`.
+
+    Example:
+        >>> ncd.labels.frame_count(16_000, stride=320, window=400)
+        49
     """
     _check_framing(stride, window)
     if not 0 <= samples < math.inf:
@@ -173,6 +193,10 @@ def from_mask(mask: ArrayLike, grid: Sequence[int]) -> Labels:
 
     Each cell takes the pixel at its centre; where that falls between pixels, the later one.
     Negative pixels are dropped.
+
+    Example:
+        >>> ncd.labels.from_mask([[[0, 0, 2, 2], [0, 0, 2, 2]]], (1, 2)).tolist()
+        [[[0, 2]]]
     """
     pixels, cells = np.asarray(mask), _as_list(grid, "`grid`")
     if not cells or not all(isinstance(size, Integral) and int(size) > 0 for size in cells):

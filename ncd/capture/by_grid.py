@@ -20,7 +20,7 @@ from ncd.core.checks import as_list
 from ncd.core.errors import NcdError, StoreError
 from ncd.core.names import class_names, grid_name
 from ncd.store import manifest
-from ncd.store.activations import Activations
+from ncd.store.activations import Activations, Recordings
 from ncd.store.destination import Destination
 from ncd.store.folders import folder_at, reported
 from ncd.store.masks import MaskReader
@@ -45,6 +45,15 @@ def record_by_grid(
 
     Returns:
         A recording per grid, in the order of the layers.
+
+    Example:
+        >>> import torch
+        >>> model = torch.nn.Sequential(torch.nn.Conv2d(1, 3, 1), torch.nn.MaxPool2d(2))
+        >>> ncd.record_by_grid(model, [torch.rand(2, 1, 4, 4)], "*", view="positions")
+        [0] Activations of 32 samples in 1 layer, on a grid of 4x4 positions
+          0  3 units
+        [1] Activations of 8 samples in 1 layer, on a grid of 2x2 positions
+          1  3 units
     """
     inspect.signature(record).bind(model, batches, layers, **options)
     with ExitStack() as stack:
@@ -67,7 +76,7 @@ def record_by_grid(
         if (store := options.get("store")) is None:
             # Together, they may hold no more memory than one recording does.
             with budget.memory_budget(max(budget.budget() // len(grids), budget.SMALLEST)):
-                return [recorded(own) for own in grids.values()]
+                return Recordings(map(recorded, grids.values()))
         folder = folder_at(store, options.get("storage_options"))
         root = {"finished": False, "grids": grids, "entries": list(grids)}
         modes = {name: options.get(name, False) for name in ("resume", "overwrite")}

@@ -32,9 +32,21 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 def list_layers(model: nn.Module, batch: Any, *, forward: Forward | None = None) -> pd.DataFrame:
     """List the layers that run on one batch (or on bare inputs), in execution order.
 
+    When pandas prints a large model's table, it leaves out rows and cuts long names short.
+    `print(table.to_string())` shows them whole.
+
     Returns:
         A row per layer: the `name` to record it by, the module's `type`, its output's `shape`,
         the module's `calls` per pass, and whether the output is `signed` on this batch.
+
+    Example:
+        >>> import torch
+        >>> model = torch.nn.Sequential()
+        >>> model.fc, model.relu = torch.nn.Linear(4, 64), torch.nn.ReLU()
+        >>> print(ncd.list_layers(model, torch.randn(8, 4)).to_string())
+           name    type    shape  calls  signed
+        0    fc  Linear  (8, 64)      1    True
+        1  relu    ReLU  (8, 64)      1   False
     """
     runner = Runner(model, forward)
     _refuse_script(runner.model, "The model")

@@ -87,6 +87,17 @@ def record(
         distributed: Whether each rank of the process group records its own share. By default,
             they do if the loader has a `DistributedSampler` or was prepared by Accelerate.
         storage_options: For the URL's file system, such as `endpoint_url`.
+
+    Example:
+        >>> import torch
+        >>> model = torch.nn.Sequential()
+        >>> model.fc, model.relu = torch.nn.Linear(4, 16), torch.nn.ReLU()
+        >>> batches = [(torch.randn(3, 4), [0, 1, 1], {"speaker": ["ann", "ann", "bo"]})]
+        >>> ncd.record(model, batches, "relu", classes=["yes", "no"])
+        Activations of 3 samples in 1 layer
+          relu  16 units
+          2 classes: 'yes', 'no'
+          1 group: 'speaker'
     """
     with ExitStack() as stack:
         # First of all, so that any error below reaches the other ranks.

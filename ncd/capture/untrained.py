@@ -45,6 +45,15 @@ def untrained_control(
     Returns:
         Per `layer` and `family`: the real `detectors`, the mean `control` count, and its range
         from `control_low` to `control_high`.
+
+    Example:
+        >>> import torch
+        >>> model = torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Sigmoid())
+        >>> loud = torch.arange(60) % 2
+        >>> batches = [(torch.eye(2)[loud], {"loud": loud.bool()})]
+        >>> found = ncd.dissect(ncd.record(model, batches, "1"), ["loud"])
+        >>> list(ncd.untrained_control(model, batches, found))
+        ['layer', 'family', 'detectors', 'control', 'control_low', 'control_high']
     """
     require_dissection(dissection)
     repeats, seed = whole_number("repeats", repeats, 1, MAX_DRAWS), whole_number("seed", seed, 0)

@@ -15,11 +15,12 @@ from xarray.core import indexing
 from ncd.concepts import Annotations
 from ncd.core.budget import budget
 from ncd.core.checks import as_list
-from ncd.core.errors import NcdError, listing, unknown
-from ncd.core.names import class_name, class_names, printable
+from ncd.core.errors import NcdError, unknown
+from ncd.core.names import class_name, class_names
 from ncd.core.provenance import Provenance
 from ncd.store import columns
 from ncd.store.bases import Basis
+from ncd.store.display import Overview
 from ncd.store.sources import ArraySource, Source, read_cells
 
 
@@ -35,6 +36,16 @@ class Activations:
         classes: The class names.
         groups: The names of the groups, such as `"speaker"`.
         provenance: How the activations were made.
+
+    Example:
+        >>> values = [[0.0, 1.0], [2.0, 3.0], [4.0, 5.0]]
+        >>> acts = ncd.from_arrays({"fc": values}, ["cat", "dog", "cat"])
+        >>> acts
+        Activations of 3 samples in 1 layer
+          fc  2 units
+          2 classes: 'cat', 'dog'
+        >>> acts["fc"][:, 1].values
+        array([1., 3., 5.])
     """
 
     _sources: Mapping[str, Source]
@@ -53,7 +64,12 @@ class Activations:
 
     @property
     def layers(self) -> list[str]:
-        """The layers' names, in order."""
+        """The layers' names, in order.
+
+        Example:
+            >>> ncd.from_arrays({"fc1": [[0.5]], "fc2": [[1.5]]}).layers
+            ['fc1', 'fc2']
+        """
         return list(self._sources)
 
     @cached_property
@@ -61,12 +77,28 @@ class Activations:
         """A row per sample: its `label`, its groups, and the `item` and `position` it came from.
 
         `position` counts along the item's flattened positions, and is -1 for a whole item.
+
+        Example:
+            >>> acts = ncd.from_arrays({"fc": [[0], [1]]}, ["a", "i"], groups={"age": [31, 64]})
+            >>> acts.samples
+              label  age  item  position
+            0     a   31     0        -1
+            1     i   64     1        -1
         """
         return pd.DataFrame({name: self.column(name) for name in self._columns()})
 
     @cached_property
     def annotations(self) -> Annotations | None:
-        """What `record(annotations=)` kept beside the activations, such as masks; else None."""
+        """What `record(annotations=)` kept beside the activations, such as masks; else None.
+
+        Example:
+            >>> import torch
+            >>> batches = [(torch.eye(3), {"scene": torch.tensor([0, 1, 1])})]
+            >>> model, names = torch.nn.Sequential(torch.nn.ReLU()), {"scene": ["sea", "town"]}
+            >>> acts = ncd.record(model, batches, "0", annotations=names)
+            >>> acts.annotations.to_frame()["town"].tolist()
+            [False, True, True]
+        """
         if self._read_annotations is None:
             return None
         names, values = self._read_annotations()
@@ -74,7 +106,13 @@ class Activations:
         return Annotations.recorded(names, values, self.source_rows(), self.provenance.recording)
 
     def column(self, name: str) -> np.ndarray:
-        """One column of `samples`, without reading the others."""
+        """One column of `samples`, without reading the others.
+
+        Example:
+            >>> acts = ncd.from_arrays({"fc": [[0], [1]]}, groups={"age": [31, 64]})
+            >>> acts.column("age")
+            array([31, 64])
+        """
         if name not in self._columns():
             raise unknown("group", name, self.groups)
         if name == "label":
@@ -83,7 +121,13 @@ class Activations:
         return values.copy() if self._rows is None else values[self._rows]
 
     def select(self, mask: Any) -> "Activations":
-        """Keep the samples where `mask`, one boolean per sample, is true. Nothing is copied."""
+        """Keep the samples where `mask`, one boolean per sample, is true. Nothing is copied.
+
+        Example:
+            >>> acts = ncd.from_arrays({"fc": [[0], [1], [2]]}, groups={"age": [31, 64, 70]})
+            >>> acts.select(acts.samples["age"] > 60).column("item")
+            array([1, 2])
+        """
         if isinstance(mask, pd.Series) and len(mask) == len(self):
             # A mask made from a sorted copy of `samples` still means the rows that it names.
             named = mask.index.sort_values().equals(pd.RangeIndex(len(self)))
@@ -99,9 +143,20 @@ class Activations:
         return replace(self, codes=self.codes[keep], _rows=self.source_rows()[keep])
 
     def without(self, samples: Iterable[int]) -> "Activations":
-        """Leave out some samples, given as rows of `samples`."""
-        keep = np.ones(len(self), bool)
-        keep[np.fromiter(samples, int)] = False
+        """Leave out some samples, given by the numbers of their rows in `samples`.
+
+        Example:
+            >>> ncd.from_arrays({"fc": [[0], [1], [2]]}).without([1]).column("item")
+            array([0, 2])
+        """
+        rows, size = columns.plain_column(as_list(samples), "A row to leave out"), len(self)
+        if rows.size and (rows.dtype.kind != "i" or rows.min() < -size or rows.max() >= size):
+            raise NcdError(
+                f"`without` takes the numbers of rows of `samples`, from 0 to {size - 1:,}, not "
+                f"{rows.tolist()!r:.60}. To keep samples by a mask of booleans, use `select`."
+            )
+        keep = np.ones(size, bool)
+        keep[rows.astype(int)] = False
         return self if keep.all() else self.select(keep)
 
     def relabel(
@@ -109,8 +164,12 @@ class Activations:
     ) -> "Activations":
         """Rename, merge or drop classes, without running the model again.
 
-        `acts.relabel({"e": "E", "ɛ": "E"}, drop=["sil"])` merges two classes and drops a third.
-        A class that `merge` maps to None is dropped too.
+        A class that `merge` maps to None or NaN is dropped, as are those in `drop`.
+
+        Example:
+            >>> acts = ncd.from_arrays({"fc": [[0], [1], [2], [3]]}, ["a", "e", "ɛ", "sil"])
+            >>> acts.relabel({"e": "E", "ɛ": "E"}, drop=["sil"]).column("label").tolist()
+            ['a', 'E', 'E']
         """
         if not isinstance(merge, Mapping | pd.Series | None):
             raise NcdError(
@@ -122,10 +181,10 @@ class Activations:
         for old, new in changes.items():
             if old not in self.classes:
                 raise unknown("class", old, self.classes)
-            if isinstance(new, list | tuple | set):
+            if pd.api.types.is_list_like(new):
                 raise NcdError(f"`merge` maps each old class to one new name, not to {new!r}.")
         renamed = {old: changes.get(old, old) for old in self.classes}
-        renamed = {old: None if new is None else class_name(new) for old, new in renamed.items()}
+        renamed = {old: None if pd.isna(new) else class_name(new) for old, new in renamed.items()}
         names = class_names([new for new in dict.fromkeys(renamed.values()) if new is not None])
         index = {name: code for code, name in enumerate(names)}
         codes = np.array([index.get(new, -1) for new in renamed.values()], np.int16)[self.codes]
@@ -145,6 +204,11 @@ class Activations:
             bases: For each layer to keep, its basis: a `units × features` matrix, whose columns
                 may be named as a DataFrame's; a fitted scikit-learn transformer; an autoencoder
                 with `encode` and `decode`; or None, for the layer as it is.
+
+        Example:
+            >>> acts = ncd.from_arrays({"fc": [[1.0, 2.0], [5.0, 3.0]]})
+            >>> acts.project({"fc": [[1.0], [-1.0]]})["fc"].values.tolist()
+            [[-1.0], [2.0]]
         """
         # Looked up here, since that module builds on this one.
         result: Activations = import_module("ncd.store.projection").projected(self, bases)
@@ -174,15 +238,13 @@ class Activations:
         return len(self.codes)
 
     def __repr__(self) -> str:
-        widths = [f"{printable(name)} ({each.units:,})" for name, each in self._sources.items()]
-        more = f" and {len(widths) - 12} more" if len(widths) > 12 else ""
-        lines = [f"layers (units): {', '.join(widths[:12])}{more}"]
-        lines += [f"projected: {listing(self.provenance.bases)}"] * bool(self.provenance.bases)
-        lines += [f"classes: {listing(self.classes, 12)}"] * self.provenance.labelled
-        lines += [f"groups: {listing(self.groups)}"]
-        if names := [name for own in self.provenance.annotations.values() for name in own]:
-            lines += [f"annotations: {listing(names, 12)}"]
-        return "\n  ".join([f"Activations of {len(self):,} samples", *lines])
+        return self._overview().as_text()
+
+    def _repr_html_(self) -> str:
+        return self._overview().as_html()
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return self.layers
 
     def source(self, layer: str) -> Source:
         """The reader of a layer's stored rows."""
@@ -231,6 +293,21 @@ class Activations:
 
     def _columns(self) -> tuple[str, ...]:
         return ("label", *self.groups, "item", "position")
+
+    def _overview(self) -> Overview:
+        widths = {name: source.units for name, source in self._sources.items()}
+        return Overview(len(self), widths, self.classes, self.groups, self.provenance)
+
+
+class Recordings(list[Activations]):
+    """A list with a recording for each grid, which prints them one below another."""
+
+    def __repr__(self) -> str:
+        return "\n".join(f"[{index}] {acts!r}" for index, acts in enumerate(self)) or "[]"
+
+    def _repr_html_(self) -> str:
+        items = "".join(f"<li>{acts._repr_html_()}</li>" for acts in self)
+        return f'<ol start="0">{items}</ol>'
 
 
 def require_activations(acts: object) -> None:

@@ -64,6 +64,14 @@ def write_arrays(
             same and keeps no state.
         overwrite: Replace an existing store, once the new one is whole.
         storage_options: For the URL's file system, such as `endpoint_url`.
+
+    Example:
+        >>> import numpy as np
+        >>> batches = [(np.ones((2, 8)), ["cat", "dog"]), (np.zeros((1, 8)), ["cat"])]
+        >>> ncd.write_arrays(batches, "arrays.zarr", compute=lambda x: {"tanh": np.tanh(x)})
+        Activations of 3 samples in 1 layer
+          tanh  8 units
+          2 classes: 'cat', 'dog'
     """
     if compute is not None and not callable(compute):
         raise NcdError(f"`compute` must be a function of the inputs, not {compute!r:.60}.")

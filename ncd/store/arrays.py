@@ -38,6 +38,14 @@ def from_arrays(
             from. Pass it whenever several samples share one, as the tests then move them
             together. By default, each sample is an item of its own.
         positions: For each sample, its place in its item, such as the number of its frame.
+
+    Example:
+        >>> import numpy as np
+        >>> frames = np.random.default_rng(0).random((4, 128))
+        >>> ncd.from_arrays({"lstm": frames}, ["a", "a", "i", "u"], items=[0, 0, 1, 1])
+        Activations of 4 samples in 1 layer
+          lstm  128 units
+          3 classes: 'a', 'i', 'u'
     """
     if not isinstance(layers, Mapping) or not layers:
         raise NcdError("Pass the activations as {layer name: samples × units array}.")

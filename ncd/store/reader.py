@@ -10,7 +10,7 @@ from ncd.core.errors import StoreError, listing
 from ncd.core.progress import progress_bar
 from ncd.core.provenance import Provenance
 from ncd.store import columns, manifest
-from ncd.store.activations import Activations
+from ncd.store.activations import Activations, Recordings
 from ncd.store.annotations import PARTS, by_name, put_together
 from ncd.store.damage import damaged, failed_read
 from ncd.store.folders import Folder, Location, folder_at
@@ -22,19 +22,42 @@ _RESUME = "Call ncd.record or ncd.write_arrays again as before, with resume=True
 
 
 def open(store: Location, *, storage_options: Mapping[str, Any] | None = None) -> Activations:
-    """Open a recording, at a path or an fsspec URL. Values are read, and checked, on demand."""
+    """Open a recording, at a path or an fsspec URL. Values are read, and checked, on demand.
+
+    Example:
+        >>> written = ncd.write_arrays([({"fc": [[0.5], [1.5]]}, ["cat", "dog"])], "run.zarr")
+        >>> ncd.open("run.zarr")["fc"].values.tolist()
+        [[0.5], [1.5]]
+    """
     return open_folder(folder_at(store, storage_options))
 
 
 def open_by_grid(
     store: Location, *, storage_options: Mapping[str, Any] | None = None
 ) -> list[Activations]:
-    """Open what `ncd.record_by_grid` stored, in the same order. Any other store gives one."""
-    return [open_folder(each) for each in _grids(folder_at(store, storage_options))]
+    """Open what `ncd.record_by_grid` stored, in the same order. Any other store gives one.
+
+    Example:
+        >>> import torch
+        >>> model = torch.nn.Sequential(torch.nn.Conv2d(1, 3, 1), torch.nn.MaxPool2d(2))
+        >>> batches = [torch.rand(2, 1, 4, 4)]
+        >>> made = ncd.record_by_grid(model, batches, "*", view="positions", store="grids.zarr")
+        >>> [acts.provenance.grid for acts in ncd.open_by_grid("grids.zarr")]
+        [(4, 4), (2, 2)]
+    """
+    return Recordings(map(open_folder, _grids(folder_at(store, storage_options))))
 
 
 def verify(store: Location, *, storage_options: Mapping[str, Any] | None = None) -> int:
-    """Check every file of a store against its checksum, and return how many there are."""
+    """Check every file of a store against its checksum, and return how many there are.
+
+    A damaged or missing file raises a `StoreError` that names it.
+
+    Example:
+        >>> written = ncd.write_arrays([({"fc": [[0.5], [1.5]]}, [0, 1])], "checked.zarr")
+        >>> ncd.verify("checked.zarr")
+        The store is intact: all 9 files match their checksums.
+    """
     ranks = [
         rank for each in _grids(folder_at(store, storage_options)) for rank in _recordings(each)
     ]
@@ -44,7 +67,18 @@ def verify(store: Location, *, storage_options: Mapping[str, Any] | None = None)
         for array in arrays:
             for _ in array.check_shards():
                 bar.update()
-    return shards + sum(1 for each in ranks for key in each.manifest["files"] if each.file(key))
+    others = sum(1 for each in ranks for key in each.manifest["files"] if each.file(key))
+    return _IntactFiles(shards + others)
+
+
+class _IntactFiles(int):
+    """A count that says at a prompt what it counts, since a bare one could be of faults."""
+
+    def __repr__(self) -> str:
+        return f"The store is intact: all {self:,} files match their checksums."
+
+    def __str__(self) -> str:
+        return str(int(self))
 
 
 def open_folder(folder: Folder, owner: object = None) -> Activations:

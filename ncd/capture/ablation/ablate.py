@@ -103,6 +103,19 @@ def ablate(
         band, `random_off` and `p_neurons` are for random units. `accuracy`, `loss` and
         `probability` are the intact model's on the side, each beside its `_change`. `attrs` has
         those three for all outputs, and the `notes`.
+
+    Example:
+        This model predicts class 1 where its neuron 1 is active, which is for loud clips.
+
+        >>> import torch
+        >>> model = torch.nn.Sequential(torch.nn.ReLU())
+        >>> loud = torch.arange(60) % 2
+        >>> batches = [(torch.eye(2)[loud], loud, {"loud": loud.bool()})]
+        >>> found = ncd.dissect(ncd.record(model, batches, "0"), ["loud"])
+        >>> damage = ncd.ablate(model, batches, found, modes=["zero"])
+        >>> damage.query("sign == 1")[["concept", "damage_on", "damage_off", "p_value"]]
+          concept  damage_on  damage_off  p_value
+        1    loud        1.0         0.0    0.025
     """
     draws, seed = whole_number("draws", draws, 1, MAX_DRAWS), whole_number("seed", seed, 0)
     modes = as_list(modes)

@@ -18,6 +18,8 @@ from ncd.method.significance import BAND, LEVEL, adjusted_p_values
 _SLACK = 1e-9
 # Below this agreement beyond chance (Cohen's kappa), the model does no more than guess.
 _GUESSING = 0.05
+# These come last, since pandas leaves out the middle columns when it prints a wide table.
+_ANSWER = ["damage_on", "chance_on", "p_value", "p_adjusted"]
 
 
 def table_of(contests: Sequence[Contest], modes: Sequence[str], sums: Sums) -> pd.DataFrame:
@@ -50,7 +52,7 @@ def table_of(contests: Sequence[Contest], modes: Sequence[str], sums: Sums) -> p
         damages = [np.maximum(np.transpose(list(each.values())), 0) for each in tested.values()]
         for own, adjusted in zip(tested.values(), adjusted_p_values(damages), strict=True):
             table.loc[list(own), "p_adjusted"] = np.maximum(adjusted, table["p_value"][list(own)])
-    return table
+    return table.reindex(columns=[*table.columns.drop(_ANSWER), *_ANSWER])
 
 
 def doubts(table: pd.DataFrame, sums: Sums, draws: int, has_labels: bool) -> Iterator[str]:
