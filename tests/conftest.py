@@ -24,9 +24,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 @pytest.fixture
 def small_bands(monkeypatch):
     """Make stores of 16-row shards, so that a little data crosses many of them."""
-    monkeypatch.setattr("ncd.store.writer._BAND_BYTES", 0)
-    monkeypatch.setattr("ncd.store.writer._LAYER_BYTES", 0)
-    monkeypatch.setattr("ncd.store.writer._BAND_ROWS", 16)
+    monkeypatch.setattr("ncd.store.planning._BAND_BYTES", 0)
+    monkeypatch.setattr("ncd.store.planning._LAYER_BYTES", 0)
+    monkeypatch.setattr("ncd.store.planning._BAND_ROWS", 16)
 
 
 @pytest.fixture(scope="session")

@@ -21,6 +21,7 @@ from ncd.store.masks import Mask, MaskReader
 POSITION_MASK = "position_mask"
 _MASKS = (POSITION_MASK, "attention_mask", "src_key_padding_mask")
 _LABEL_KEYS = ("labels", "label")
+_WHY_LABELS = "Labels are needed whenever there are `classes`, or traits of classes."
 _NO_LABELS = np.zeros(0, np.int64)
 
 
@@ -119,7 +120,9 @@ def _labels_in(batch: Mapping[str, Any], known: Sequence[str], needed: bool) -> 
     """A mapping's labels, or None. A key that is not `known` may be meant for them."""
     key = next((key for key in _LABEL_KEYS if key in batch), None)
     if needed and (key is None or batch[key] is None):
-        raise NcdError(f"A batch needs the key 'labels' or 'label'. It has: {listing(batch)}.")
+        raise NcdError(
+            f"A batch needs the key 'labels' or 'label'. It has: {listing(batch)}. {_WHY_LABELS}"
+        )
     if key is None and (meant := [k for k in batch if k not in known and _is_like_labels(k)]):
         raise NcdError(
             f"A batch has the key {meant[0]!r}, and labels go under 'labels' or 'label'. Rename "
@@ -154,7 +157,7 @@ def _parts(
         raise NcdError(
             "A batch is (inputs, labels), (inputs, labels, {group: values}), a mapping with "
             f"'labels' or a graph with `y`, not a {type(batch).__name__}{size}"
-            + (" without labels. With `classes` or traits, they are needed." if found else ".")
+            + (f" without labels. {_WHY_LABELS}" if found else ".")
         )
     return found
 
@@ -201,7 +204,9 @@ def _extras(extras: Sequence[Any], groups: Sequence[str]) -> Mapping[str, Any]:
     if len(extras) == len(groups) or not extras:
         return dict(zip(groups, extras, strict=False))
     # Numbers could be the labels themselves, as in (ids, mask, labels).
-    if not groups and all(columns.plain_column(e, "A path").dtype.kind == "U" for e in extras):
+    if not groups and all(
+        columns.plain_column(e, "An element after the labels").dtype.kind == "U" for e in extras
+    ):
         return {}
     raise NcdError(
         f"A batch has {len(extras) + 2} elements, and `groups` names {len(groups)}. Those after "

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 from torch import nn
@@ -21,8 +20,7 @@ from ncd.core.errors import NcdError, StoreError
 from ncd.core.names import class_names, grid_name
 from ncd.store import manifest
 from ncd.store.activations import Activations, Recordings
-from ncd.store.destination import Destination
-from ncd.store.folders import folder_at, reported
+from ncd.store.folders import Folder, folder_at, reported
 from ncd.store.masks import MaskReader
 from ncd.store.reader import open_by_grid
 from ncd.store.stream import NO_BATCHES
@@ -80,7 +78,7 @@ def record_by_grid(
         folder = folder_at(store, options.get("storage_options"))
         root = {"finished": False, "grids": grids, "entries": list(grids)}
         modes = {name: options.get(name, False) for name in ("resume", "overwrite")}
-        with shared_destination(folder, ranks, partial(_begin, root=root), **modes) as target:
+        with shared_destination(folder, ranks, root, _check_same_grids, **modes) as target:
             for name, own in grids.items():
                 recorded(own, store=str(target.child(name)), resume=True, overwrite=False)
             if ranks.own == 0:
@@ -111,12 +109,8 @@ def _layers_by_grid(
     return found
 
 
-def _begin(chosen: Destination, root: manifest.Manifest) -> None:
-    folder, earlier = chosen.folder, chosen.earlier
-    if not earlier:
-        with reported("write", folder):
-            manifest.write(folder, root)
-    elif earlier.get("grids") != root["grids"]:
+def _check_same_grids(folder: Folder, earlier: manifest.Manifest, root: manifest.Manifest) -> None:
+    if earlier.get("grids") != root["grids"]:
         then = "other layers or grids" if "grids" in earlier else "ncd.record"
         raise StoreError(
             f"Cannot resume {folder}: it was recorded with {then}. Run it "

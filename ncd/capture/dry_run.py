@@ -1,5 +1,6 @@
 """The first pass: how to call the model, which modules run, and what tensors they handle."""
 
+import itertools
 import logging
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
@@ -81,7 +82,11 @@ def dry_run(
             runner.keeps_state = state.restore()
     for calling, found, failure in failures:
         if not listing_all and all((module, "output") in found.calls for module in modules):
-            logger.warning("Passes stop after the last layer, as the model then fails: %r", failure)
+            logger.warning(
+                "The model fails after the layers that you asked for (%r). They can be recorded "
+                "all the same, since each forward pass stops after the last of them.",
+                failure,
+            )
             runner.calling, found.fails_later = calling, True
             return found
     raise _explained(failures[0][2], runner, inputs)
@@ -90,7 +95,7 @@ def dry_run(
 def _watch(
     runner: Runner, inputs: Any, modules: Collection[nn.Module], found: DryRun, *, signs: bool
 ) -> None:
-    steps = iter(range(2**62))
+    steps = itertools.count()
     ids = {p: t for p, t in tensors_in(inputs).items() if t.dtype in (torch.int32, torch.int64)}
 
     def note(side: str, module: nn.Module, *passed: Any) -> None:

@@ -102,7 +102,10 @@ class Hooks:
             if tap.site.call == call:
                 leaf = element(value, tap.site.path)
                 if not isinstance(leaf, Leaf):
-                    raise NcdError(f"Layer {tap.name!r} no longer gives the tensor that it gave.")
+                    raise NcdError(
+                        f"Layer {tap.name!r} gave a tensor on the first batch, and gives none on a "
+                        "later one. Record a layer whose output has the same form on every batch."
+                    )
                 self.waiting -= 1
                 with self._tracer.paused() if self._tracer else nullcontext():
                     new = self._handler(tap, leaf)

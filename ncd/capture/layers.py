@@ -6,7 +6,7 @@ A name is `module`, with `#call` for a module that runs several times in a pass,
 
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -59,13 +59,8 @@ def list_layers(model: nn.Module, batch: Any, *, forward: Forward | None = None)
         for index, call in enumerate(made):
             if first := next(iter(call.tensors.values()), None):
                 full = f"{name}#{index}" if len(made) > 1 else name or ":output"
-                rows[call.step] = (
-                    full,
-                    type(module).__name__,
-                    first.shape,
-                    len(made),
-                    first.signed,
-                )
+                kind = type(module).__name__
+                rows[call.step] = (full, kind, first.shape, len(made), first.signed)
     if len(rows) > 1:
         rows = {step: row for step, row in rows.items() if row[0] != ":output"}
     columns = ["name", "type", "shape", "calls", "signed"]
@@ -103,14 +98,13 @@ class LayerRequest:
         if not name and not side:
             self.suffix = ":output"
         for spelling in (name, _WRAPPERS.sub("", name)):
-            self.is_glob = spelling not in modules
             matches = (
                 {
                     each: module
                     for each, module in modules.items()
                     if each and fnmatchcase(each, spelling) and not isinstance(module, _CONTAINERS)
                 }
-                if self.is_glob
+                if spelling not in modules
                 else {spelling: modules[spelling]}
             )
             if matches:
@@ -122,8 +116,8 @@ class LayerRequest:
         for module, each in self.names.items():
             _refuse_script(module, f"Layer {each!r}")
 
-    def sites(self, dry: DryRun) -> list[Site]:
-        """The layers that this stands for, in execution order."""
+    def sites(self, dry: DryRun) -> tuple[list[Site], list[str]]:
+        """The layers that this stands for, in execution order, and the modules that never ran."""
         found: dict[int, Site] = {}
         idle = []
         for module, name in self.names.items():
@@ -146,17 +140,13 @@ class LayerRequest:
                         f"Layer {full!r} has no such tensor. It has: {listing(choices)}."
                     )
         if idle and self.call and not found:
-            raise NcdError(f"Layer {self.text!r} is not called that often. Calls count from 0.")
-        if idle:
-            message = (
-                f"These layers never ran on the first batch: {listing(idle)}. The model skips "
-                "them, only holds modules in them, or uses their weights directly. Record the "
-                "module around them, or the next module's input, as 'name:input'."
+            raise NcdError(
+                f"The module of layer {self.text!r} is not called that often in one forward pass. "
+                "The number after # counts its calls from 0, as ncd.list_layers shows."
             )
-            if not found:
-                raise NcdError(message)
-            warnings.warn(f"{self.text!r} leaves some out. {message}", NcdWarning, stacklevel=2)
-        return [found[step] for step in sorted(found)]
+        if not found:
+            raise NcdError(_never_ran(idle))
+        return [found[step] for step in sorted(found)], idle
 
 
 def find_sites(
@@ -169,9 +159,23 @@ def find_sites(
     requests = [LayerRequest(text, runner.modules) for text in texts]
     dry = dry_run(runner, inputs, [module for request in requests for module in request.names])
     sites: dict[tuple[Any, ...], Site] = {}
-    for site in (site for request in requests for site in request.sites(dry)):
-        sites.setdefault((site.module, site.side, site.call, site.path), site)
+    left_out: dict[str, None] = {}
+    for found, idle in (request.sites(dry) for request in requests):
+        left_out |= dict.fromkeys(idle)
+        for site in found:
+            sites.setdefault((site.module, site.side, site.call, site.path), site)
+    if left_out:
+        message = f"Some layers that match `layers` are left out. {_never_ran(left_out)}"
+        warnings.warn(message, NcdWarning, stacklevel=2)
     return list(sites.values()), dry
+
+
+def _never_ran(names: Iterable[str]) -> str:
+    return (
+        f"These layers never ran on the first batch: {listing(names)}. The model skips them, only "
+        "holds modules in them, or uses their weights directly. Record the module around them, or "
+        "the next module's input, as 'name:input'."
+    )
 
 
 def _first_names(modules: dict[str, nn.Module]) -> dict[nn.Module, str]:

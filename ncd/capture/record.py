@@ -15,7 +15,7 @@ from ncd.capture.calling import Forward
 from ncd.capture.capture import capturing
 from ncd.capture.fingerprints import fingerprint
 from ncd.capture.host import to_host
-from ncd.capture.loading.items import Items
+from ncd.capture.loading.items import NumberedBatches
 from ncd.capture.loading.loaders import is_shared
 from ncd.capture.loading.parts import write_part
 from ncd.capture.loading.ranks import Ranks, joined_ranks
@@ -164,10 +164,10 @@ def read_items(
     classes: Sequence[str] | None,
     groups: Sequence[str],
     masks: MaskReader,
-) -> Items:
+) -> NumberedBatches:
     """This rank's batches. Where there are `classes`, they must have labels."""
 
     def read(raw: Any) -> Batch:
         return read_batch(raw, groups, runner.keywords, masks, needs_labels=classes is not None)
 
-    return Items(batches, read, ranks)
+    return NumberedBatches(batches, read, ranks)

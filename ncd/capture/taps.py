@@ -44,7 +44,10 @@ def make_taps(
     views = {str(k): v for k, v in view.items()} if isinstance(view, Mapping) else {"*": view}
     names = [site.name for site in sites]
     if unused := [key for key in views if not any(_matches(name, key) for name in names)]:
-        raise NcdError(f"`view` names {listing(unused)}, and the layers are {listing(names)}.")
+        raise NcdError(
+            f"`view` names {listing(unused)}, which matches none of the layers to be recorded: "
+            f"{listing(names)}. Use their names, or globs of them, as its keys."
+        )
     one_token = batch.mask is not None and batch.mask.shape[1:] == batch.grid
     per_position = batch.grid and (batch.grid != (1,) or one_token)
     default = "pixels" if batch.has_pixel_annotations else "positions" if per_position else "mean"

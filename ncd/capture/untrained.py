@@ -77,7 +77,13 @@ def untrained_control(
             fresh = _initialised(model) if isinstance(model, nn.Module) else model()
             acts = record(fresh, batches, list(dissection.layers), **(options | recording))
         if acts.provenance.weights == made.weights:
-            raise NcdError("The function gave the trained model. It must build an untrained one.")
+            raise NcdError(
+                "Initialising the model anew leaves its weights as they were, so it has no "
+                "untrained control."
+                if isinstance(model, nn.Module)
+                else "The function passed as `model` gave the trained model. It must build one "
+                "with random weights, without loading a checkpoint."
+            )
         found.append(detector_counts(dissection, acts))
         del acts  # or the budget would have to hold two
     counts = np.array(found)

@@ -17,10 +17,10 @@ from ncd.core.names import class_names
 from ncd.core.provenance import Provenance
 from ncd.store import columns
 from ncd.store.activations import Activations
+from ncd.store.columns import Columns
 from ncd.store.disk_sink import write_store
 from ncd.store.fingerprints import nested_checksum
 from ncd.store.folders import Location, folder_at
-from ncd.store.journal import Columns
 from ncd.store.masks import AnnotationNames, Mask, MaskReader, side_by_side
 from ncd.store.resuming import alike, signature
 from ncd.store.stream import NO_BATCHES, Rows, Step, Stream, batch_count
@@ -152,7 +152,10 @@ class _Batch:
         try:
             array = np.asarray(_readable(values))
         except ValueError as error:
-            raise NcdError(f"Layer {name!r} is ragged. Pad it, and label padding -100.") from error
+            raise NcdError(
+                f"Layer {name!r} is ragged: its items differ in length. Pad them to one length, "
+                "and give the padding the label -100."
+            ) from error
         if not np.can_cast(array.dtype, float, "same_kind"):
             raise NcdError(f"Layer {name!r} must be an array of real numbers, not {array.dtype}.")
         return array.astype(np.float32, copy=False)
@@ -190,7 +193,9 @@ def _read(
             )
         shape = _with_masks(columns.shared_shape(labels, table), masks)
         if len(shape) == 1 and places == ["position"]:
-            raise NcdError("`position` counts within an `item`. Give both.")
+            raise NcdError(
+                "The batch has a `position` but no `item` for it to count in. Give both."
+            )
         if "position" in table and table["position"].dtype.kind != "i":
             raise NcdError("`position` must be whole numbers, such as the numbers of frames.")
         yield _Batch(inputs, shape, {"label": labels, **table}, masks, labelled, seen)

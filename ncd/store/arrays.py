@@ -62,9 +62,15 @@ def from_arrays(
     for name, count in rows_of.items():
         if count != len(raw):
             others = f"rows in {first!r}" if labels is None else "labels"
-            raise NcdError(f"Layer {name!r} has {count} rows, but there are {len(raw)} {others}.")
+            raise NcdError(
+                f"Layer {name!r} has {count} rows, but there are {len(raw)} {others}. "
+                "Give every layer one row per sample."
+            )
     if len(raw) > MAX_SAMPLES or sum(source.units for source in sources.values()) > MAX_NEURONS:
-        raise LimitError(f"The limits are {MAX_SAMPLES:,} samples and {MAX_NEURONS:,} neurons.")
+        raise LimitError(
+            f"These arrays are too large: the limits are {MAX_SAMPLES:,} samples and "
+            f"{MAX_NEURONS:,} neurons in all layers together. Pass fewer samples or layers."
+        )
 
     if groups is not None and not isinstance(groups, Mapping | pd.DataFrame):
         raise NcdError("Pass the groups as {name: one value per sample}.")
@@ -77,7 +83,10 @@ def from_arrays(
     for name, column in table.items():
         if column.shape != raw.shape:
             what = f"Group {name!r}" if name in groups else f"`{name}s`"
-            raise NcdError(f"{what} has the shape {column.shape}, for {len(raw)} samples.")
+            raise NcdError(
+                f"{what} has the shape {column.shape}, for {len(raw)} samples. "
+                "Give one value per sample."
+            )
     if positions is not None and (items is None or table["position"].dtype.kind != "i"):
         raise NcdError("`positions` are whole numbers that count within `items`. Pass both.")
 
@@ -87,7 +96,7 @@ def from_arrays(
     rows = None if keep.all() else np.flatnonzero(keep).astype(np.int32)
     kept = raw if rows is None else raw[rows]
     if not kept.size:
-        raise NcdError("There is no labelled sample.")
+        raise NcdError(columns.NO_SAMPLES)
     names, codes = columns.classes_and_codes(kept, (columns.ALL,) if labels is None else named)
     read_column = partial(_column, table, len(raw))
     provenance = Provenance(labelled=labels is not None, recording=uuid.uuid4().hex)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from ncd.core.errors import NcdError, listing, unknown
 from ncd.core.names import check_class_count, class_name, natural_order
@@ -17,6 +18,20 @@ ALL = "all"
 # Among a batch's columns, the sparse rows of its annotations.
 ANNOTATIONS = "ncd:annotations"
 NO_LABELS = "There are `classes`, but no labels. Give labels, or leave `classes` out."
+NO_SAMPLES = "There is no labelled sample: every label is negative or masked, or there are no rows."
+
+# Arrays with a value per sample, and under `ANNOTATIONS` a sparse matrix with a row for each.
+Columns = dict[str, Any]
+
+
+def concatenated(pieces: list[Columns]) -> Columns:
+    """Join the columns of several batches or shards."""
+    return {name: stacked([piece[name] for piece in pieces]) for name in pieces[0]}
+
+
+def stacked(parts: list[Any]) -> Any:
+    """Join the parts of one column."""
+    return sparse.vstack(parts, "csr") if sparse.issparse(parts[0]) else np.concatenate(parts)
 
 
 def count_codes(codes: np.ndarray, size: int) -> np.ndarray:
@@ -56,15 +71,17 @@ def plain_column(values: Any, what: str, *, unknowns: bool = False) -> np.ndarra
         kinds = set(map(type, array.flat))
         if kinds == {str}:
             return _spelled(array)
-        if kinds in ({int}, {float}, {bool}) and max(map(abs, array.flat)) < 2**62:
-            array = np.array(array.tolist())  # larger ones could lose digits here
+        if kinds in ({float}, {bool}) or (kinds == {int} and max(map(abs, array.flat)) < 2**62):
+            array = np.array(array.tolist())  # larger integers could lose digits here
     if array.dtype.kind == "u" and array.max(initial=0) >= 2**63:
         return array.astype(str)
     if array.dtype.kind in "iu":
         return array.astype(np.int64, copy=False)
     if (missing := np.asarray(pd.isna(array))).any():
         if not unknowns:
-            raise NcdError(f"{what} is missing (None or NaN) at index {missing.argmax()}.")
+            raise NcdError(
+                f"{what} is missing (None or NaN) at index {missing.argmax()}. Fill it in."
+            )
         if array.dtype.kind != "f":
             known = plain_column(array[~missing], what)
             is_text = known.dtype.kind == "U"
@@ -80,21 +97,25 @@ def plain_column(values: Any, what: str, *, unknowns: bool = False) -> np.ndarra
         ]
         if any(isinstance(cell, list | tuple | dict | np.ndarray) for cell in cells):
             raise NcdError(f"{what} must be numbers or names, in rows of equal length.")
-        if not all(isinstance(cell, Real) and not abs(float(cell)) >= 2**63 for cell in cells):
+        if not all(map(_fits_a_number, cells)):
             cells = [class_name(cell) for cell in cells]
         return plain_column(np.array(cells).reshape(array.shape), what, unknowns=unknowns)
     if array.dtype.kind in "fb":
         return array.astype(float) if array.dtype.kind == "f" else array
     if array.dtype.kind == "c":
         raise NcdError(f"{what} must be numbers or names, not complex numbers.")
-    return _spelled(
-        array
-        if array.dtype.kind == "U"
-        else array.astype(object if array.dtype.kind in "ST" else str)
-    )
+    if array.dtype.kind != "U":
+        array = array.astype(object if array.dtype.kind in "ST" else str)
+    return _spelled(array)
+
+
+def _fits_a_number(cell: Any) -> bool:
+    """Integers past 64 bits are identifiers, whose digits only text can keep."""
+    return isinstance(cell, float) or (isinstance(cell, Real) and abs(float(cell)) < 2**63)
 
 
 def _spelled(text: np.ndarray) -> np.ndarray:
+    """Each text as `class_name` spells it. Most are so already, which is quick to see."""
     if text.dtype.kind == "U" and text.size and text.dtype.isnative:
         lengths = np.strings.str_len(text)
         # Unicode's normal form changes no text without letters from U+0300 up.
@@ -109,6 +130,7 @@ def _factorized(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """`pd.factorize`, which by itself would make a Python string of each of NumPy's."""
     if values.dtype.kind == "U" and values.size:
         letters = np.ascontiguousarray(values).view(np.uint32).reshape(len(values), -1)
+        # A hash of the letters, whose groups are used only if they prove to be equal texts.
         weights = np.arange(1, letters.shape[1] + 1, dtype=np.uint64) ** np.uint64(19)
         where, keys = pd.factorize(np.einsum("ij,j->i", letters, weights | np.uint64(1)))
         some = np.empty(len(keys), int)
@@ -123,7 +145,7 @@ def label_column(values: Any) -> np.ndarray:
     array = plain_column(values, "A label")
     if (
         array.dtype.kind == "f"
-        and not (whole := np.isfinite(array) & (array == np.rint(array))).all()
+        and not (whole := (abs(array) < 2**63) & (array == np.rint(array))).all()
     ):
         raise NcdError(
             f"Labels are class names or integers, and {array[~whole][0]} is neither. "

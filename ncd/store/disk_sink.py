@@ -3,17 +3,17 @@
 from collections.abc import Iterable
 from itertools import chain
 
-from ncd.core.budget import size_text
-from ncd.core.errors import LimitError, StoreError
+from ncd.core.errors import StoreError
 from ncd.store.activations import Activations
 from ncd.store.destination import open_for_writing
 from ncd.store.folders import Folder
 from ncd.store.journal import remove_progress
 from ncd.store.manifest import Manifest, check_resumable
+from ncd.store.planning import check_disk
 from ncd.store.reader import open_folder
 from ncd.store.resuming import check_same_run, other_data
 from ncd.store.stream import Rows, Step, Stream
-from ncd.store.writer import Writer, data_checksum, disk_bytes
+from ncd.store.writer import Writer, data_checksum
 
 
 def write_store(stream: Stream, store: Folder, *, resume: bool, overwrite: bool) -> Activations:
@@ -63,17 +63,6 @@ def write_rows(writer: Writer, batches: Iterable[tuple[int, Rows]]) -> None:
             writer.add(name, values)
         writer.end_batch(index, fingerprint, columns)
     writer.finish()
-
-
-def check_disk(folder: Folder, plan: Manifest, rows: float, rows_done: int = 0) -> None:
-    """Refuse a store of so many rows if it cannot fit."""
-    needed = disk_bytes(plan, rows)
-    if needed - disk_bytes(plan, rows_done) > (free := folder.free_bytes()):
-        raise LimitError(
-            f"This recording needs about {size_text(needed)} of disk space, and {folder} has "
-            f"{size_text(free)} free. Record fewer layers or samples, or name a `store` on a "
-            "larger disk."
-        )
 
 
 def _skip_finished(stream: Stream, writer: Writer) -> list[Step]:

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ncd.core.names import check_class_count
 from ncd.store import columns, manifest
 from ncd.store.annotations import PARTS, taken_apart
 from ncd.store.checksums import encode_table
+from ncd.store.columns import Columns, concatenated
 from ncd.store.folders import Folder
-from ncd.store.journal import Columns, joined
 from ncd.store.manifest import ROOT, Manifest
 from ncd.store.shards import FLOAT, Geometry
 
@@ -40,7 +41,7 @@ def finish_store(
             entries += piece[columns.ANNOTATIONS].nnz
         if given is None:
             labels.update(pd.unique(piece["label"]).tolist())
-            columns.check_class_count(len(labels))
+            check_class_count(len(labels))
         dtypes = {k: np.result_type(dtypes.get(k, piece[k]), piece[k]) for k in plan["columns"]}
     classes = list(given or columns.found_classes(labels))
     dtypes["label"] = np.dtype(np.int16)
@@ -50,7 +51,7 @@ def finish_store(
     root = zarr.create_group(zarr.storage.MemoryStore(files), zarr_format=3)
     rows, height = plan["rows"], plan["band_rows"]
     for layer in plan["layers"]:
-        geometry = Geometry(layer["array"], layer["units"], layer["tile"], height)
+        geometry = Geometry.of(layer, height)
         root.create_array(
             geometry.array,
             shape=(rows, geometry.units),
@@ -147,7 +148,7 @@ def _in_chunks(pieces: Iterable[Columns], count: int) -> Iterator[Columns]:
     for piece in pieces:
         waiting.append(piece)
         if len(waiting) == count:
-            yield joined(waiting)
+            yield concatenated(waiting)
             waiting = []
     if waiting:
-        yield joined(waiting)
+        yield concatenated(waiting)

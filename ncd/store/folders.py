@@ -207,7 +207,9 @@ def folder_at(location: Location, storage_options: Mapping[str, Any] | None = No
         fs, path = fsspec.url_to_fs(text, **(storage_options or {}))
     except (ImportError, ValueError) as error:
         scheme = text.partition("://")[0]
-        raise StoreError(f"Cannot use {scheme}:// (ncd's extra `s3` adds S3): {error}") from error
+        raise StoreError(
+            f"Cannot use {scheme}:// as a store ({error}). For S3, install ncd's extra `s3`."
+        ) from error
     except Exception as error:  # some file systems connect at once
         raise StoreError(f"Cannot reach the store: {error!r}. Check `storage_options`.") from error
     return RemoteFolder(fs, path.rstrip("/"))

@@ -7,19 +7,16 @@ NumPy's format, followed by its checksum.
 
 import io
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from ncd.core.files import is_draft
 from ncd.store.annotations import PARTS, put_together, taken_apart
-from ncd.store.columns import ANNOTATIONS
+from ncd.store.columns import ANNOTATIONS, Columns
 from ncd.store.folders import Folder, reported
 from ncd.store.manifest import PROGRESS, Manifest, checksum, foreign_files
 
-# Arrays with a value per sample, and under `ANNOTATIONS` a sparse matrix with a row for each.
-Columns = dict[str, Any]
+_TIDY = "The recording is whole and can be opened. Pass resume=True to remove its working files."
 
 
 @dataclass
@@ -89,7 +86,7 @@ class Journal:
 
 def remove_progress(store: Folder) -> None:
     """Delete a finished store's drafts, and its journal unless other files are in its folder."""
-    with reported("tidy", store, "The recording is whole. Pass resume=True to tidy it."):
+    with reported("tidy", store, _TIDY):
         if PROGRESS not in store.names():
             return
         for key in (keys := store.keys()):
@@ -97,13 +94,3 @@ def remove_progress(store: Folder) -> None:
                 store.child(key).remove()
         if not any(key.startswith(f"{PROGRESS}/") for key in foreign_files(keys)):
             store.child(PROGRESS).remove()
-
-
-def joined(pieces: list[Columns]) -> Columns:
-    """Join the columns of several batches or shards."""
-    return {name: stacked([piece[name] for piece in pieces]) for name in pieces[0]}
-
-
-def stacked(parts: list[Any]) -> Any:
-    """Join the parts of one column."""
-    return sparse.vstack(parts, "csr") if sparse.issparse(parts[0]) else np.concatenate(parts)

@@ -69,4 +69,7 @@ class WriterMark:
         with suppress(FileNotFoundError):  # the other writer has finished, or started anew
             self._folder.read_into("writer", 0, found)
         if found.tobytes() != self._mark:
-            raise StoreError(f"Another writer has taken over {self._folder}. This one stops.")
+            raise StoreError(
+                f"Another writer has taken over {self._folder}, so this recording stops. Two "
+                "processes were recording to the same place: give each a store of its own."
+            )

@@ -70,7 +70,11 @@ def find(folder: Folder) -> Manifest | None:
         raise damaged from error
     if not isinstance(manifest, dict):
         raise _foreign(folder)
-    check_format(manifest.get("format"), folder)
+    if isinstance(version := manifest.get("format"), int) and version > FORMAT:
+        raise StoreError(
+            f"{folder} has format {version}, which is newer than this release of ncd reads "
+            f"(up to {FORMAT}). Upgrade ncd."
+        )
     if found.get("ncd_checksum") != _seal(manifest):
         raise damaged
     return manifest
@@ -85,15 +89,6 @@ def is_litter(key: str) -> bool:
 def foreign_files(keys: Iterable[str]) -> list[str]:
     """Those of a store's files that no recording would have written."""
     return sorted(key for key in keys if not _OURS.fullmatch(key) and not is_litter(key))
-
-
-def check_format(version: object, place: object) -> None:
-    """Refuse a format that this release does not know."""
-    if isinstance(version, int) and version > FORMAT:
-        raise StoreError(
-            f"{place} has format {version}, which is newer than this release of ncd reads "
-            f"(up to {FORMAT}). Upgrade ncd."
-        )
 
 
 def widths(manifest: Manifest) -> list[tuple[str, int]]:

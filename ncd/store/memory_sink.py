@@ -21,22 +21,23 @@ from ncd.core.provenance import Provenance
 from ncd.store import columns
 from ncd.store.activations import Activations
 from ncd.store.annotations import by_name, taken_apart
-from ncd.store.disk_sink import check_disk, write_rows
+from ncd.store.columns import NO_SAMPLES, Columns, stacked
+from ncd.store.disk_sink import write_rows
 from ncd.store.folders import LocalFolder
-from ncd.store.journal import Columns, stacked
 from ncd.store.manifest import Manifest, widths
+from ncd.store.planning import check_disk
 from ncd.store.reader import open_folder
 from ncd.store.shards import FLOAT
 from ncd.store.sources import ArraySource
 from ncd.store.stream import Rows, Stream
-from ncd.store.writer import NO_SAMPLES, Writer
+from ncd.store.writer import Writer
 
 # What Python and NumPy take for each array, which outweighs the values of a small batch.
 _ARRAY_BYTES = 256
 
 
 def keep(stream: Stream) -> Activations:
-    """Hold the rows in up to half of the budget. The other half is for joining or writing them."""
+    """Hold the rows in up to half of the budget. The other half is for working on them."""
     room = budget.budget() // 2
     row_bytes = FLOAT.itemsize * sum(units for _, units in widths(stream.plan))
     if stream.expected_rows * row_bytes > room:
@@ -53,7 +54,7 @@ def keep(stream: Stream) -> Activations:
                 return _spilled(chain(held.given_up(), [(0, rows)], batches), stream.plan)
             held.add(rows)
     held.resize(held.filled)
-    return _joined(held.layers, held.batches, stream.plan)
+    return _in_memory(held.layers, held.batches, stream.plan)
 
 
 class _Held:
@@ -86,7 +87,7 @@ class _Held:
             yield 0, rows._replace(layers={k: v[start:stop].copy() for k, v in layers.items()})
 
 
-def _joined(layers: dict[str, np.ndarray], held: deque[Rows], plan: Manifest) -> Activations:
+def _in_memory(layers: dict[str, np.ndarray], held: deque[Rows], plan: Manifest) -> Activations:
     """What `open_folder` would give for a store of these rows."""
     made = json.loads(json.dumps(plan["provenance"]))
     if any(rows.grid != held[0].grid for rows in held):

@@ -43,7 +43,10 @@ class _Layer:
         features = cls(acts, basis, 0, 1).encoded(some)
         found = dense(next(features))
         if not 0 < found.shape[1] <= MAX_NEURONS:
-            raise LimitError(f"A basis has from 1 to {MAX_NEURONS:,} features.")
+            raise LimitError(
+                f"The basis for layer {basis.layer!r} gives {found.shape[1]:,} features. Pass one "
+                f"that gives from 1 to {MAX_NEURONS:,}."
+            )
         density = 1 if basis.kind == "matrix" else np.count_nonzero(found) / found.size
         return cls(acts, basis, found.shape[1], density)
 

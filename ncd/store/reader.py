@@ -93,14 +93,7 @@ def open_folder(folder: Folder, owner: object = None) -> Activations:
         name for each in ranks for name in each.manifest["classes"]
     )
     index = {name: code for code, name in enumerate(classes)}
-    codes = np.concatenate(
-        [
-            np.array([index[name] for name in each.manifest["classes"]], np.int16)[
-                each.column("label")
-            ]
-            for each in ranks
-        ]
-    )
+    codes = np.concatenate([each.codes(index) for each in ranks])
     read_column = _Columns(ranks, owner)
     rows = None
     if ranks[0].folder != folder:  # written by several ranks
@@ -128,7 +121,7 @@ class _Recording:
             each["name"]: StoredArray(
                 self.folder,
                 found["id"],
-                Geometry(each["array"], each["units"], each["tile"], height),
+                Geometry.of(each, height),
                 found["rows"],
                 has_table="checksums" in each,
             )
@@ -144,6 +137,11 @@ class _Recording:
             next(iter(self.layers().values())).check_not_replaced()
             raise damaged(self.folder, key, "fails its checksum")
         return data
+
+    def codes(self, index: Mapping[str, int]) -> np.ndarray:
+        """Each sample's class, as `index` numbers the classes of all ranks."""
+        own = np.array([index[name] for name in self.manifest["classes"]], np.int16)
+        return np.asarray(own[self.column("label")])
 
     def column(self, name: str) -> np.ndarray:
         return self.vector(self.manifest["columns"][name])

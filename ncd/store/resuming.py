@@ -51,16 +51,18 @@ def setup(plan: Manifest) -> dict[str, Any]:
 def check_same_run(folder: Folder, earlier: Manifest, plan: Manifest) -> None:
     """Refuse to resume with another model, other settings, or another first batch."""
     if "grids" in earlier:
-        raise _other(folder, "grids", "Use ncd.record_by_grid, as before")
+        raise _other(folder, "ncd.record_by_grid", "Use that call again")
     if "provenance" not in earlier:
-        raise _other(folder, "number of ranks", "Run it as it was run before")
+        raise _other(folder, "another number of ranks", "Use as many ranks as before")
     then, now = (setup(each) | {"ranks": each["provenance"]["rank"]} for each in (earlier, plan))
     if then["check_rows"] is None:  # the earlier run does not say
         del then["check_rows"]
     for what, value in then.items():
         if value != now[what]:
-            hint = " (seed torch, if loading leaves some random)" * (what == "weights")
-            raise _other(folder, what, f"Pass the same {what} as before{hint}")
+            hint = " (seed torch, if loading the model leaves some of them random)" * (
+                what == "weights"
+            )
+            raise _other(folder, f"other {what}", f"Pass the same {what} as before{hint}")
     counts = {each["provenance"]["batches"] for each in (earlier, plan)}
     if len(counts - {None}) > 1:
         raise other_data(folder, " (the number of batches differs)")
@@ -73,11 +75,11 @@ def check_same_run(folder: Folder, earlier: Manifest, plan: Manifest) -> None:
 
 def other_data(folder: Folder, detail: str = "") -> StoreError:
     """The error for batches that are not those of the earlier run."""
-    return _other(folder, f"data{detail}", _SAME_DATA)
+    return _other(folder, f"other data{detail}", _SAME_DATA)
 
 
 def _other(folder: Folder, what: str, mend: str) -> StoreError:
     return StoreError(
-        f"Cannot resume {folder}: it was recorded with other {what}. {mend}; or start again, "
+        f"Cannot resume {folder}: it was recorded with {what}. {mend}; or start again, "
         "with overwrite=True and without resume."
     )

@@ -5,6 +5,7 @@ uncompressed, each followed by its CRC-32C. The shard's index comes last.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -26,6 +27,11 @@ class Geometry:
     units: int
     tile: int
     shard_rows: int
+
+    @classmethod
+    def of(cls, layer: Mapping[str, Any], shard_rows: int) -> "Geometry":
+        """That of one of a manifest's layers."""
+        return cls(layer["array"], layer["units"], layer["tile"], shard_rows)
 
     @cached_property
     def tiles(self) -> int:

@@ -42,10 +42,8 @@ class SparseSource:
         for first, wanted in occupied_bands(rows, 0, height, BAND_ROWS):
             matrix = self.matrices[first // BAND_ROWS]
             starts = matrix.indptr[start : stop + 1]
-            own, band = (
-                slice(starts[0], starts[-1]),
-                np.zeros((matrix.shape[0], stop - start), "f4"),
-            )
+            own = slice(starts[0], starts[-1])
+            band = np.zeros((matrix.shape[0], stop - start), "f4")
             units = np.arange(stop - start).repeat(np.diff(starts))
             band[matrix.indices[own], units] = matrix.data[own]
             yield first, band, wanted

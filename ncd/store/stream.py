@@ -15,14 +15,13 @@ from ncd.core.budget import size_text
 from ncd.core.errors import NcdError, listing
 from ncd.core.progress import progress_bar
 from ncd.core.provenance import Provenance
-from ncd.store.columns import ANNOTATIONS, OWN_COLUMNS, class_codes
-from ncd.store.journal import Columns
+from ncd.store.columns import ANNOTATIONS, OWN_COLUMNS, Columns, class_codes
+from ncd.store.planning import disk_bytes, plan_store
 from ncd.store.resuming import signature
-from ncd.store.writer import disk_bytes, plan_store
 
 logger = logging.getLogger("ncd")
 
-NO_BATCHES = "There are no batches. A generator can be used only once."
+NO_BATCHES = "There are no batches. If they come from a generator, it is used up: make a new one."
 
 
 class Rows(NamedTuple):

@@ -1,11 +1,8 @@
 """Streams rows to a store: whole shards, written once, beside the forward pass."""
 
-import math
-import re
 import time
-import uuid
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -13,87 +10,27 @@ from typing import Any
 
 import numpy as np
 
-from ncd.concepts.matrices import ENTRY_BYTES
 from ncd.core import budget
 from ncd.core.errors import LimitError, NcdError, StoreError
 from ncd.store import manifest
-from ncd.store.annotations import PARTS
-from ncd.store.checksums import table_key
-from ncd.store.columns import OWN_COLUMNS
+from ncd.store.columns import NO_SAMPLES, Columns, concatenated
 from ncd.store.damage import DamageError
 from ncd.store.finish import finish_store
 from ncd.store.folders import Folder, reported
-from ncd.store.journal import Columns, Entry, Journal, joined, remove_progress
+from ncd.store.journal import Entry, Journal, remove_progress
 from ncd.store.locks import WriterMark
 from ncd.store.manifest import Manifest
-from ncd.store.shards import CRC, FLOAT, Geometry
-from ncd.store.sources import MAX_NEURONS, MAX_SAMPLES, tile_width
+from ncd.store.planning import BUFFERS
+from ncd.store.shards import CRC, Geometry
+from ncd.store.sources import MAX_SAMPLES
 
-_BUFFERS = 3
-_BAND_BYTES = 16_000_000
-_BAND_ROWS = 2048
-_LAYER_BYTES = 2_000_000
 _KEPT_BYTES = 32_000_000
 _CHECKPOINT_SECONDS = 5
-# Our dimensions, zarr's metadata, and Windows's devices, which an extension does not free.
-_RESERVED = re.compile(r"(?i)unit_|zarr\.json|(con|prn|aux|nul|com\d|lpt\d)(\.|$)")
 _RESUME = "Mend that, then pass resume=True: finished work is kept."
-NO_SAMPLES = "There is no labelled sample: every label is negative or masked."
-
-
-def plan_store(
-    widths: Mapping[str, int], groups: list[str], provenance: Manifest, entries: int = 0
-) -> Manifest:
-    """The manifest of a new, unfinished recording, whose rows have about `entries` annotations."""
-    if (neurons := sum(widths.values())) > MAX_NEURONS:
-        raise LimitError(f"These layers have {neurons:,} neurons; the limit is {MAX_NEURONS:,}.")
-    # Annotations count twice, as they are copied when they are joined and cut into shards.
-    row_bytes = FLOAT.itemsize * neurons + 32 * (len(groups) + 1) + 2 * ENTRY_BYTES * entries
-    # Beside the buffers, a checkpoint holds two copies of one, and the batch needs room.
-    copies = _BUFFERS + 3
-    budget.require(copies * 16 * row_bytes, f"Recording {neurons:,} neurons", "record fewer layers")
-    wanted = max(_BAND_BYTES, _LAYER_BYTES * len(widths), _BAND_ROWS * row_bytes)
-    shard_rows = min(wanted, budget.budget() // copies) // row_bytes
-    keys = list(provenance.get("annotations", ()))
-    parts = [f"annotation_{part}" for part in PARTS if keys]
-    arrays = _array_names([*OWN_COLUMNS, *groups, *widths, *parts])
-    start = len(OWN_COLUMNS) + len(groups)
-    column_arrays, layer_arrays = arrays[:start], arrays[start : start + len(widths)]
-    annotations = {"keys": keys} | dict(zip(PARTS, arrays[start + len(widths) :], strict=False))
-    return {
-        "id": uuid.uuid4().hex,
-        "finished": False,
-        "band_rows": shard_rows,
-        "layers": [
-            {
-                "name": name,
-                "array": array,
-                "units": units,
-                "tile": tile_width(units),
-                "checksums": table_key(array),
-            }
-            for (name, units), array in zip(widths.items(), layer_arrays, strict=True)
-        ],
-        "columns": dict(zip([*OWN_COLUMNS, *groups], column_arrays, strict=True)),
-        **({"annotations": annotations} if keys else {}),
-        "entries": arrays,
-        "provenance": provenance,
-    }
-
-
-def _array_names(names: Iterable[str]) -> list[str]:
-    """Folder names that are distinct and safe on any file system."""
-    taken = {manifest.ROOT, manifest.PROGRESS, "sample", "annotation_entry"}
-    arrays = []
-    for name in names:
-        array = re.sub(r"[^A-Za-z0-9_.-]", "_", name)[-80:].strip("._") or "layer"
-        stem, copy = array, 1
-        while array.lower() in taken or _RESERVED.match(array):
-            copy += 1
-            array = f"x{copy}_{stem}"
-        taken.add(array.lower())
-        arrays.append(array)
-    return arrays
+_TEMPORARY = (
+    "The values outgrew the memory budget, and went to this temporary folder. Set TMPDIR to a "
+    "disk with more room, raise ncd.memory_budget, or name a `store` to record to."
+)
 
 
 class _LayerBuffer:
@@ -127,7 +64,7 @@ class _LayerBuffer:
         self.writing.append((written, self.buffer))
         self.shard, self.filled = self.shard + 1, 0
         # A recording that moves out of memory still holds half of the budget.
-        most = _BUFFERS if self.writer.resumable else _BUFFERS - 1
+        most = BUFFERS if self.writer.resumable else BUFFERS - 1
         if len(self.writing) == most or self.writing[0][0].done():
             written, free = self.writing.popleft()
             written.result()
@@ -156,6 +93,7 @@ class Writer:
     """Takes each batch's rows, layer by layer, and then its sample columns.
 
     Attributes:
+        resumable: Whether the folder is a store of the user's, and not a temporary one.
         rows: How many rows are in, those of an earlier run included.
         batches: For each batch so far, its fingerprint and the number of rows at its end.
         checksums: For each shard, those of all layers' chunks, filled in as they are written.
@@ -163,11 +101,12 @@ class Writer:
 
     def __init__(self, folder: Folder, plan: Manifest, *, resumable: bool, resume: bool) -> None:
         self.folder, self.plan, self.resumable = folder, plan, resumable
+        self._mend = _RESUME if resumable else _TEMPORARY
         self.shard_rows: int = plan["band_rows"]
         self.layers: dict[str, _LayerBuffer] = {}
         chunks = 0
         for each in plan["layers"]:
-            geometry = Geometry(each["array"], each["units"], each["tile"], self.shard_rows)
+            geometry = Geometry.of(each, self.shard_rows)
             self.layers[each["name"]] = _LayerBuffer(self, geometry, chunks)
             chunks += geometry.tiles
         self.checksums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(chunks, CRC))
@@ -181,7 +120,7 @@ class Writer:
         self._jobs: deque[Future[None]] = deque()
         self._saved_at = time.monotonic()
         self._pool = ThreadPoolExecutor(2, "ncd-write")
-        with reported("resume" if resume else "write", folder, _RESUME):
+        with reported("resume" if resume else "write", folder, self._mend):
             if not resume:
                 manifest.write(folder, plan)
             self.journal = Journal(folder, plan)
@@ -242,9 +181,12 @@ class Writer:
                 elif entry := self.journal.read(shard):
                     yield entry.columns
                 else:
-                    raise StoreError(f"{self.journal.folder} is damaged. {_RESUME}")
+                    raise StoreError(
+                        f"The journal in {self.journal.folder} was damaged during the recording. "
+                        + ("Pass resume=True to mend it." if self.resumable else "Record again.")
+                    )
             if self.rows % self.shard_rows:
-                yield joined(self._columns)
+                yield concatenated(self._columns)
 
         tables = (
             np.column_stack([row[layer.chunks] for _, row in sorted(self.checksums.items())])
@@ -252,14 +194,14 @@ class Writer:
         )
         data = data_checksum(mark for mark, _ in self.batches)
         done = self.plan | {"band_rows": height, "rows": self.rows, "data": data}
-        with reported("write", self.folder, _RESUME):
+        with reported("write", self.folder, self._mend):
             self._mark.check()
             finish_store(self.folder, done, pieces, tables)
             self.resumable = False
         remove_progress(self.folder)
 
     def _commit_shards(self) -> None:
-        columns = joined(self._columns)
+        columns = concatenated(self._columns)
         while self.rows // self.shard_rows > self._shard:
             full = {name: values[: self.shard_rows] for name, values in columns.items()}
             columns = {name: values[self.shard_rows :] for name, values in columns.items()}
@@ -269,11 +211,8 @@ class Writer:
             ended = self.batches[self._journalled :]
             entry = Entry(self._shard, full, ended, self.checksums[self._shard])
             self.submit(self.journal.write, entry, after=list(self._jobs))
-            self._shard, self._journalled, self._columns = (
-                self._shard + 1,
-                len(self.batches),
-                [columns],
-            )
+            self._shard += 1
+            self._journalled, self._columns = len(self.batches), [columns]
         self._saved_at = time.monotonic()
 
     def _checkpoint(self) -> None:
@@ -284,7 +223,7 @@ class Writer:
         ):
             values = [layer.rows(count) for layer in self.layers.values()]
             ended = self.batches[self._journalled :]
-            tail = Entry(self._shard, joined(self._columns), ended, np.empty(0, CRC), values)
+            tail = Entry(self._shard, concatenated(self._columns), ended, np.empty(0, CRC), values)
             self._wait()
             self.submit(self.journal.write, tail)
         self._saved_at = time.monotonic()
@@ -295,7 +234,7 @@ class Writer:
         def run() -> None:
             for earlier in after:
                 earlier.result()
-            with reported("write", self.folder, _RESUME):
+            with reported("write", self.folder, self._mend):
                 self._mark.check()
                 action(*args)
 
@@ -339,10 +278,3 @@ class Writer:
 def data_checksum(fingerprints: Iterable[int]) -> str:
     """One checksum of all the batches."""
     return manifest.checksum(np.fromiter(fingerprints, "<u8").tobytes())
-
-
-def disk_bytes(plan: Manifest, rows: float) -> float:
-    """How much disk a recording of so many rows takes."""
-    stored = rows if rows <= plan["band_rows"] else rows + -rows % plan["band_rows"]
-    units = sum(math.ceil(each["units"] / each["tile"]) * each["tile"] for each in plan["layers"])
-    return stored * units * FLOAT.itemsize + rows * 8 * len(plan["columns"])

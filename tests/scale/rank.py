@@ -20,10 +20,10 @@ from torch.utils.data import (
 
 import ncd
 from ncd.capture.loading import ranks
-from ncd.store import manifest, writer
+from ncd.store import manifest, planning, writer
 
-writer._BAND_BYTES = writer._LAYER_BYTES = 0
-writer._BAND_ROWS, ranks._POLL_SECONDS = 16, 0
+planning._BAND_BYTES = planning._LAYER_BYTES = 0
+planning._BAND_ROWS, ranks._POLL_SECONDS = 16, 0
 FOLDER, RANK = Path(sys.argv[1]), int(os.environ["RANK"])
 MODEL = nn.Sequential(nn.PReLU())
 STORES = (FOLDER / f"{number}.zarr" for number in itertools.count())

@@ -13,10 +13,10 @@ import torch
 from torch import nn
 
 import ncd
-from ncd.store import writer
+from ncd.store import planning, writer
 
-writer._BAND_BYTES = writer._LAYER_BYTES = 0
-writer._BAND_ROWS, writer._CHECKPOINT_SECONDS = 64, 0.002
+planning._BAND_BYTES = planning._LAYER_BYTES = 0
+planning._BAND_ROWS, writer._CHECKPOINT_SECONDS = 64, 0.002
 torch.set_num_threads(1)
 MODEL = nn.Sequential(nn.Identity(), nn.ReLU())
 LABELS = torch.arange(1500) % 7

@@ -33,7 +33,7 @@ def test_batch_size_and_chunk_size_change_nothing(rows, units, batch, band):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("ncd.store.memory_sink._ARRAY_BYTES", 10**12)  # so that it goes to disk
         for name, size in (("_BAND_BYTES", 0), ("_LAYER_BYTES", 0), ("_BAND_ROWS", band)):
-            patch.setattr(f"ncd.store.writer.{name}", size)
+            patch.setattr(f"ncd.store.planning.{name}", size)
         acts = ncd.record(COPY, batches_of(values, labels, batch), "0")
     direct = ncd.from_arrays({"0": values}, labels)
     np.testing.assert_array_equal(acts["0"], values[labels >= 0])

@@ -9,7 +9,7 @@ import xarray
 from torch import nn
 
 import ncd
-from ncd.store import finish, writer
+from ncd.store import finish, planning
 
 RNG = np.random.default_rng(0)
 X, TAGS = torch.randn(20, 6, 2), RNG.integers(-1, 3, (20, 6))
@@ -21,7 +21,7 @@ EXPECTED = np.c_[np.r_[np.eye(3), [[np.nan] * 3]][TAGS.ravel()], SCORES.repeat(6
 @pytest.fixture(autouse=True)
 def _small_files(monkeypatch):
     for name, value in (("_BAND_BYTES", 0), ("_LAYER_BYTES", 0), ("_BAND_ROWS", 25)):
-        monkeypatch.setattr(writer, name, value)
+        monkeypatch.setattr(planning, name, value)
     monkeypatch.setattr(finish, "_COLUMN_ROWS", 60)
 
 

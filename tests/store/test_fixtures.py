@@ -46,7 +46,7 @@ def test_a_finished_recording_is_read_kept_on_resume_and_replaced(tmp_path, name
     assert contents(store) == before
     with pytest.MonkeyPatch.context() as patch:
         for constant, value in (("_BAND_BYTES", 0), ("_LAYER_BYTES", 0), ("_BAND_ROWS", 4)):
-            patch.setattr(f"ncd.store.writer.{constant}", value)
+            patch.setattr(f"ncd.store.planning.{constant}", value)
         np.testing.assert_array_equal(record(store, overwrite=True)["0"], VALUES)
     with pytest.raises(ncd.StoreError, match="replaced after it was opened"):
         acts["0"].load()

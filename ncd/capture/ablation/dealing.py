@@ -16,7 +16,8 @@ _EXPLAINED = 0.1
 def unit_to_move(acts: Activations, values: np.ndarray, levels: np.ndarray | None) -> str:
     """`"label"` if the concept goes with the classes and they have enough splits; else `"item"`.
 
-    The detectors of any split of the classes beat those of shuffled items.
+    The detectors of any split of the classes beat those of shuffled items. So this is stricter
+    than `dissect`, which moves classes only for a concept that they fix exactly.
     """
     known = ~np.isnan(values)
     if levels is not None:

@@ -40,7 +40,10 @@ class Judge:
         if predict is not None and not callable(predict):
             raise NcdError(f"`predict` must be a function of the output, not {predict!r:.60}.")
         if predict and metric in MEASURES[1:]:
-            raise NcdError(f"`predict` gives no {metric}. Pass a function as `metric` instead.")
+            raise NcdError(
+                f"`predict` gives only classes, from which no {metric} can be computed. Leave "
+                "`predict` out, or pass a function as `metric` instead."
+            )
         self.metric, self.target, self.predict = metric, target, predict
         self.classes, self.shift = classes, shift
 

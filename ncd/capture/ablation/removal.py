@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from ncd.capture.ablation.subject import Units, is_own_view
+from ncd.capture.ablation.subject import Units, is_built_in
 from ncd.capture.ablation.survey import Reading
 from ncd.capture.hooks import Handler
 from ncd.capture.outputs import Leaf
@@ -31,8 +31,11 @@ class Unchanged(BaseException):
 
 def check_invertible(tap: Tap, basis: Basis | None) -> None:
     """Refuse a view or a basis from which there is no way back to the layer."""
-    if not is_own_view(tap.view_spec):
-        raise NcdError(f"The view {tap.view_spec} cannot be inverted. Name a built-in one.")
+    if not is_built_in(tap.view_spec):
+        raise NcdError(
+            f"The view {tap.view_spec} cannot be inverted, so it is not known which of the layer's "
+            "neurons its units are. Pass a built-in `view`, such as 'mean'."
+        )
     if basis and isinstance(tap.view, Max):
         raise NcdError(
             f"The features of layer {tap.name!r} are of each neuron's maximum, and that view "

@@ -213,7 +213,11 @@ class Rivals:
         if unit in ("classes", "label"):
             unit = "label"
         elif unit not in ("item", *acts.groups):
-            self.notes.append(f"The batches lack the group {unit!r}, so single items were moved.")
+            self.notes.append(
+                f"The batches lack the group {unit!r}, so the random concepts do not keep the "
+                "samples of each such group together, and `p_value` may be too small. Add the "
+                "group to the batches."
+            )
             unit = "item"
         levels = groups_of(acts, within, argument="within")[0] if within else None
         if unit == "item" and not self._subject.has_traits:

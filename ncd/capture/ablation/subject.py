@@ -19,7 +19,7 @@ from ncd.store.columns import as_array
 Units = dict[str, np.ndarray]
 # The name of a list of units that names no concept.
 UNNAMED = "units"
-_OWN_VIEWS = ("mean", "max", "first", "last", "positions", "pixels")
+_BUILT_IN_VIEWS = ("mean", "max", "first", "last", "positions", "pixels")
 
 
 class Target(NamedTuple):
@@ -108,7 +108,9 @@ def subject_of(
     table = pd.DataFrame({"concept": UNNAMED, "sign": 1} | dict(given.reset_index(drop=True)))
     whole = not len(table) or (table["unit"].dtype.kind in "iu" and (table["unit"] >= 0).all())
     if not whole or table[["concept", "layer", "unit"]].isna().any(axis=None):
-        raise NcdError("Units are whole numbers from 0, each with its layer and any concept.")
+        raise NcdError(
+            "Units must be whole numbers from 0, and no `layer`, `unit` or `concept` may be blank."
+        )
     if not table["sign"].isin([1, -1]).all():
         raise NcdError("The column `sign` holds 1 for presence, and -1 for absence.")
     table = table.astype({"concept": str, "layer": str})
@@ -139,7 +141,10 @@ def _targets(table: pd.DataFrame, known: Mapping[str, Any], **wanted: Any) -> li
                 raise unknown(f"dissected {column}", missing[0], known[column])
             table = table[table[column].isin(as_list(names))]
     if table.empty:
-        raise NcdError("There are no detectors to ablate.")
+        raise NcdError(
+            "There are no detectors to ablate for these concepts and layers. Choose others, or "
+            "name the units yourself, as {layer: units}."
+        )
     return [
         Target(
             str(concept),
@@ -153,7 +158,10 @@ def _targets(table: pd.DataFrame, known: Mapping[str, Any], **wanted: Any) -> li
 def _of_dissection(found: Dissection, targets: list[Target], given: dict[str, Any]) -> Subject:
     made, layers = found.provenance, {layer for each in targets for layer in each.units}
     if strangers := given.keys() - made.bases.keys():
-        raise NcdError(f"The dissection has no basis for {listing(strangers)}. Leave that out.")
+        raise NcdError(
+            f"`bases` names {listing(strangers)}, for which the dissection has no basis. Leave "
+            "those layers out of `bases`."
+        )
     bases: dict[str, Basis] = {}
     views, faults = _views(made, layers)
     for layer in layers & made.bases.keys():
@@ -173,7 +181,7 @@ def _views(made: Provenance, layers: Collection[str]) -> tuple[dict[str, Any], d
     views: dict[str, Any] = {layer: made.views.get(layer) for layer in layers}
     faults = {}
     for layer, view in views.items():
-        if view and not is_own_view(view):
+        if view and not is_built_in(view):
             faults["views"] = (
                 f"Layer {layer!r} was recorded with the view {view}, which cannot be inverted: a "
                 "unit of the view need not be the layer's unit of that number. That holds only for "
@@ -184,6 +192,6 @@ def _views(made: Provenance, layers: Collection[str]) -> tuple[dict[str, Any], d
     return views, faults
 
 
-def is_own_view(view: ViewSpec) -> bool:
+def is_built_in(view: ViewSpec) -> bool:
     """Whether a view is built in, and so known to keep each unit in its place."""
-    return view.plugin.name in _OWN_VIEWS and view.plugin.fingerprint is None
+    return view.plugin.name in _BUILT_IN_VIEWS and view.plugin.fingerprint is None

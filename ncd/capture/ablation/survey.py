@@ -17,7 +17,7 @@ from ncd.capture.batches import Batch, read_batch
 from ncd.capture.capture import Capture
 from ncd.capture.fingerprints import fingerprint
 from ncd.capture.inputs import fields
-from ncd.capture.loading.items import Items, Numbered
+from ncd.capture.loading.items import Numbered, NumberedBatches
 from ncd.capture.loading.loaders import taken_apart
 from ncd.capture.loading.ranks import Ranks
 from ncd.capture.model import Runner
@@ -49,7 +49,7 @@ class Batches:
         self.masks = masks
         loader = taken_apart(self._given)
         self.has_indices = loader is not None and loader.index_batches is not None
-        rest = iter(Items(self._given, self._read, Ranks()))
+        rest = iter(NumberedBatches(self._given, self._read, Ranks()))
         if (first := next(rest, None)) is None:
             raise NcdError(NO_BATCHES)
         self.first = first[0]
@@ -57,7 +57,7 @@ class Batches:
 
     def __iter__(self) -> Iterator[Numbered]:
         begun, self._begun = self._begun, None
-        return begun or iter(Items(self._given, self._read, Ranks()))
+        return begun or iter(NumberedBatches(self._given, self._read, Ranks()))
 
     def as_samples(self, batch: Batch) -> Batch:
         """The batch without labels per position that are only answers, such as the next tokens."""

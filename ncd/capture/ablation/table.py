@@ -65,14 +65,19 @@ def doubts(table: pd.DataFrame, sums: Sums, draws: int, has_labels: bool) -> Ite
             f"{chance:.0%}, so there is little to damage. Check `classes`, `predict` and `shift`."
         )
     if len(empty := table["concept"][table["damage_on"].isna()].unique()):
-        yield f"No output of the batches gives a number on the side of {listing(empty)}."
+        yield (
+            f"The damage is NaN in some rows of {listing(empty)}: these batches have no scored "
+            "output where the concept is present (for sign 1) or absent (for sign -1). Pass "
+            "batches that have both."
+        )
     few = table[(table["draws"] + 1 < 1 / LEVEL) & (table["null"] != "")].dropna(subset="damage_on")
     if len(few):
         least = round(1 / LEVEL) - 1
         mend = (
             f"Pass draws={least} or more."
             if draws < least
-            else "There are no more ways to deal out their classes or units on these batches."
+            else "These batches allow no more distinct random concepts. That takes more classes, "
+            "items or groups on each side of the concept."
         )
         yield (
             f"There are too few draws to tell for {listing(few['concept'].unique())}: with "
@@ -85,15 +90,17 @@ def notes(table: pd.DataFrame, has_traits: bool) -> Iterator[str]:
     if len(bare := table["concept"][table["null"] == ""].unique()):
         yield (
             f"It is not known where {listing(bare)} is present, so the damage is on all outputs, "
-            "and there are no random concepts. `p_neurons` is against random units, which "
-            "meaningless sets often beat. Pass `annotations` for a `p_value`."
+            "and there are no random concepts to give a `p_value`. `p_neurons` compares with "
+            "random units, a weak test that even the detectors of a meaningless concept often "
+            "pass. Pass `annotations` to say which samples have the concept."
         )
     weak = table[~table["null"].isin(["", "classes"])]
     if len(weak) and has_traits:
         yield (
             f"The random concepts for {listing(weak['concept'].unique())} were made by the null "
-            f"{weak['null'].iloc[0]!r}. If that deals labels to units, the detectors of any split "
-            "of the classes may beat them."
+            f"{weak['null'].iloc[0]!r}, and not by splitting the classes in other ways. If that "
+            "null shuffles labels between items or groups, a small `p_value` may show only that "
+            "the model needs to tell the classes apart, and not that it uses this trait."
         )
 
 

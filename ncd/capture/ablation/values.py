@@ -16,7 +16,7 @@ from ncd.concepts import Annotations
 from ncd.concepts.columns import Concept
 from ncd.core.errors import NcdError, unknown
 from ncd.store.activations import Activations
-from ncd.store.joining import as_annotations, joined
+from ncd.store.joining import as_annotations, joined, with_unknowns
 
 
 class Values(NamedTuple):
@@ -30,11 +30,9 @@ class Values(NamedTuple):
         names = [each.name for each in self.concepts]
         if name not in names:
             raise unknown("concept in the annotations", name, names)
-        own = self.concepts[names.index(name)]
-        values = self.matrix[:, [names.index(name)]].toarray().ravel().astype(float)
-        family = self.matrix[:, [each.family == own.family for each in self.concepts]]
-        values[family.indices[np.isnan(family.data)]] = np.nan
-        return values, own.kind == "real"
+        place = names.index(name)
+        values = with_unknowns(self.matrix, self.concepts, [place])[0]
+        return values, self.concepts[place].kind == "real"
 
 
 def values_of(subject: Subject, acts: Activations, given: Any) -> Values | None:

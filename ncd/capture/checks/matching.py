@@ -86,7 +86,7 @@ def pairs(
 def refusal(tap: Tap, pair: Pair, change: float) -> NcdError:
     """The error for an item whose rows differ in a trial."""
     layer = f"layer {tap.name!r}"
-    by = f" by {change:.2g} of its size" if math.isfinite(change) else ""
+    by = f" (by a relative difference of {change:.2g})" if math.isfinite(change) else ""
     padded = (
         f"Padding changes {layer}{by} at an item's real positions, so its values depend on what "
         "the item is batched with. Give the model its mask, and pad on the right or pass "

@@ -38,10 +38,8 @@ class Planner:
     """
 
     def __init__(self, hooks: Hooks, dry: DryRun, check_rows: bool) -> None:
-        self.checks, self.rounding = (
-            check_rows,
-            rounding(base_rounding(hooks.runner.model), dry.dtypes),
-        )
+        self.checks = check_rows
+        self.rounding = rounding(base_rounding(hooks.runner.model), dry.dtypes)
         self._hooks, self._dry = hooks, dry
         self._may_stop = dry.fails_later or not hooks.runner.keeps_state
         self._sizes, self._amounts = Sizes(), Amounts()

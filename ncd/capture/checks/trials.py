@@ -82,14 +82,9 @@ class Trials:
         if any(signal.trust in (Trust.PAD_ID, Trust.FILLER) for signal in padded):
             return []  # other values would be no padding
         others = [] if self._size == 1 else [item - 1 if item else 1]
-        first, second = (
-            self._form("alone", [*others, item]),
-            self._form("alone", [item] * (len(others) + 1)),
-        )
-        forms = [
-            first,
-            (second[0], self._padding.inputs(self._batch).refilled(padded, item, second[1])),
-        ]
+        twin, inputs = self._form("alone", [item] * (len(others) + 1))
+        refilled = self._padding.inputs(self._batch).refilled(padded, item, inputs)
+        forms = [self._form("alone", [*others, item]), (twin, refilled)]
         return [trial for trial, _ in forms] if all(self._runs(*f, stop) for f in forms) else []
 
     def labelled(self, *, stop: bool) -> list[Trial]:

@@ -21,7 +21,7 @@ from ncd.store.stream import batch_count
 Numbered = tuple[Batch, np.ndarray]
 
 
-class Items:
+class NumberedBatches:
     """Iterates over the batches that have items, each with its items' numbers.
 
     With a DataLoader, an item's number is its index in the dataset, however the sampler shuffles,

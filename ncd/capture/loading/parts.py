@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from ncd.capture.loading.shares import SAME_ITEMS
 from ncd.core.errors import NcdError, StoreError
 from ncd.store import manifest
 from ncd.store.activations import Activations
-from ncd.store.destination import Destination, open_for_writing
+from ncd.store.destination import open_for_writing
 from ncd.store.disk_sink import write_folder
 from ncd.store.folders import Folder, reported
 from ncd.store.manifest import Manifest
@@ -35,8 +34,9 @@ def write_part(
     """
     names = [_name(rank) for rank in _working_ranks(stream, ranks, disjoint)]
     root = {"finished": False, "ranks": ranks.count, "entries": names}
-    begin = partial(_begin, root=root)
-    with shared_destination(store, ranks, begin, resume=resume, overwrite=overwrite) as target:
+    with shared_destination(
+        store, ranks, root, _check_same_ranks, resume=resume, overwrite=overwrite
+    ) as target:
         if stream:
             own = target.child(_name(ranks.own))
             write_folder(stream, own, manifest.read(own))
@@ -50,17 +50,25 @@ def write_part(
 def shared_destination(
     store: Folder,
     ranks: Ranks,
-    begin: Callable[[Destination], None],
+    root: Manifest,
+    check_earlier: Callable[[Folder, Manifest, Manifest], None],
     *,
     resume: bool,
     overwrite: bool,
 ) -> Iterator[Folder]:
-    """The folder that all ranks write in. Rank 0 holds the right to, and calls `begin` first."""
+    """The folder that all ranks write in. Rank 0 holds the lock, and writes the `root` manifest.
+
+    If a run is resumed, `check_earlier(folder, earlier, root)` may refuse it instead.
+    """
     with ExitStack() as held:
         suffix = None
         if ranks.own == 0:
             chosen = held.enter_context(open_for_writing(store, resume=resume, overwrite=overwrite))
-            begin(chosen)
+            if chosen.earlier:
+                check_earlier(chosen.folder, chosen.earlier, root)
+            else:
+                with reported("write", chosen.folder):
+                    manifest.write(chosen.folder, root)
             suffix = str(chosen.folder).removeprefix(str(store))
         yield store.sibling(ranks.exchange(suffix)[0])
     ranks.exchange()
@@ -85,17 +93,13 @@ def _working_ranks(stream: Stream | None, ranks: Ranks, disjoint: bool) -> list[
     return list(working)
 
 
-def _begin(chosen: Destination, root: Manifest) -> None:
-    folder, earlier = chosen.folder, chosen.earlier
-    if not earlier:
-        with reported("write", folder):
-            manifest.write(folder, root)
-    elif earlier.get("ranks") != root["ranks"]:
+def _check_same_ranks(folder: Folder, earlier: Manifest, root: Manifest) -> None:
+    if earlier.get("ranks") != root["ranks"]:
         raise StoreError(
             f"Cannot resume {folder}: it was recorded by {earlier.get('ranks', 1)} ranks, not "
             f"{root['ranks']}. Use as many, or start again with overwrite=True."
         )
-    elif earlier["entries"] != root["entries"]:
+    if earlier["entries"] != root["entries"]:
         raise other_data(folder, " (other ranks had batches)")
     for name in root["entries"]:
         if part := manifest.find(folder.child(name)):

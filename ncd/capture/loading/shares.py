@@ -30,7 +30,10 @@ def own_batches(loader: Loader, ranks: Ranks) -> list[np.ndarray]:
             shares = [drawn[rank :: ranks.count] for rank in range(ranks.count)]
         return [batch for batch in ranks.deal(shares) if len(batch)]
     if sampler and sampler.num_replicas != ranks.count:
-        raise NcdError(f"The sampler has {sampler.num_replicas} replicas, for {ranks.count} ranks.")
+        raise NcdError(
+            f"The DistributedSampler has {sampler.num_replicas} replicas, and the job has "
+            f"{ranks.count} ranks. Build it with num_replicas={ranks.count}."
+        )
     batches = _drawn(loader)
     if sampler:
         size = len(getattr(sampler, "dataset", loader.dataset))

@@ -1,6 +1,7 @@
 """How much padding has been tried, so that only more of it needs a trial."""
 
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 import torch
@@ -15,12 +16,12 @@ class Amounts:
     def items_to_try(self, masks: Mapping[Any, torch.Tensor]) -> list[int]:
         """The items that would show something new. They then count as tried."""
         chosen = []
-        for key, mask in masks.items():
+        for index, (key, mask) in enumerate(masks.items()):
             real = mask.flatten(1)
             missing = (~real).sum(1) * real.any(1)
             sides = {"right": missing * real[:, 0], "left": missing * ~real[:, 0]}
-            for other, rival in masks.items():
-                if id(other) < id(key) and rival.shape == mask.shape:
+            for other, rival in islice(masks.items(), index):
+                if rival.shape == mask.shape:
                     sides[other] = ((rival.flatten(1) != real).any(1) & real.any(1)).int()
             for side, amounts in sides.items():
                 # One missing position does not yet tell a stride from a shorter output.

@@ -135,7 +135,10 @@ def _kept(name: str, values: torch.Tensor, cells: Cells) -> torch.Tensor:
         return flat[:, cells.kept].unflatten(1, cells.grid)
     if isinstance(cells.kept, slice) and len(cells.grid) == 1:  # an item that runs alone
         return flat[:, cells.kept]
-    raise Misfit(f"The model pads layer {name!r} itself, in a way that depends on the batch.")
+    raise Misfit(
+        f"The model pads layer {name!r} itself, in a way that depends on the batch, so its real "
+        "positions are not known. Record another layer, or use batches of one item."
+    )
 
 
 def unsettled(name: str, shape: tuple[int, ...], items: int, layouts: list[str]) -> NcdError:

@@ -125,11 +125,8 @@ class LayerReader:
         elif known and known.fold:
             yield Traced(self.tap, value, now, lesson).layout(known.fold, known.unit_axes)
         else:
-            traced, name, shape = (
-                Traced(self.tap, value, now, lesson),
-                self.tap.name,
-                tuple(value.shape),
-            )
+            traced = Traced(self.tap, value, now, lesson)
+            name, shape = self.tap.name, tuple(value.shape)
             nodes = [path for path, each in now.items.owners.items() if each.shape == shape[:1]]
             if now.items.size > 1 and (lesson.trials or len(nodes) == 1):
                 yield from (Layout(0, None, nodes=path) for path in nodes)

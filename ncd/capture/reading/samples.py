@@ -14,8 +14,7 @@ from ncd.capture.reading.layouts import Arranged
 from ncd.capture.reading.reader import LayerReader
 from ncd.capture.taps import Tap
 from ncd.core.errors import NcdError
-from ncd.store.columns import ALL, ANNOTATIONS, labelled
-from ncd.store.journal import Columns
+from ncd.store.columns import ALL, ANNOTATIONS, Columns, labelled
 from ncd.store.masks import side_by_side
 
 
@@ -134,7 +133,8 @@ class Samples:
                 empty = ~mask.flatten(1).any(1).cpu().numpy() & labelled(self.batch.labels).ravel()
                 if empty.any():
                     raise NcdError(
-                        f"Item {empty.argmax()} of a batch is all padding, but has a label."
+                        f"Item {empty.argmax()} of a batch is all padding, but has a label. "
+                        "Leave it out, or give it the label -100."
                     )
             return Arranged(result.float())
         if not found.grid and result.shape[1:-1] == (1,):
@@ -179,7 +179,7 @@ class Samples:
         for name, values in self.batch.groups.items():
             if values.size not in (1, self.items) and values.shape[1:] != grid:
                 mend = "It must have one value per item with this view"
-                mend += ", or one for each of those." if grid else ". Or use view='positions'."
+                mend += ", or one per position." if grid else "; or use view='positions'."
                 raise _mismatch(tap, f"Group {name!r} has", values.shape, grid, mend)
         for key, mask in self.batch.annotations.items():
             if not mask.fits(grid, resampled=resampled):
@@ -187,11 +187,14 @@ class Samples:
                     mend = "Give them per item, or use view='positions' or view='pixels'."
                 elif tap.resamples:
                     mend = (
-                        "It is not known where those lie in the masks. Record a layer that keeps "
-                        "the masks' axes, or give annotations for the layer's own positions."
+                        "It is not known where the layer's positions lie in the masks. Record a "
+                        "layer that keeps the masks' axes, or annotate the layer's own positions."
                     )
                 else:
-                    mend = "Give them for those, or pass view='pixels' for shares of each cell."
+                    mend = (
+                        "Give them for the layer's positions, or pass view='pixels', which gives "
+                        "each position the share of it that a mask covers."
+                    )
                 shape = (self.items, *mask.grid)
                 raise _mismatch(tap, f"The annotations {key!r} are for", shape, grid, mend)
 
