@@ -24,8 +24,17 @@ from ncd.store.display import Overview
 from ncd.store.sources import ArraySource, Source, read_cells
 
 
+class _HidesInternals(type):
+    """Python's and IPython's completers add the `dir` of an object's class to its own."""
+
+    _INTERNAL: tuple[str, ...]
+
+    def __dir__(cls) -> list[str]:
+        return [name for name in super().__dir__() if name not in cls._INTERNAL]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class Activations:
+class Activations(metaclass=_HidesInternals):
     """The activations of some layers on labelled samples.
 
     They come from `ncd.record`, `ncd.open`, `ncd.from_arrays` or `ncd.write_arrays`.
@@ -61,6 +70,12 @@ class Activations:
     _bases: Mapping[str, Basis] = field(default_factory=dict)
     # Temporary stores of features last as long as these.
     _owners: tuple[object, ...] = ()
+
+    # These are for ncd's other modules.
+    _INTERNAL = (
+        *("class_counts", "describe_row", "nbytes", "require_finite"),
+        *("rows_of_samples", "source", "source_rows"),
+    )
 
     @property
     def layers(self) -> list[str]:
@@ -242,6 +257,9 @@ class Activations:
 
     def _repr_html_(self) -> str:
         return self._overview().as_html()
+
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if name not in self._INTERNAL]
 
     def _ipython_key_completions_(self) -> list[str]:
         return self.layers

@@ -278,3 +278,10 @@ def test_a_causal_language_model_is_scored_as_its_own_loss_scores_it():
     assert listed["loss_change"].item() == pytest.approx(expected, abs=1e-6)
     shifted = batch | {"labels": batch["labels"].roll(-1, 1)}
     assert not ncd.ablate(model, [shifted], {layer: [0]}, **ONCE).attrs["shift"]
+
+
+def test_a_narrow_terminal_shows_the_answer():
+    model, loud = nn.Sequential(nn.ReLU()), torch.arange(20) % 2
+    table = ncd.ablate(model, [(torch.eye(2)[loud], loud)], {"0": [1]}, **ONCE)
+    header = table.to_string(max_cols=8).splitlines()[0].split()
+    assert {"concept", "sign", "mode", "damage_on", "p_value", "p_adjusted"} <= set(header)

@@ -255,3 +255,11 @@ def test_batches_of_every_form_keep_labels_and_groups_with_their_rows():
 def test_bad_batches_are_refused(batch, message):
     with pytest.raises(ncd.NcdError, match=message):
         ncd.record(Reuse(), [batch], "fc1", classes=["a", "b"])
+
+
+def test_layers_that_never_ran_are_named_in_one_warning():
+    model = nn.Sequential(nn.ReLU(), nn.Tanh())
+    model[0].spare, model[1].spare = nn.ReLU(), nn.ReLU()
+    with pytest.warns(ncd.NcdWarning, match="'0.spare', '1.spare'\\. ") as caught:
+        acts = ncd.record(model, [torch.ones(2, 3)], ["0*", "1*", "*"])
+    assert (len(caught), acts.layers) == (1, ["0", "1"])

@@ -167,3 +167,38 @@ def test_select_takes_booleans_only_and_follows_a_series_index():
     for mask in ([0, 1, 1], [True], [False] * 3):
         with pytest.raises(ncd.NcdError):
             acts.select(mask)
+
+
+def test_without_takes_row_numbers_and_never_reads_a_mask_as_rows_0_and_1():
+    acts = ncd.from_arrays({"x": np.arange(4)[:, None]})
+    for rows in ([2, -1], {2, 3}, range(2, 4), torch.tensor([2, 3]), (n for n in (2, 3))):
+        assert acts.without(rows).column("item").tolist() == [0, 1]
+    assert acts.without([]) is acts
+    for rows in (acts.samples["item"] > 2, np.arange(4) > 2, [1.5], ["1"], [4], [-5]):
+        with pytest.raises(ncd.NcdError, match="numbers of rows"):
+            acts.without(rows)
+
+
+@pytest.mark.parametrize("blank", [None, np.nan, pd.NA])
+def test_a_blank_in_a_table_of_merges_drops_its_class(blank):
+    acts = ncd.from_arrays({"x": np.arange(3)[:, None]}, ["e", "sil", "sp"])
+    merge = {"e": "E", "sil": blank, "sp": blank}
+    assert acts.relabel(merge).classes == acts.relabel(pd.Series(merge)).classes == ("E",)
+
+
+@pytest.mark.parametrize("values", [[np.inf, 2.5], [1e20, 2.5], [np.inf, 2], [None, -np.inf]])
+def test_a_list_of_real_numbers_stays_numbers_however_large(values):
+    acts = ncd.from_arrays({"x": np.eye(2)}, groups={"snr": values})
+    np.testing.assert_array_equal(acts.column("snr"), np.array(values, float), strict=True)
+    with pytest.raises(ncd.NcdError, match="neither"):
+        ncd.from_arrays({"x": np.eye(2)}, np.array([1e20, 1]))
+
+
+def test_a_full_temporary_disk_names_a_mend_that_can_work(monkeypatch):
+    def full(*_):
+        raise OSError("No space left")
+
+    monkeypatch.setattr("ncd.store.memory_sink._ARRAY_BYTES", 10**12)
+    monkeypatch.setattr("ncd.store.shards.Geometry.write", full)
+    with pytest.raises(ncd.StoreError, match=r"No space left.*TMPDIR.*`store`"):
+        ncd.record(COPY, [(torch.ones(2, 2), [0, 1])], "0")
