@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import ncd
-from ncd.core.display import Table, short_layers
+from ncd.analysis.display import short_layers
+from ncd.core.display import Table
 
 LAYER = "wav2vec2.encoder.layers.{}.feed_forward.intermediate_act_fn"
 AWKWARD = "<b>$x$\x1b[2J"
@@ -34,17 +35,15 @@ def test_a_deep_model_with_many_concepts_fits_a_terminal_and_names_what_was_foun
         lines = repr(result).splitlines()
         assert max(map(len, lines)) <= 100
         assert len(lines) < 80
-        assert (
-            f"Layer names are short for {LAYER.format('').replace('layers.', '<layer>')}" in lines
-        )
-    assert {f"layers.{i}" for i in range(24)} <= {row[0] for row in rows_of(found) if row}
+        assert f"Layers are named by the * in {LAYER.format('*')}" in lines
+    assert set(map(str, range(24))) <= {row[0] for row in rows_of(found) if row}
     assert set(deep[1].names) <= {row[0] for row in rows_of(probes) if row}
     summary = found.summary("concept").set_index(["concept", "layer"])
     shown = [row for row in rows_of(found) if row and re.fullmatch(r"concept\d+", row[0])]
     assert {row[0] for row in shown} == set(found.detectors["concept"])
     for concept, layer, detectors, *_, starred in shown:
         own = summary.loc[concept].query("detectors > 0")
-        assert int(detectors) == own.loc[LAYER.format(layer.partition(".")[2]), "detectors"]
+        assert int(detectors) == own.loc[LAYER.format(layer), "detectors"]
         assert int(starred) == (own["p_adjusted"] <= 0.05).sum()
 
 
@@ -90,7 +89,7 @@ def test_a_simulation_and_a_table_of_many_classes_print_briefly():
         (["features.0.relu", "features.1.relu"], ["features.0.relu", "features.1.relu"]),
         ([LAYER.format(3)], ["intermediate_act_fn"]),
         ([LAYER.format(3), "head"], [LAYER.format(3), "head"]),
-        ([LAYER.format(3), "wav2vec2.encoder"], [LAYER.format(3)[9:], "encoder"]),
+        ([LAYER.format(3), LAYER.format(13)], ["3", "13"]),
     ],
 )
 def test_layer_names_lose_only_what_all_share(names, short):

@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ncd.core.display import MOST_ROWS, Display, Table, counted, short_layers
+from ncd.analysis.words import own_parts, p_value
+from ncd.core.display import MOST_ROWS, Display, Table, counted
 from ncd.method.significance import LEVEL
 
 _Row = dict[Hashable, Any]
-_MOST_NESTED = 80
+_MOST_NESTED, _LONG_NAME = 80, 30
 _NAME = "family / concept"
 _NUMERIC = ["detectors", "presence", "absence", "chance", "p", "p adjusted", "threshold"]
 _NUMERIC += ["best unit", "starred", "neurons", "enough"]
@@ -22,7 +23,7 @@ def of_dissection(
     profile: xr.Dataset, settings: dict[str, Any], families: pd.DataFrame, concepts: pd.DataFrame
 ) -> Display:
     """`families` and `concepts` are the dissection's two summaries."""
-    short, shortened = short_layers(families["layer"].unique())
+    short, shortened = short_layers(families["layer"].unique().tolist())
     notes = families.attrs["notes"]
     families, concepts = (
         each.assign(layer=each["layer"].map(short)) for each in (families, concepts)
@@ -36,16 +37,8 @@ def of_dissection(
         remarks.append('Concepts without detectors in a layer are listed in summary("concept").')
     else:
         tables = [_nested(families, concepts[alone])] if len(families) <= _MOST_NESTED else []
-        tables.append(best := _best_layers(concepts))
-        remarks.append(
-            f"Of {counted(concepts['concept'].nunique(), 'concept')}, "
-            f"{concepts['concept'][concepts['detectors'] > 0].nunique():,} have detectors, and "
-            f'{len(best.rows):,} are shown. summary("concept") has every concept in every layer, '
-            "and summary() every family."
-        )
-        if settings["permutations"] and len(families) > _MOST_NESTED and not alone.all():
-            starred = ((families["p_adjusted"] <= LEVEL) & (families["detectors"] > 0)).sum()
-            remarks[-1] += f" {starred:,} of its {len(families):,} rows beat chance."
+        tables.append(_best_layers(concepts))
+        remarks.append(_what_is_hidden(families, concepts))
     if settings["permutations"]:
         remarks.append(
             "chance: the mean number of detectors that random concepts get. p: the share of random "
@@ -55,6 +48,16 @@ def of_dissection(
     else:
         remarks.append("The counts were not tested against chance, as `permutations` was 0.")
     return Display([*_heading(profile, settings, len(short)), *shortened], tables, remarks + notes)
+
+
+def short_layers(layers: list[str]) -> tuple[dict[str, str], list[str]]:
+    """Each layer's name for a column, and any line that says how long ones were shortened."""
+    if max(map(len, layers)) <= _LONG_NAME:
+        return {name: name for name in layers}, []
+    if len(layers) == 1:
+        return {layers[0]: layers[0].rpartition(".")[2]}, [f"The layer's full name is {layers[0]}"]
+    short, pattern = own_parts(layers)
+    return short, [f"Layers are named by the * in {pattern}"] * bool(pattern)
 
 
 def _heading(profile: xr.Dataset, used: dict[str, Any], layers: int) -> list[str]:
@@ -107,6 +110,23 @@ def _best_layers(concepts: pd.DataFrame) -> Table:
     return table_of(rows, ["concept", "layer", *_NUMERIC])._replace(caption=caption)
 
 
+def _what_is_hidden(families: pd.DataFrame, concepts: pd.DataFrame) -> str:
+    """What `_best_layers` leaves out, and where it is."""
+    names = concepts["concept"]
+    detected = names[concepts["detectors"] > 0].nunique()
+    text = f"Concepts with detectors: {detected:,} of {names.nunique():,}"
+    text += f", of which the best {MOST_ROWS} are shown. " if detected > MOST_ROWS else ". "
+    text += 'summary("concept") has every concept in every layer.'
+    has_families = (names != concepts["family"]).any() and families["p_adjusted"].notna().any()
+    if has_families and len(families) > _MOST_NESTED:
+        starred = ((families["p_adjusted"] <= LEVEL) & (families["detectors"] > 0)).sum()
+        text += (
+            f" summary() has a row for each layer and family, and {starred:,} of those "
+            f"{len(families):,} beat chance."
+        )
+    return text
+
+
 def table_of(rows: list[dict[str, str]], columns: list[str]) -> Table:
     """A table of those `columns` that any row has."""
     header = [name for name in columns if any(name in row for row in rows)]
@@ -114,7 +134,8 @@ def table_of(rows: list[dict[str, str]], columns: list[str]) -> Table:
 
 
 def _cells(row: _Row) -> dict[str, str]:
-    cells = {name: f"{row[name]:,}" for name in ("detectors", "presence", "absence") if name in row}
+    counts = ["detectors", "presence", "absence"]
+    cells = {name: f"{row[name]:,}" for name in counts if name in row}
     cells["chance"] = "-" if np.isnan(row["chance"]) else f"{row['chance']:,.1f}"
     star = "*" if row["p_adjusted"] <= LEVEL and row["detectors"] else " "
     cells |= {"p": p_text(row["p_value"]), "p adjusted": p_text(row["p_adjusted"]) + star}
@@ -127,4 +148,4 @@ def _cells(row: _Row) -> dict[str, str]:
 
 def p_text(p: float) -> str:
     """A p-value for a table."""
-    return "-" if np.isnan(p) else f"{p:.3f}" if p >= 0.001 else "< 0.001"
+    return "-" if np.isnan(p) else p_value(p)

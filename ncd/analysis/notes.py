@@ -157,7 +157,7 @@ def _named(families: pd.Index) -> str:
 
 
 def _missed_rates(evidence: xr.Dataset, fdr: float) -> Iterator[str]:
-    missed, in_reach = np.isinf(evidence["threshold"]), evidence["best_fdr"] <= fdr
+    missed, in_reach = evidence["threshold"] == np.inf, evidence["best_fdr"] <= fdr
     if (cells := missed & ~in_reach).any():
         yield (
             f"No threshold reaches FDR {fdr:g} {_where(cells)}, so no detector is listed there. In "

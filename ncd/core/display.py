@@ -3,14 +3,13 @@
 import html
 import textwrap
 import unicodedata
-from collections.abc import Collection, Iterable, Sequence
-from itertools import takewhile
+from collections.abc import Collection, Sequence
 from typing import ClassVar, NamedTuple
 
 from ncd.core.names import printable
 
 MOST_ROWS = 50
-_WIDTH, _LONG_NAME = 96, 30
+_WIDTH = 96
 
 
 class Table(NamedTuple):
@@ -101,25 +100,6 @@ class Shown:
 def counted(number: int, noun: str, plural: str = "") -> str:
     """As in "1 layer" and "1,000 classes"."""
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
-
-
-def short_layers(layers: Iterable[str]) -> tuple[dict[str, str], list[str]]:
-    """Long names without the ends that all of them share, and any line that says what those are."""
-    parts = {name: name.split(".") for name in layers}
-    room = min(map(len, parts.values())) - 1
-    head = _shared_start(each[:room] for each in parts.values())
-    tail = _shared_start(each[: len(head) : -1] for each in parts.values())[::-1]
-    if head and all(each[len(head)].isdigit() for each in parts.values()):
-        head.pop()  # "layers.3" reads better than "3"
-    if max(map(len, parts)) <= _LONG_NAME or not (head or tail):
-        return {name: name for name in parts}, []
-    short = {k: ".".join(each[len(head) : len(each) - len(tail)]) for k, each in parts.items()}
-    return short, [f"Layer names are short for {'.'.join([*head, '<layer>', *tail])}"]
-
-
-def _shared_start(lists: Iterable[list[str]]) -> list[str]:
-    places = zip(*lists, strict=False)
-    return [words[0] for words in takewhile(lambda words: len(set(words)) == 1, places)]
 
 
 def _escaped(text: str) -> str:

@@ -4,8 +4,8 @@ from typing import Any
 
 import pandas as pd
 
-from ncd.analysis.display import STAR, p_text, table_of
-from ncd.core.display import MOST_ROWS, Display, counted, short_layers
+from ncd.analysis.display import STAR, p_text, short_layers, table_of
+from ncd.core.display import MOST_ROWS, Display, counted
 from ncd.method.significance import LEVEL
 
 
