@@ -15,12 +15,13 @@ from xarray.core import indexing
 from ncd.concepts import Annotations
 from ncd.core.budget import budget
 from ncd.core.checks import as_list
+from ncd.core.display import Display, Shown
 from ncd.core.errors import NcdError, unknown
 from ncd.core.names import class_name, class_names
 from ncd.core.provenance import Provenance
 from ncd.store import columns
 from ncd.store.bases import Basis
-from ncd.store.display import Overview
+from ncd.store.display import overview
 from ncd.store.sources import ArraySource, Source, read_cells
 
 
@@ -34,7 +35,7 @@ class _HidesInternals(type):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Activations(metaclass=_HidesInternals):
+class Activations(Shown, metaclass=_HidesInternals):
     """The activations of some layers on labelled samples.
 
     They come from `ncd.record`, `ncd.open`, `ncd.from_arrays` or `ncd.write_arrays`.
@@ -253,13 +254,8 @@ class Activations(metaclass=_HidesInternals):
         return len(self.codes)
 
     def __repr__(self) -> str:
-        return self._overview().as_text()
-
-    def _repr_html_(self) -> str:
-        return self._overview().as_html()
-
-    def __dir__(self) -> list[str]:
-        return [name for name in super().__dir__() if name not in self._INTERNAL]
+        # As one indented block, so that several in a list stay apart.
+        return "\n  ".join(filter(None, super().__repr__().splitlines()))
 
     def _ipython_key_completions_(self) -> list[str]:
         return self.layers
@@ -312,9 +308,9 @@ class Activations(metaclass=_HidesInternals):
     def _columns(self) -> tuple[str, ...]:
         return ("label", *self.groups, "item", "position")
 
-    def _overview(self) -> Overview:
+    def _display(self) -> Display:
         widths = {name: source.units for name, source in self._sources.items()}
-        return Overview(len(self), widths, self.classes, self.groups, self.provenance)
+        return overview(len(self), widths, self.classes, self.groups, self.provenance)
 
 
 class Recordings(list[Activations]):
