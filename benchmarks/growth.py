@@ -90,7 +90,9 @@ def _measure(store: str, samples: int, neurons: int, classes: int, budget: str) 
 
     files = partial(Path(store).glob, "*/c/*/0")
     with ncd.memory_budget(budget):
-        recording, cached = measured(record), measured(dissect)
+        recording = measured(record)
+        os.sync()  # or writing the store out would slow the dissection
+        cached = measured(dissect)
         _evict(files())
         cold = measured(dissect)
     _evict(files())

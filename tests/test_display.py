@@ -14,7 +14,8 @@ AWKWARD = "<b>$x$\x1b[2J"
 
 
 def public(thing):
-    return {name for name in dir(thing) if not name.startswith("_")}
+    names = {*dir(thing), *dir(type(thing))}  # as completers gather them
+    return {name for name in names if not name.startswith("_")}
 
 
 def rows_of(result):

@@ -35,9 +35,11 @@ def only_layers(acts: Activations, names: Collection[str]) -> Activations:
     made = acts.provenance
     views = {name: made.views[name] for name in names if name in made.views}
     bases = {name: made.bases[name] for name in names if name in made.bases}
+    left_out = sum(acts.source(name).nbytes for name in acts.layers if name not in names)
     return replace(
         acts,
         _sources={name: acts.source(name) for name in names},
         provenance=replace(made, views=views, bases=bases),
         _bases={name: acts._bases[name] for name in names if name in acts._bases},
+        _other_bytes=acts._other_bytes + left_out,
     )

@@ -3,6 +3,7 @@
 import html
 import textwrap
 import unicodedata
+from abc import ABCMeta
 from collections.abc import Collection, Sequence
 from typing import ClassVar, NamedTuple
 
@@ -79,7 +80,16 @@ class Display(NamedTuple):
         )
 
 
-class Shown:
+class _HidesInternals(ABCMeta):
+    """Python's and IPython's completers add the `dir` of an object's class to its own."""
+
+    _INTERNAL: tuple[str, ...]
+
+    def __dir__(cls) -> list[str]:
+        return [name for name in super().__dir__() if name not in cls._INTERNAL]
+
+
+class Shown(metaclass=_HidesInternals):
     """A result that prints as its `_display`, and hides its `_INTERNAL` from tab completion."""
 
     _INTERNAL: ClassVar[tuple[str, ...]] = ()

@@ -231,6 +231,12 @@ class Iou:
 
     Attributes:
         top: The share of the samples on which a unit counts as active.
+
+    Example:
+        >>> dark = [True] * 10 + [False] * 90
+        >>> acts = ncd.from_arrays({"relu": [[each] for each in dark]}, groups={"dark": dark})
+        >>> ncd.dissect(acts, ["dark"], method=ncd.Iou(top=0.1)).scores.round(2).item()
+        1.0
     """
 
     top: float = 0.005

@@ -25,6 +25,12 @@ class Block:
         low: Per unit, the value that is normalised to 0.
         high: Per unit, the value that is normalised to 1. Equal to `low` for a dead unit.
         picks: None, unless the reducer `follows_picks`. Row `i` may then be `values[picks[i]]`.
+
+    Example:
+        >>> import numpy as np
+        >>> block = ncd.Block.of(np.array([[4.0], [1.0], [2.0]]), np.array([2, 0, 1]), classes=3)
+        >>> block.normalise(block.values).ravel().tolist()
+        [0.25, 0.5, 1.0]
     """
 
     # The rows, flat, followed by the slack that the kernels may read past the last one.

@@ -131,6 +131,11 @@ class QuantileScale:
     """A scale that outliers cannot set: from quantile `1 - quantile` to `quantile`, 0 included.
 
     A unit so sparse that both quantiles are 0 keeps the paper's scale.
+
+    Example:
+        >>> acts = ncd.from_arrays({"relu": [[0.0], [1.0], [2.0], [3.0], [900.0]]})
+        >>> ncd.profile(acts, scale=ncd.QuantileScale(0.75))["high"].item()
+        3.0
     """
 
     quantile: float = 0.999

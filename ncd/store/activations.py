@@ -25,17 +25,8 @@ from ncd.store.display import overview
 from ncd.store.sources import ArraySource, Source, read_cells
 
 
-class _HidesInternals(type):
-    """Python's and IPython's completers add the `dir` of an object's class to its own."""
-
-    _INTERNAL: tuple[str, ...]
-
-    def __dir__(cls) -> list[str]:
-        return [name for name in super().__dir__() if name not in cls._INTERNAL]
-
-
 @dataclass(frozen=True, eq=False, repr=False)
-class Activations(Shown, metaclass=_HidesInternals):
+class Activations(Shown):
     """The activations of some layers on labelled samples.
 
     They come from `ncd.record`, `ncd.open`, `ncd.from_arrays` or `ncd.write_arrays`.
@@ -71,6 +62,8 @@ class Activations(Shown, metaclass=_HidesInternals):
     _bases: Mapping[str, Basis] = field(default_factory=dict)
     # Temporary stores of features last as long as these.
     _owners: tuple[object, ...] = ()
+    # The memory of layers that were left out of these, and that the caller still holds.
+    _other_bytes: int = 0
 
     # These are for ncd's other modules.
     _INTERNAL = (
@@ -302,7 +295,8 @@ class Activations(Shown, metaclass=_HidesInternals):
     def nbytes(self) -> int:
         """The memory that counts against the budget: labels, selection, and recorded values."""
         # A budget that was lowered after recording must still leave room to work.
-        values = min(sum(each.nbytes for each in self._sources.values()), budget() // 2)
+        values = self._other_bytes + sum(each.nbytes for each in self._sources.values())
+        values = min(values, budget() // 2)
         return values + self.codes.nbytes + (0 if self._rows is None else self._rows.nbytes)
 
     def _columns(self) -> tuple[str, ...]:

@@ -56,7 +56,7 @@ def verify(store: Location, *, storage_options: Mapping[str, Any] | None = None)
     Example:
         >>> written = ncd.write_arrays([({"fc": [[0.5], [1.5]]}, [0, 1])], "checked.zarr")
         >>> ncd.verify("checked.zarr")
-        The store is intact: all 9 files match their checksums.
+        9
     """
     ranks = [
         rank for each in _grids(folder_at(store, storage_options)) for rank in _recordings(each)
@@ -68,17 +68,7 @@ def verify(store: Location, *, storage_options: Mapping[str, Any] | None = None)
             for _ in array.check_shards():
                 bar.update()
     others = sum(1 for each in ranks for key in each.manifest["files"] if each.file(key))
-    return _IntactFiles(shards + others)
-
-
-class _IntactFiles(int):
-    """A count that says at a prompt what it counts, since a bare one could be of faults."""
-
-    def __repr__(self) -> str:
-        return f"The store is intact: all {self:,} files match their checksums."
-
-    def __str__(self) -> str:
-        return str(int(self))
+    return shards + others
 
 
 def open_folder(folder: Folder, owner: object = None) -> Activations:

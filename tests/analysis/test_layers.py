@@ -11,6 +11,7 @@ import xarray as xr
 from torch import nn
 
 import ncd
+from ncd.analysis.layers import only_layers
 
 TRAITS = ncd.Concepts.from_sets({"low": [0, 1, 2, 3], "odd": [1, 3, 5, 7]}, range(8))
 
@@ -114,3 +115,11 @@ def test_layers_are_names_or_globs(layers_of):
     for layers, fault in (("g*", r"no recorded layer 'g\*'"), ([], "empty"), (0, "layer 0")):
         with pytest.raises(ncd.NcdError, match=fault):
             layers_of(acts, ["flag"], layers=layers)
+
+
+def test_layers_that_are_left_out_still_count_against_the_budget():
+    from torch import nn
+
+    model = nn.Sequential(nn.Linear(2, 30), nn.ReLU())
+    acts = ncd.record(model, [(np.ones((50, 2), "f4"), [0] * 50)], "*")
+    assert only_layers(acts, ["1"]).nbytes == acts.nbytes > 2 * 50 * 30 * 4

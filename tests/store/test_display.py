@@ -1,6 +1,5 @@
 """What recordings show at a prompt, in a notebook, and to tab completion."""
 
-import json
 import pickle
 import re
 import rlcompleter
@@ -65,13 +64,6 @@ def test_several_grids_are_a_list_that_tells_them_apart(tmp_path, store):
     assert isinstance(made, list)
     for text in (repr(made), made._repr_html_(), repr(pickle.loads(pickle.dumps(made)))):
         assert re.findall(r"grid of (\w+)", text) == ["4x6", "2x3"]
-
-
-def test_verify_gives_a_number_that_says_what_it_counts(tmp_path):
-    ncd.write_arrays([({"a": [[1]]}, [0])], tmp_path / "s")
-    count = ncd.verify(tmp_path / "s")
-    assert f"all {int(count)} files match" in repr(count)
-    assert str(count) == f"{count}" == json.dumps(count) == str(count + 0)
 
 
 def test_tab_completion_offers_what_the_manual_lists():
