@@ -1,5 +1,5 @@
 site_name: ncd
-site_description: Concept detectors in neural classifiers
+site_description: What a neural network has learnt about your concepts
 theme:
   name: readthedocs
   navigation_depth: 2
@@ -21,26 +21,39 @@ plugins:
             docstring_options: {returns_multiple_items: false}
 nav:
   - Getting started: index.md
-  - Guides:
-      - Dissect your own model: models.md
+  - Worked examples:
+      - Images: images.md
+      - Text: text.md
+      - Speech: speech.md
+      - Tables: tables.md
+      - Studies of pretrained models: questions.md
+      - Larger studies: examples.md
+  - Your model and concepts:
+      - Recording a model: models.md
       - The right rows, or a refusal: rows.md
-      - Concept tables: concepts.md
+      - Concept tables and labels: concepts.md
       - Annotations: annotations.md
-      - Formulas: formulas.md
-      - Does my model encode a confound?: confounds.md
+  - Which neurons detect it?:
+      - Detectors: detectors.md
       - Can I trust these detectors?: trust.md
+      - Neurons that mix concepts: formulas.md
+      - Confounds: confounds.md
+  - Is it encoded, and where?:
       - Probes: probes.md
       - Directions and features: features.md
-      - Does the model use it?: ablation.md
+  - Does the model use it?:
+      - Ablation: ablation.md
+  - Which groups have lost it?:
       - Comparing groups: comparing.md
+  - Sharing results:
+      - The four answers: answers.md
       - Plots and the report: plots-and-report.md
-      - The command line: command-line.md
-      - Writing a plugin: plugins.md
-      - Scale: scale.md
-      - Three questions on real models: questions.md
-      - Examples: examples.md
   - Reference:
+      - The command line: command-line.md
+      - Scale: scale.md
+      - Writing a plugin: plugins.md
       - The method: method.md
-      - Stored formats: format.md
+      - Calibration: calibration.md
       - Performance: performance.md
+      - Stored formats: format.md
       - API: api.md

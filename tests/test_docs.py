@@ -1,16 +1,24 @@
-"""Runs the manual's snippets: each page's in order, in an empty folder."""
+"""Runs the manual's snippets: each page's in order, in an empty folder.
 
+`python tests/test_docs.py` writes the worked pages' printed results and pictures anew.
+"""
+
+import contextlib
 import doctest
+import io
 import re
 import shlex
 import sys
+import tempfile
 from collections import OrderedDict
 from pathlib import Path
 
 import matplotlib
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 import ncd
@@ -19,6 +27,10 @@ from ncd.core import plugins
 
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if "```python" in page.read_text("utf-8")]
+WORKED = ["images", "text", "speech", "tables"]
+# A block of text shows what the code before it prints, and a picture is one that the code saves.
+PRINTED = re.compile(r"```text\n((?s:.*?))```")
+PICTURE = re.compile(r"\]\(images/(.+?)\)")
 TRAITS = "class,pet\ncat,+\ndog,+\nfox,-\n"
 LAB = """
 import collections, torch
@@ -41,6 +53,8 @@ def _empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setitem(plugins._registered, "scores", {})
+    yield
+    plt.close("all")
 
 
 def snippets(page, language="python", marks=("",)):
@@ -50,27 +64,96 @@ def snippets(page, language="python", marks=("",)):
     return [code for mark, code in found if mark in marks]
 
 
+def run(page, marks=("",)):
+    """The names that a page's code defines, and the output of each snippet that prints."""
+    names, printed = {}, []
+    for code in snippets(page, marks=marks):
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            exec(compile(code, page.name, "exec"), names)
+        printed.append(output.getvalue())
+    return names, list(filter(None, printed))
+
+
 @pytest.mark.parametrize(
     ("page", "marks"),
-    [pytest.param(page, [""], id=page.stem) for page in PAGES]
+    [pytest.param(page, [""], id=page.stem) for page in PAGES if page.stem not in WORKED]
     + [pytest.param(ROOT / "docs/models.md", ["", "pretrained"], marks=pytest.mark.pretrained)],
 )
 def test_a_page_runs(page, marks):
-    names = {}
-    for code in snippets(page, marks=marks):
-        exec(compile(code, page.name, "exec"), names)
-    assert "ncd" in names
+    assert "ncd" in run(page, marks)[0]
+
+
+def worked(name):
+    """Run a worked page, and check that it shows what its code gives."""
+
+    def verdicts(text):  # the table at the top, less the figures that another processor may change
+        return re.sub(r"\d+", "", text.partition("\n\n")[0]).split()
+
+    page = ROOT / f"docs/{name}.md"
+    names, printed = run(page)
+    text = page.read_text("utf-8")
+    assert list(map(verdicts, PRINTED.findall(text))) == list(map(verdicts, printed))
+    assert PICTURE.findall(text) == [path.name for path in Path().glob("*.png")]
+    return names
+
+
+def findings(answers):
+    """For each concept, the questions whose answer is yes."""
+    return {name: list(row.index[row == "yes"]) for name, row in answers.iterrows()}
+
+
+def test_the_image_classifier_relies_on_the_stamp():
+    page = worked("images")
+    assert findings(page["answers"]) == {
+        "stamp": ["detected", "encoded", "used", "lost"],
+        "scratch": ["detected", "encoded"],
+    }
+    assert page["answers"].loc["stamp", "lost_groups"] == ["cropping"]
+    assert (page["ablation"].query("mode == 'mean'")["p_adjusted"] > 0.05).all()
+
+
+def test_the_text_classifier_uses_negation_and_not_tense():
+    page = worked("text")
+    assert findings(page["answers"]) == {
+        "negation": ["detected", "encoded", "used", "lost"],
+        "past": ["detected", "encoded"],
+    }
+    assert page["answers"].loc["negation", "lost_groups"] == ["Bo"]
+    assert page["comparison"]["anps"].sel(group="Bo", concept="negation").min() < 0.25
+
+
+def test_two_speakers_have_lost_voicing():
+    page = worked("speech")
+    assert findings(page["answers"]) == {
+        "voiced": ["detected", "encoded", "lost"],
+        "fricative": ["detected", "encoded"],
+    }
+    assert page["answers"].loc["voiced", "lost_groups"] == ["Bo", "Cy"]
+    kept = page["comparison"]["anps"].sel(concept="voiced", sign=1).to_series()
+    assert kept["Cy"] < kept["Bo"] < kept["Ann"]
+
+
+def test_the_cultivar_explains_the_alcohol():
+    page = worked("tables")
+    both = ["detected", "encoded"]
+    assert findings(page["answers"]) == {"alcohol": both, "proline": both}
+    assert findings(page["answers_within"]) == {"alcohol": [], "proline": both}
+    plain, within = (
+        page[name].summary("concept").set_index("concept")["score"]
+        for name in ("probes", "probes_within")
+    )
+    assert plain["alcohol"] > 0.7
+    assert within["alcohol"] < 0.35
+    assert within["proline"] > 0.6
 
 
 def test_the_readme_runs():
     Path("traits.csv").write_text(TRAITS)
-    labels = torch.arange(30) % 3
-    loader = [(torch.eye(3)[labels], labels, {"speaker": "a"})]
-    model = nn.Sequential(OrderedDict(relu1=nn.ReLU()))
+    labels = torch.arange(60) % 3
+    loader = [(torch.eye(3)[labels], labels, {"speaker": torch.arange(60)})]
     names = {
-        "model": model,
-        "loader": loader,
-        "patient_loader": loader,
+        "model": nn.Sequential(OrderedDict(relu1=nn.ReLU())),
+        **dict.fromkeys(["loader", "test_loader", "patient_loader"], loader),
         "names": ["cat", "dog", "fox"],
     }
     for code in snippets(ROOT / "README.md"):
@@ -93,3 +176,20 @@ def test_a_docstrings_example_runs(name):
     (example,) = doctest.DocTestFinder().find(getattr(ncd, name), globs={"ncd": ncd})
     failed, tried = doctest.DocTestRunner().run(example)
     assert tried > failed == 0
+
+
+def refresh(page):
+    """Put what a page's code prints and draws into the manual."""
+    text = page.read_text("utf-8")
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        printed = iter(run(page)[1])
+        page.write_text(PRINTED.sub(lambda _: f"```text\n{next(printed)}```", text), "utf-8")
+        for name in PICTURE.findall(text):  # a small palette keeps the files small
+            picture = Image.open(name).convert("RGB").quantize(128, Image.Quantize.MAXCOVERAGE)
+            picture.save(ROOT / "docs/images" / name, optimize=True)
+
+
+if __name__ == "__main__":
+    matplotlib.use("Agg")
+    for name in WORKED:
+        refresh(ROOT / f"docs/{name}.md")
