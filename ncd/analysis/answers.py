@@ -96,7 +96,7 @@ def answers(
     require_dissection(found := dissection)
     names = pd.Index(found.concepts.names, name="concept")
     probed = probes.layers if isinstance(probes, Probes) else []
-    layers, pattern = own_parts(dict.fromkeys([*found.layers, *probed]))
+    layers, pattern = own_parts([*found.layers, *probed])
     given = {"detected": dict(verdicts.detected(found, layers))}
     if probes is not None:
         match_probes(found, probes)

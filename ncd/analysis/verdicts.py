@@ -158,9 +158,7 @@ def encoded(probes: Probes, layers: Mapping[str, str]) -> Answered:
             several, enough = len(where[name]) > 1, best["enough"]
             detail = f"In {_layers(where[name], layers)}"
             detail += f", and best in {layers[best['layer']]}" * several
-            detail += (
-                f": {score}. {count(enough, 'neuron')} {'is' if enough == 1 else 'are'} enough."
-            )
+            detail += f": {score}. It can be read from {count(enough, 'neuron')}."
             if facts["kind"][name] == "trait" and not best["held_out"].startswith("classes"):
                 detail += " No class could be held out, so any split of them may do as well."
             yield name, Answer(YES, detail, f"Yes, in {count(len(where[name]), 'layer')}")
@@ -201,7 +199,9 @@ def used(ablation: pd.DataFrame) -> Answered:
         elif (at_floor & (rows["damage_on"] > 0)).any():
             yield name, Answer(UNCLEAR, _CROWDED_OUT)
         else:
-            said = "Removing its neurons does no clear harm beyond chance. Others may carry it."
+            said = (
+                "Removing its neurons is not clearly worse than chance. Other neurons may carry it."
+            )
             yield name, Answer(NO, said)
 
 
@@ -240,8 +240,8 @@ def lost(marks: xr.Dataset, by: str) -> Answered:
             told < len(groups)
         )
         if len(worst):
-            named = series((f"{groups[each]} ({own[each]:.0%})" for each in worst), _MOST_GROUPS)
-            detail = f"By {by}, with the share of the response that is left: {named}.{rest}"
+            shares = [f"{own[each]:.0%} in {by} {groups[each]}" for each in worst]
+            detail = f"Of their response, its detectors keep {series(shares, _MOST_GROUPS)}.{rest}"
             yield name, Answer(YES, detail, f"{len(worst):,} of {count(len(groups), 'group')}")
         elif not told:
             said = "No group has a healthy band that is narrow enough to show a loss."

@@ -1,79 +1,105 @@
-"""The whole method on scikit-learn's digits, with no download."""
+"""The four questions, asked of a small network that reads digits. Nothing is downloaded.
 
+The digits are scikit-learn's. The marks around them and the scanners are simulated, so the right
+answers are known: the network needs the dash, and has no use for any other mark.
+"""
+
+import warnings
 from pathlib import Path
+from typing import Any
 
-import pandas as pd
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
 
 import ncd
 
-NOISE = (0.0, 0.2, 0.4, 0.6, 0.8)
+LAYERS = "relu*"
+# Each mark's rows and columns on a page of 10 × 12 pixels, and its ink. A coin toss leaves none.
+MARKS = {
+    "dash": (slice(3, 5), slice(0, 3), 1.0),
+    "underline": (slice(8, 10), slice(0, 12), 1.0),
+    "faint speck": (slice(0, 2), slice(0, 2), 0.3),
+    "coin toss": (slice(0), slice(0), 0.0),
+}
+CLASSES = ["no", "yes"]
+STORY = """\
+A small network tells whether a handwritten digit is 5 or more. A dash before the digit negates the
+answer. It gets {accuracy:.0%} of new images right. Four simulated concepts each hold for half of
+the images: the dash, which it needs; an underline and a faint speck, which it does not; and a coin
+toss, which leaves no trace. Images come from scanners A, B and C, and C cuts off the dash.
+"""
+
+Batch = tuple[torch.Tensor, torch.Tensor, dict[str, Any]]
 
 
-def run(report: Path, *, overwrite: bool = False) -> None:
-    """Train a small network, dissect it, compare noisier digits, and write a report."""
-    torch.manual_seed(0)
+def run(report: Path, *, overwrite: bool = False, seed: int = 0) -> None:
+    """Train the network, print the four answers for each concept, and write a report."""
+    torch.manual_seed(seed)
     torch.set_num_threads(1)  # more would only slow so small a network
     pixels, digits = load_digits(return_X_y=True)
     order = torch.randperm(len(digits))
-    images, labels = torch.tensor(pixels / 16).float()[order], torch.tensor(digits)[order]
-    (seen, unseen), (seen_labels, unseen_labels) = images.split(1200), labels.split(1200)
+    images = torch.tensor(pixels / 16).float().reshape(-1, 8, 8)[order]
+    training, reference, test = zip(
+        images.chunk(3), torch.tensor(digits)[order].chunk(3), strict=True
+    )
+    model, dissected, held_out = trained(*training), marked(*reference), marked(*test)
+    print(STORY.format(accuracy=(model(held_out[0]).argmax(1) == held_out[1]).float().mean()))
 
-    model = trained(seen, seen_labels)
-    accuracy = (model(unseen).argmax(1) == unseen_labels).float().mean()
-    print(f"Trained on {len(seen):,} digits. Accuracy on {len(unseen)} others: {accuracy:.1%}.\n")
-
-    acts = ncd.record(model, [(seen, seen_labels)], layers="relu*")
-    found = ncd.dissect(acts, ncd.Concepts.named("digits"))
-    print(found)
-
-    noisy = [
-        ((unseen + level * torch.randn_like(unseen)).clamp(0, 1), unseen_labels, {"noise": level})
-        for level in NOISE
-    ]
-    others = ncd.record(model, noisy, layers="relu*")
-    comparison = ncd.compare(found, others, by="noise", reference=acts)
-    last = comparison.sel(layer=acts.layers[-1], family="all")
-    columns = {
-        "dice": "Dice",
-        "dice_healthy_low": "healthy from",
-        "dice_chance": "by chance",
-        "concept_dice": "concept Dice",
-        "anps_global": "global ANPS",
+    acts = ncd.record(model, [dissected], LAYERS, classes=CLASSES)
+    scans = ncd.record(model, [scanned(held_out)], LAYERS, classes=CLASSES)
+    found = ncd.dissect(acts, list(MARKS), by="item")
+    # A side with very few detectors has no healthy band, which the report says among its notes.
+    with warnings.catch_warnings(action="ignore", category=ncd.NcdWarning):
+        comparison = ncd.compare(found, scans, by="scanner", reference=acts)
+    results: dict[str, Any] = {
+        "probes": ncd.probe(acts, list(MARKS), by="item"),
+        "ablation": ncd.ablate(model, [held_out], found, draws=99),
+        "comparison": comparison,
     }
-    table = pd.DataFrame({title: last[name].to_series() for name, title in columns.items()})
-    print(f"\nThe {len(unseen)} other digits with added noise (Dice in {acts.layers[-1]}):\n")
-    print(table.rename_axis("noise").reset_index().to_string(index=False, float_format="%.2f"))
+    print(ncd.answers(found, **results))
 
     found.report(
         report,
         overwrite=overwrite,
-        title="Shape traits in a network that reads digits",
+        title="Simulated marks in a network that reads digits",
         acts=acts,
-        show=lambda item, _position: 1 - seen[item].reshape(8, 8),
-        comparison=comparison,
-        ablation=ncd.ablate(model, [(unseen, unseen_labels)], found),
-        controls=[
-            ncd.shuffled_control(found, acts),
-            ncd.untrained_control(model, [(seen, seen_labels)], found),
-        ],
+        show=lambda item, _position: 1 - dissected[0][item].reshape(10, 12),
+        **results,
     )
-    print(f"\nThe report, with controls and ablations, is in {report}")
+    print(f"\nThe report is in {report}")
 
 
-def trained(images: torch.Tensor, labels: torch.Tensor) -> nn.Module:
-    """Two hidden layers, with an L2 penalty, which helps detectors to emerge."""
+def marked(images: torch.Tensor, digits: torch.Tensor) -> Batch:
+    """The digits on noisy pages, each mark on a random half; the right answers; and the marks."""
+    pages = nn.functional.pad(images, (4, 0, 0, 2))
+    marks = {name: torch.rand(len(pages)) < 0.5 for name in MARKS}
+    for name, (rows, columns, ink) in MARKS.items():
+        pages[marks[name], rows, columns] = ink
+    pages = (pages + 0.05 * torch.randn_like(pages)).clamp(0, 1)
+    return pages.flatten(1), ((digits >= 5) ^ marks["dash"]).long(), marks
+
+
+def scanned(batch: Batch) -> Batch:
+    """The pages, shared among three scanners. The last leaves the place of the dash blank."""
+    pages, labels, marks = batch
+    pages, scanners = pages.reshape(-1, 10, 12).clone(), torch.arange(len(pages)) % 3
+    pages[scanners == 2, :8, :3] = 0
+    return pages.flatten(1), labels, marks | {"scanner": ["ABC"[each] for each in scanners]}
+
+
+def trained(images: torch.Tensor, digits: torch.Tensor) -> nn.Module:
+    """A network of two hidden layers, which sees new marks at every step."""
     model = nn.Sequential()
-    for index, width in enumerate((64, 128), 1):
+    for index, width in enumerate((120, 128), 1):
         model.add_module(f"fc{index}", nn.Linear(width, 128))
         model.add_module(f"relu{index}", nn.ReLU())
-    model.add_module("out", nn.Linear(128, 10))
-    optimiser = torch.optim.Adam(model.parameters(), lr=3e-3, weight_decay=1e-3)
+    model.add_module("out", nn.Linear(128, len(CLASSES)))
+    optimiser = torch.optim.Adam(model.parameters(), lr=3e-3)
     for _ in range(400):
-        batch = torch.randint(len(images), (128,))
+        some = torch.randint(len(images), (128,))
+        pages, labels, _ = marked(images[some], digits[some])
         optimiser.zero_grad()
-        nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
+        nn.functional.cross_entropy(model(pages), labels).backward()
         optimiser.step()
     return model

@@ -1,4 +1,4 @@
-"""Shape traits of the handwritten digits, for `ncd demo`. The table is model-labelled."""
+"""Shape traits of the handwritten digits, as the plugin `digits`. The table is model-labelled."""
 
 from ncd.concepts.table import Concepts
 

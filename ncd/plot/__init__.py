@@ -1,4 +1,4 @@
-"""Plots of dissections, comparisons and ablations.
+"""Plots of dissections, probes, ablations and comparisons.
 
     ax = ncd.plot.detectors(found)
     ax.figure.savefig("detectors.pdf")

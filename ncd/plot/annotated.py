@@ -8,6 +8,7 @@ from matplotlib.patches import Patch
 
 from ncd.analysis.dissection import Dissection
 from ncd.plot import canvas
+from ncd.plot.names import short
 from ncd.plot.selection import cutoff_of, is_signed
 from ncd.plot.values import ConceptValues
 
@@ -22,7 +23,7 @@ def strongest_concepts(
     own = found.scores.isel(neuron=found.layers[layer].start + unit)
     scores, families = own.to_series(), pd.Series(own["family"].values, own["concept"].values)
     ranked = scores.abs().sort_values(ascending=False, kind="stable").index
-    names = [*ranked[:_MOST_CONCEPTS]]
+    names = [*ranked[: canvas.rows_for(ax, _MOST_CONCEPTS)]]
     names[-1] = names[-1] if concept in names else concept
     values, y = scores[names].to_numpy(), np.arange(len(names))
     limits = found.evidence["threshold"].sel(layer=layer, family=list(families[names])).values
@@ -48,7 +49,7 @@ def strongest_concepts(
     limits = sides * np.where(kept, limits, found.settings["threshold"])
     for name, line, rows in (
         ("threshold", "-", kept),
-        ("lowest threshold;\nthe test lists no detector", ":", ~kept),
+        ("lowest threshold;\nno detector is listed", ":", ~kept),
     ):
         if rows.any():
             marks = ax.vlines(limits[rows], y[rows] - 0.42, y[rows] + 0.42, canvas.INK, gid=name)
@@ -60,9 +61,9 @@ def strongest_concepts(
         ax.axvline(0, color=canvas.GREY, linewidth=0.8)
     ax.set_ylim(len(names) - 0.4, -0.6)
     ax.tick_params(axis="y", length=0)
-    canvas.name_ticks(ax, "y", names)
+    canvas.name_rows(ax, names)
     title += canvas.part(len(names), len(scores), "concepts")
-    return canvas.describe(ax, title, f"score: {canvas.short(found.settings['method'])}")
+    return canvas.describe(ax, title, f"score: {short(found.settings['method'])}")
 
 
 def activations(
@@ -81,12 +82,12 @@ def activations(
     raw, values = raw[~np.isnan(values)], values[~np.isnan(values)]
     ax = canvas.axes(ax, 7.5, 3.8)
     if not len(raw):
-        return canvas.nothing(ax, f"{canvas.short(concept)} is known on none of these samples")
+        return canvas.nothing(ax, f"{short(concept)} is known on none of these samples")
     entries: list[tuple[str, Artist]] = []
     if on.kinds[concept] in ("real", "share"):
         cells = ax.hexbin(raw, values, gridsize=_BINS, bins="log", mincnt=1, linewidths=0.2)
         ax.figure.colorbar(cells, ax=ax, location="bottom", fraction=0.05, label="samples")
-        label = canvas.short(concept) + ": share of the cell" * (on.kinds[concept] == "share")
+        label = short(concept) + ": share of the cell" * (on.kinds[concept] == "share")
     else:
         edges, label = np.histogram_bin_edges(raw, _BINS), "share of the side's samples"
         for name, side, colour in (("present", 1, canvas.PRESENT), ("absent", 0, canvas.ABSENT)):
@@ -100,5 +101,5 @@ def activations(
     if entries:
         canvas.legend(ax, entries)
     if within := found.settings["within"]:
-        title += f"\nscored within each {canvas.short(within)}, and drawn over all"
+        title += f"\nscored within each {short(within)}, and drawn over all"
     return canvas.describe(ax, title, "activation", label)

@@ -14,7 +14,7 @@ from matplotlib.image import AxesImage
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from ncd.core.names import printable
+from ncd.plot.names import fitted
 
 # Okabe and Ito's palette for colour-blind readers, without its faint yellow.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
@@ -22,8 +22,9 @@ MARKERS = ("o", "s", "^", "D", "v", "P")
 PRESENT, ABSENT = COLOURS[:2]
 INK, GREY, NOTHING, FAINT = "#222222", "#8a8f98", "#c6c9ce", "#e3e5e8"
 
-_LONGEST_NAME = 36
 _LINE_INCHES, _LETTER_INCHES = 0.16, 0.08
+# Both sides of 40 concepts.
+MOST_ROWS = 80
 _DETACHED = ContextVar("detached", default=False)
 
 
@@ -56,12 +57,6 @@ def plain() -> dict[str, Any]:
     return {"parse_math": False, "usetex": False, "fontfamily": families}
 
 
-def short(name: object) -> str:
-    """A name on one line. A long one loses its middle, as paths differ at their ends."""
-    text, half = printable(name), _LONGEST_NAME // 2
-    return text if len(text) <= _LONGEST_NAME else f"{text[: half - 1]}…{text[-half:]}"
-
-
 def signed(concept: object, sign: Any) -> str:
     """A concept with the side that is detected."""
     return f"{'+' if sign > 0 else '−'} {concept}"
@@ -84,7 +79,7 @@ def nothing(ax: Axes, why: str) -> Axes:
 
 def name_ticks(ax: Axes, axis: str, names: Iterable[object], places: Any = None) -> None:
     """Name the ascending `places` (by default 0, 1, ...), skipping names that would collide."""
-    labels = [short(name) for name in names]
+    labels = fitted(names)
     places = np.arange(len(labels)) if places is None else np.asarray(places)
     box, limits = ax.get_position(), ax.get_xlim() if axis == "x" else ax.get_ylim()
     width, height = np.multiply(ax.figure.bbox.size, box.size) / ax.figure.dpi
@@ -98,6 +93,23 @@ def name_ticks(ax: Axes, axis: str, names: Iterable[object], places: Any = None)
     if axis == "x" and longest * _LETTER_INCHES > np.diff(inches[kept]).min(initial=width):
         style |= {"rotation": 55, "ha": "right", "va": "center", "rotation_mode": "anchor"}
     getattr(ax, f"{axis}axis").set_ticks(places[kept], [labels[i] for i in kept], **style)
+
+
+def rows_for(ax: Axes | None, most: int = MOST_ROWS) -> int:
+    """How many rows can each have a name: `most` on a new figure, which grows to hold them."""
+    inches = np.inf if ax is None else ax.bbox.height / ax.figure.dpi
+    return int(np.clip(inches / _LINE_INCHES, 1, most))
+
+
+def name_rows(ax: Axes, names: Iterable[object], places: Any = None) -> None:
+    """Name every row. `rows_for` tells how many there is room for."""
+    labels = fitted(names)
+    ax.set_yticks(range(len(labels)) if places is None else places, labels, size="small", **plain())
+
+
+def map_height(rows: int) -> float:
+    """The inches that a figure needs for a heat map with so many named rows."""
+    return max(3, 1.8 + min(0.26 * rows, 2 + _LINE_INCHES * rows))
 
 
 def whole_numbers() -> MaxNLocator:
@@ -140,7 +152,8 @@ def heat_map(
     # Nearest-neighbour sampling would drop columns once they are thinner than a pixel.
     sampling = "nearest" if values.shape[1] <= 500 else "antialiased"
     image = ax.imshow(values, palette, vmin=bottom, vmax=top, aspect="auto", interpolation=sampling)
-    bar = ax.figure.colorbar(image, ax=ax, fraction=0.04, pad=0.02, aspect=25)
+    shrink = min(1, 4 * ax.figure.dpi / ax.bbox.height)  # a tall map needs no taller key
+    bar = ax.figure.colorbar(image, ax=ax, fraction=0.04, pad=0.02, aspect=25, shrink=shrink)
     if values.dtype.kind == "i":
         bar.locator = whole_numbers()
     bar.set_label(label, fontsize="small")

@@ -8,9 +8,10 @@ from matplotlib.patches import Patch
 from ncd.analysis.dissection import Dissection, require_dissection
 from ncd.core.errors import unknown
 from ncd.plot import canvas
+from ncd.plot.names import layer_names
 from ncd.plot.selection import Names, detectors_in, is_annotated, is_signed, narrow
 
-_MOST_ROWS = 30
+_MOST_ROWS = 40
 _MOST_COLUMNS = 6
 
 
@@ -25,8 +26,8 @@ def detectors(
     """Detectors per layer and concept, beside the 95% band of random concepts.
 
     One layer gives the sorted counts of the 2022 paper's Fig. 2. Up to six are columns of bars on
-    one scale. More are a heat map, with a dot where a count is above its band. Of more than 30
-    concepts, those with the most detectors are shown.
+    one scale. More are a heat map along the depth, with a dot where a count is above its band. Of
+    more than 40 concepts, those with the most detectors are shown.
 
     Args:
         found: The dissection.
@@ -34,6 +35,12 @@ def detectors(
         family: A family or several. By default, all.
         by: `"concept"`, or `"family"` for each family's total.
         ax: Where to draw.
+
+    Example:
+        >>> made = ncd.testing.simulate(samples=240, units=16)
+        >>> found = ncd.dissect(made.acts, made.concepts, permutations=99)
+        >>> ncd.plot.detectors(found).get_title()
+        'Detectors per concept in layer layer0'
     """
     require_dissection(found)
     if by not in ("concept", "family"):
@@ -46,7 +53,8 @@ def detectors(
     )
     rows = owners[owners.isin(families)].to_frame("family").sort_index()
     rows["total"] = table[by].value_counts().reindex(rows.index, fill_value=0)
-    top = rows.sort_values("total", ascending=False, kind="stable").head(_MOST_ROWS)
+    top = rows.sort_values("total", ascending=False, kind="stable")
+    top = top.head(canvas.rows_for(ax, _MOST_ROWS))
     if is_annotated(found) and len(top) < len(rows) and top["total"].any():
         top = top[top["total"] > 0]
     grouped = len(layers) > 1 and (by == "family" or not top["family"].is_unique)
@@ -66,23 +74,24 @@ def detectors(
         ]
     )
     title = f"Detectors per {by}" + canvas.part(len(names), len(rows), "shown")
-    height = max(2.2, 1.3 + 0.3 * len(names))
+    own, depth = layer_names(found.layers)
+    layers, height = [own[name] for name in layers], max(2.2, 1.3 + 0.3 * len(names))
     if len(layers) > _MOST_COLUMNS:
-        ax = canvas.axes(ax, 9, 2.2 + 0.21 * len(names))
+        ax = canvas.axes(ax, 9, canvas.map_height(len(names)) + 0.05 * max(map(len, layers)))
         total = counts.sum(axis=0)
         canvas.heat_map(ax, total, "detectors", colours="Blues", top=max(total.max(), 1))
         canvas.dot_cells(ax, total > chance[2])
         canvas.name_ticks(ax, "x", layers)
         tested = "\ndot: above the 95% band of random concepts" * int(np.isfinite(chance).any())
-        canvas.describe(ax, title + tested, "layer")
+        canvas.describe(ax, title + tested, depth)
     else:
         ax = canvas.axes(ax, max(7.5, 4.2 + 1.2 * len(layers)), height)
         _bars(ax, counts, chance, layers, is_signed(found))
         if len(layers) == 1:
-            canvas.describe(ax, f"{title} in layer {canvas.short(layers[0])}", "detectors")
+            canvas.describe(ax, f"{title} in layer {layers[0]}", "detectors")
         else:
-            canvas.describe(ax, title, "layer")
-    canvas.name_ticks(ax, "y", names)
+            canvas.describe(ax, title, depth)
+    canvas.name_rows(ax, names)
     return ax
 
 

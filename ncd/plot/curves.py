@@ -13,9 +13,10 @@ from ncd.analysis.dissection import Dissection, require_dissection
 from ncd.analysis.matching import require_result
 from ncd.core.errors import unknown
 from ncd.plot import canvas
+from ncd.plot.names import fitted
 from ncd.plot.selection import (
     Names,
-    cell_name,
+    cell_names,
     concepts_in,
     is_annotated,
     largest,
@@ -44,6 +45,12 @@ def thresholds(
         family: A family or several. By default all, or the seven with the most detectors.
         values: The thresholds to count at, as for `Dissection.threshold_curve`.
         ax: Where to draw.
+
+    Example:
+        >>> made = ncd.testing.simulate(samples=240, units=16)
+        >>> found = ncd.dissect(made.acts, made.concepts, permutations=99)
+        >>> ncd.plot.thresholds(found, values=[0.1, 0.25, 0.5]).get_ylabel()
+        'detectors'
     """
     require_dissection(found)
     evidence = narrow(found.evidence, layer=layer, family=family)
@@ -52,7 +59,8 @@ def thresholds(
     cells, left_out = _some_cells(sizes.sel(layer=evidence["layer"], family=evidence["family"]))
     ax = canvas.axes(ax, 7.5)
     entries: list[tuple[str, Artist]] = []
-    for (name, kind), colour in zip(cells, canvas.COLOURS, strict=False):
+    labels = cell_names(found.evidence, cells)
+    for (name, kind), label, colour in zip(cells, labels, canvas.COLOURS, strict=False):
         own, x = curve.sel(layer=name, family=kind), curve["threshold"].values
         (line,) = ax.plot(x, own["detectors"], color=colour, gid="detectors")
         ax.plot(x, own["chance"], "--", color=colour, linewidth=1, gid="chance")
@@ -63,7 +71,7 @@ def thresholds(
         if np.isfinite(used):
             count = counts["detectors"][name, kind]
             ax.plot(used, count, "o", color=colour, markeredgecolor="white", zorder=3, gid="used")
-        entries.append((cell_name(found.evidence, name, kind), line))
+        entries.append((label, line))
     if any(np.isfinite(curve["chance"].loc[cell]).any() for cell in cells):
         entries.append(("chance: mean", canvas.key(canvas.GREY, line="--")))
         if len(cells) <= 4:
@@ -100,6 +108,12 @@ def track(
         by: `"family"` for a line per layer and family, or `"concept"` for a line per concept,
             summed over the layers.
         ax: Where to draw.
+
+    Example:
+        >>> runs = {step: ncd.testing.simulate(samples=240, strength=step) for step in (1, 6)}
+        >>> found = {step: ncd.dissect(run.acts, run.concepts) for step, run in runs.items()}
+        >>> ncd.plot.track(ncd.track(found)).get_title()
+        'Detectors over runs'
     """
     require_result(tracked, "ncd.track", "run", "detectors", "concept_detectors")
     if by not in ("concept", "family"):
@@ -110,8 +124,8 @@ def track(
     if by == "family":
         cells, left_out = _some_cells(data["detectors"].sum("run"))
         lines = [
-            (cell_name(tracked, *cell), *(data[v].loc[:, *cell] for v in ("detectors", "chance")))
-            for cell in cells
+            (label, *(data[v].loc[:, *cell] for v in ("detectors", "chance")))
+            for cell, label in zip(cells, cell_names(tracked, cells), strict=True)
         ]
     else:
         real, chance = (
@@ -120,7 +134,10 @@ def track(
         )
         totals = real.sum("run").to_series()[concepts_in(tracked, family)]
         top = totals.sort_values(ascending=False, kind="stable").index[:_MOST_CONCEPTS]
-        lines = [(canvas.short(c), real.sel(concept=c), chance.sel(concept=c)) for c in top]
+        lines = [
+            (label, real.sel(concept=c), chance.sel(concept=c))
+            for c, label in zip(top, fitted(top), strict=True)
+        ]
         left_out = canvas.part(len(top), len(totals), "concepts")
 
     ax = canvas.axes(ax, 7.5)

@@ -8,9 +8,10 @@ from matplotlib.patches import Patch
 
 from ncd.analysis.matching import require_result
 from ncd.plot import canvas
+from ncd.plot.names import short
 from ncd.plot.selection import Names, pick
 
-_MOST_ROWS = 30
+_MOST_ROWS = 40
 _COLUMNS = ("damage_on", "damage_off", "chance_on_low", "chance_on_high", "random_on")
 # For each metric, the factor by which damage is shown, and what it then is.
 SCALES = {
@@ -24,12 +25,20 @@ SCALES = {
 def ablation(table: pd.DataFrame, *, mode: Names = None, ax: Axes | None = None) -> Axes:
     """The damage without each signed concept's units, beside random concepts and random neurons.
 
-    Rows are sorted by damage; of more than 30, the most damaging are shown.
+    Rows are sorted by damage; of more than 40, the most damaging are shown.
 
     Args:
         table: The result of `ncd.ablate`.
         mode: `"zero"` or `"mean"`. By default, all that the table has.
         ax: Where to draw.
+
+    Example:
+        >>> import torch
+        >>> inputs, labels = torch.eye(2).repeat(20, 1), torch.arange(40) % 2
+        >>> model = torch.nn.Sequential(torch.nn.ReLU())
+        >>> table = ncd.ablate(model, [(inputs, labels)], {"0": [1]})
+        >>> ncd.plot.ablation(table).get_xlabel()
+        'accuracy lost (percentage points)'
     """
     require_result(table, "ncd.ablate", "concept", "sign", "mode", *_COLUMNS)
     factor, meaning = SCALES[table.attrs.get("metric", "accuracy")]
@@ -38,7 +47,9 @@ def ablation(table: pd.DataFrame, *, mode: Names = None, ax: Axes | None = None)
     if table.empty:
         return canvas.nothing(canvas.axes(ax, 7, 2), "Nothing was ablated")
     worst = table.groupby(["concept", "sign"])["damage_on"].max()
-    rows = worst.sort_values(ascending=False, kind="stable").index[:_MOST_ROWS]
+    rows = worst.sort_values(ascending=False, kind="stable").index[
+        : canvas.rows_for(ax, _MOST_ROWS)
+    ]
     ax = canvas.axes(ax, 8, max(2.6, 1.3 + (0.16 + 0.1 * len(modes)) * len(rows)))
     step = 0.76 / len(modes)
     entries: list[tuple[str, Artist]] = []
@@ -51,7 +62,7 @@ def ablation(table: pd.DataFrame, *, mode: Names = None, ax: Axes | None = None)
         ax.plot(off, y, "|", color=colour, markersize=7, markeredgewidth=1.4, gid="damage_off")
         ax.plot(neurons, y, "x", color=colour, markersize=4.5, gid="random_on")
         (points,) = ax.plot(on, y, marker, color=colour, markersize=5.5, gid="damage_on")
-        entries.append((f"set to {canvas.short(name)}", points))
+        entries.append((f"set to {short(name)}", points))
     entries += [
         ("on the detectors' side", canvas.key(canvas.GREY, "o")),
         ("on the other side", canvas.key(canvas.GREY, "|", markeredgewidth=1.4)),
@@ -65,6 +76,6 @@ def ablation(table: pd.DataFrame, *, mode: Names = None, ax: Axes | None = None)
         ax.axhline(between, color=canvas.FAINT, linewidth=0.6, zorder=0)
     ax.set_ylim(len(rows) - 0.5, -0.5)
     ax.tick_params(axis="y", length=0)
-    canvas.name_ticks(ax, "y", [canvas.signed(*row) for row in rows])
+    canvas.name_rows(ax, [canvas.signed(*row) for row in rows])
     title = "Removing a concept's detectors" + canvas.part(len(rows), len(worst), "shown")
     return canvas.describe(ax, title, meaning)

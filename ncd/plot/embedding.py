@@ -7,7 +7,8 @@ from matplotlib.axes import Axes
 from ncd.analysis.dissection import Dissection, require_dissection
 from ncd.core.checks import whole_number
 from ncd.plot import canvas
-from ncd.plot.selection import Names, detectors_in, is_annotated, is_signed, pick
+from ncd.plot.names import fitted
+from ncd.plot.selection import Names, detectors_in, is_annotated, is_signed, layer_name, pick
 
 _MOST_CONCEPTS = 14
 _COMPONENTS = 50
@@ -35,6 +36,12 @@ def tsne(
         seed: Seeds the map.
         most: A layer with more live neurons is sampled at random.
         ax: Where to draw.
+
+    Example:
+        >>> made = ncd.testing.simulate(samples=240, units=16)
+        >>> found = ncd.dissect(made.acts, made.concepts, permutations=99)
+        >>> ncd.plot.tsne(found, "layer0").get_title()
+        'Neurons of layer layer0'
     """
     require_dissection(found)
     (layer,) = pick("layer", [layer], found.layers)
@@ -61,13 +68,13 @@ def tsne(
         set(found.detectors.loc[found.detectors["family"].isin(table["family"]), "concept"])
     )
     styled = every if len(every) <= _MOST_CONCEPTS else named
-    for concept in named:
+    for concept, label in zip(named, fitted(named), strict=True):
         colour, marker = canvas.style(styled.index(concept))
         for sign, face in ((1, colour), (-1, "none")):
             x, y = points[(own["concept"] == concept) & (own["sign"] == sign)].T
             dots = ax.scatter(x, y, size, marker=marker, gid=canvas.signed(concept, sign))
             dots.set(facecolor=face, edgecolor=colour, linewidth=0.9, zorder=2)
-        entries.append((canvas.short(concept), canvas.key(colour, marker)))
+        entries.append((label, canvas.key(colour, marker)))
     for name, colour, rest in (
         ("other concepts", canvas.GREY, own["concept"].notna() & ~own["concept"].isin(named)),
         ("no concept", canvas.NOTHING, own["concept"].isna()),
@@ -81,7 +88,9 @@ def tsne(
         entries.append(("hollow: absence", canvas.key(canvas.GREY, "o", markerfacecolor="none")))
     canvas.legend(ax, entries)
     ax.set(xticks=[], yticks=[])
-    title = f"Neurons of layer {canvas.short(layer)}" + canvas.part(len(neurons), len(live), "live")
+    title = f"Neurons of layer {layer_name(found, layer)}" + canvas.part(
+        len(neurons), len(live), "live"
+    )
     title += ", by their scores" * is_annotated(found)
     return canvas.describe(ax, title, "t-SNE 1", "t-SNE 2")
 

@@ -12,10 +12,11 @@ from matplotlib.patches import Patch
 from ncd.analysis.matching import require_result
 from ncd.core.errors import unknown
 from ncd.plot import canvas
+from ncd.plot.names import layer_names
 from ncd.plot.selection import (
     Names,
     Order,
-    cell_name,
+    cell_names,
     concepts_in,
     largest,
     narrow,
@@ -26,7 +27,6 @@ _DICE = {"dice": "Dice", "concept_dice": "Concept Dice"}
 _MOST_SERIES = 4
 _MOST_POINTS = 160
 _MOST_NUMBERS = 12
-_MOST_ROWS = 40
 _BELOW = "\ndot: below the healthy 95% band"
 
 
@@ -42,8 +42,8 @@ def dice(
     """Each group's Dice with the reference, beside chance and, if there is one, the healthy band.
 
     More than four layers and families, or more than 160 points in several of them, become a heat
-    map with a dot where a group is below the band. Of more than four families, it has the 40 rows
-    with the most detectors in the reference.
+    map whose rows run along the depth, with a dot where a group is below the band. Of several
+    families, it has the 80 rows with the most detectors in the reference.
 
     Args:
         comparison: The result of `ncd.compare`.
@@ -52,32 +52,44 @@ def dice(
         measure: `"dice"` or `"concept_dice"`.
         order: The groups to show, in order; or a rating per group to sort them by.
         ax: Where to draw.
+
+    Example:
+        >>> made = ncd.testing.simulate(samples=480, units=16)
+        >>> found = ncd.dissect(made.acts, made.concepts, permutations=99)
+        >>> comparison = ncd.compare(found, made.acts, by="group")
+        >>> ncd.plot.dice(comparison).get_ylabel()
+        'Dice'
     """
     if measure not in _DICE:
         raise unknown("measure", measure, _DICE)
     require_result(comparison, "ncd.compare", "group", measure, f"{measure}_chance")
     data, label = ordered(narrow(comparison, layer=layer, family=family), order)
-    names = [
-        cell_name(comparison, *c) for c in product(data["layer"].values, data["family"].values)
-    ]
+    cells = product(data["family"].values, data["layer"].values)
+    names = cell_names(comparison, (cell[::-1] for cell in cells))
     values, chance, low, high = (
-        _rows(data, measure + end, "layer", "family")
+        _rows(data, measure + end, "family", "layer")
         for end in ("", "_chance", "_healthy_low", "_healthy_high")
     )
     if np.isnan(values).all():
         return canvas.nothing(canvas.axes(ax, 7, 2), "No detectors to compare")
     title = f"{_DICE[measure]} with the reference's detectors"
-    if data.sizes["family"] > _MOST_SERIES:
-        sizes = np.nan_to_num(_rows(data, "reference_detectors", "layer", "family")).max(axis=1)
+    several, room = data.sizes["family"] > 1, canvas.rows_for(ax)
+    if several and len(names) > _MOST_SERIES:
+        sizes = np.nan_to_num(_rows(data, "reference_detectors", "family", "layer")).max(axis=1)
         kept = np.flatnonzero(np.isfinite(values).any(axis=1))
-        kept = kept[largest(sizes[kept], _MOST_ROWS)]
+        kept = kept[largest(sizes[kept], room)]
         title += canvas.part(len(kept), len(names), "shown")
         names = [names[row] for row in kept]
         values, chance, low, high = (each[kept] for each in (values, chance, low, high))
     if len(names) > _MOST_SERIES or (len(names) > 1 and values.size > _MOST_POINTS):
-        ax = _group_map(ax, values, low, names, _DICE[measure])
-        canvas.name_ticks(ax, "x", data["group"].values)
-        return canvas.describe(ax, title + _BELOW * int(np.isfinite(low).any()), label)
+        ax = _group_map(ax, values, low, data["group"].values, _DICE[measure])
+        own, depth = layer_names(comparison["layer"].values)
+        if several:
+            canvas.name_rows(ax, names)
+        else:
+            canvas.name_ticks(ax, "y", [own[name] for name in data["layer"].values])
+        label += f"\nrows: {depth}" * (depth != "layer")  # too long to stand beside a low map
+        return canvas.describe(ax, title + _BELOW * int(np.isfinite(low).any()), label, "layer")
 
     ax = canvas.axes(ax, float(np.clip(4 + 0.14 * values.size, 7.5, 11)))
     step = 0.7 / len(names)
@@ -87,13 +99,8 @@ def dice(
         x = np.arange(values.shape[1]) + step * (row - (len(names) - 1) / 2)
         if np.isfinite(low[row]).any():
             # The edge keeps a band of no height in sight.
-            look: dict[str, Any] = {
-                "color": colour,
-                "edgecolor": colour,
-                "alpha": 0.22,
-                "gid": "band",
-            }
-            ax.bar(x, high[row] - low[row], step * 0.85, low[row], **look)
+            look: dict[str, Any] = {"color": colour, "edgecolor": colour, "alpha": 0.22}
+            ax.bar(x, high[row] - low[row], step * 0.85, low[row], gid="band", **look)
         ax.plot(x, chance[row], "x", color=colour, markersize=4, alpha=0.7, gid="chance")
         (points,) = ax.plot(x, values[row], marker, color=colour, markersize=5, gid=measure)
         entries.append((name, points))
@@ -116,7 +123,8 @@ def anps(
     """Signed concepts × groups, as a heat map of local ANPS. Darker is more lost.
 
     A dot marks a value below the healthy band, if there is one. Grey cells have no value, and
-    signed concepts without any are left out. Of more than 40, those with the lowest mean are shown.
+    signed concepts without any are left out. Of more than 80, or than `ax` has room to name, those
+    with the lowest values are shown.
 
     Args:
         comparison: The result of `ncd.compare`.
@@ -124,6 +132,13 @@ def anps(
         sign: 1 for detectors of presence only, -1 for those of absence.
         order: The groups to show, in order; or a rating per group to sort them by.
         ax: Where to draw.
+
+    Example:
+        >>> made = ncd.testing.simulate(samples=480, units=16)
+        >>> found = ncd.dissect(made.acts, made.concepts, permutations=99)
+        >>> comparison = ncd.compare(found, made.acts, by="group")
+        >>> ncd.plot.anps(comparison, order={0: 7.5, 1: 2, 2: 9, 3: 4}).get_xlabel()
+        'group, by rising rating'
     """
     require_result(comparison, "ncd.compare", "group", "anps")
     data, label = ordered(narrow(comparison, family=family, sign=sign), order)
@@ -133,9 +148,9 @@ def anps(
     kept = np.flatnonzero(np.isfinite(values).any(axis=1))
     if not len(kept):
         return canvas.nothing(canvas.axes(ax, 7, 2), "No detectors to compare")
-    total, kept = len(kept), kept[largest(-np.nanmean(values[kept], axis=1), _MOST_ROWS)]
-    ax = _group_map(ax, values[kept], low[kept], [names[row] for row in kept], "ANPS")
-    canvas.name_ticks(ax, "x", data["group"].values)
+    total, kept = len(kept), kept[largest(-np.nanmin(values[kept], axis=1), canvas.rows_for(ax))]
+    ax = _group_map(ax, values[kept], low[kept], data["group"].values, "ANPS")
+    canvas.name_rows(ax, [names[row] for row in kept])
     title = "ANPS: the share of its detectors' response that a concept keeps"
     title += f"\nthe lowest {len(kept)} of {total:,} signed concepts" * (len(kept) < total)
     return canvas.describe(ax, title + _BELOW * int(np.isfinite(low).any()), label)
@@ -150,11 +165,11 @@ def _rows(data: xr.Dataset, name: str, *dims: str) -> np.ndarray:
 
 
 def _group_map(
-    ax: Axes | None, values: np.ndarray, low: np.ndarray, names: list[str], label: str
+    ax: Axes | None, values: np.ndarray, low: np.ndarray, names: np.ndarray, label: str
 ) -> Axes:
     rows, groups = values.shape
-    width, height = np.clip([4 + 0.55 * groups, 1.8 + 0.26 * rows], [7, 3], [11, 10])
-    ax = canvas.axes(ax, width, height)
+    height = canvas.map_height(min(rows, canvas.MOST_ROWS))
+    ax = canvas.axes(ax, float(np.clip(4 + 0.55 * groups, 7, 11)), height)
     canvas.heat_map(ax, values, label, colours="YlGnBu_r")
     numbered = groups <= _MOST_NUMBERS and rows <= 32 and ax.bbox.width / ax.figure.dpi > groups / 2
     canvas.dot_cells(ax, values < low, shift=0.36 * numbered)
@@ -163,5 +178,5 @@ def _group_map(
             value = values[row, column]
             ink = "white" if value < 0.45 else "black"
             ax.text(column, row, f"{value:.2f}", ha="center", va="center", color=ink, size="small")
-    canvas.name_ticks(ax, "y", names)
+    canvas.name_ticks(ax, "x", names)
     return ax

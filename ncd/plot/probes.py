@@ -1,7 +1,6 @@
 """Probes' held-out scores as lines: against depth, and against the number of neurons."""
 
 from collections.abc import Mapping
-from itertools import takewhile
 
 import numpy as np
 import pandas as pd
@@ -11,12 +10,12 @@ from matplotlib.patches import Patch
 
 from ncd.analysis.probing.result import METRICS, Probes, require_probes
 from ncd.core.errors import unknown
-from ncd.core.names import printable
 from ncd.method.significance import LEVEL
 from ncd.plot import canvas
+from ncd.plot.names import fitted, layer_names
 from ncd.plot.selection import Names, pick
 
-_MOST_CONCEPTS, _MOST_BANDS, _SHORT_NAME = 14, 4, 12
+_MOST_CONCEPTS, _MOST_BANDS = 14, 4
 
 
 def probe_depth(
@@ -35,6 +34,12 @@ def probe_depth(
         layer: Some layers. By default, all.
         size: The probes' number of neurons. By default all, as in any layer that has fewer.
         ax: Where to draw.
+
+    Example:
+        >>> made = ncd.testing.simulate(samples=240, units=16, layers=2)
+        >>> probes = ncd.probe(made.acts, made.concepts, sizes=[1, 4])
+        >>> ncd.plot.probe_depth(probes, size=4).get_title()
+        'Probes on the best 4 neurons, by depth'
     """
     require_probes(probes)
     table, layers = probes.summary(), pick("layer", layer, probes.layers)
@@ -46,18 +51,17 @@ def probe_depth(
     table = table[table["layer"].isin(layers)].drop_duplicates(["layer", "concept"], keep="last")
     table = table.assign(x=table["layer"].map({name: i for i, name in enumerate(layers)}))
     names, left_out = _some_concepts(probes, table, concept)
-    ticks, pattern = _own_parts(layers)
+    own, depth = layer_names(probes.layers)
+    ticks = [own[name] for name in layers]
     longest = max(map(len, ticks))
-    ax = canvas.axes(ax, np.clip(4 + 0.35 * len(layers), 7.5, 13), 4.6 + 0.05 * longest)
+    ax = canvas.axes(ax, np.clip(4 + 0.25 * len(layers), 7.5, 11), 4.6 + 0.05 * longest)
     if not names:
-        return canvas.nothing(ax, "Too few units to tell")
-    y = _draw(ax, table, {name: canvas.short(name) for name in names})
+        return canvas.nothing(ax, "Too few independent units for a probe")
+    y = _draw(ax, table, dict(zip(names, fitted(names), strict=True)))
     ax.set_xlim(-0.5, len(layers) - 0.5)
     canvas.name_ticks(ax, "x", ticks)
     neurons = "all neurons" if size is None else f"the best {size:,} neuron{'s' * (size > 1)}"
-    return canvas.describe(
-        ax, f"Probes on {neurons}, by depth{left_out}", f"layer {pattern}".strip(), y
-    )
+    return canvas.describe(ax, f"Probes on {neurons}, by depth{left_out}", depth, y)
 
 
 def probe_sizes(
@@ -70,6 +74,12 @@ def probe_sizes(
         concept: A concept or several. By default all, or the best if there are many.
         layer: One layer. By default, each concept is shown in its best.
         ax: Where to draw.
+
+    Example:
+        >>> made = ncd.testing.simulate(samples=240, units=16)
+        >>> probes = ncd.probe(made.acts, made.concepts, sizes=[1, 4])
+        >>> ncd.plot.probe_sizes(probes).get_ylabel()
+        'held-out AUROC'
     """
     require_probes(probes)
     best = probes.summary("concept")[["layer", "concept"]]
@@ -81,37 +91,19 @@ def probe_sizes(
     table = table.assign(x=np.log2(table["size"]))
     names, left_out = _some_concepts(probes, table, concept)
     table, layers = table[table["concept"].isin(names)], best.set_index("concept")["layer"][names]
-    labels = {name: canvas.short(name) for name in names}
+    labels, parts = dict(zip(names, fitted(names), strict=True)), layer_names(probes.layers)[0]
     if layers.nunique() > 1:
-        parts = dict(zip(probes.layers, _own_parts(probes.layers)[0], strict=True))
         labels = {name: f"{text} · layer {parts[layers[name]]}" for name, text in labels.items()}
     ax = canvas.axes(ax, 6.5 + 0.07 * max(map(len, labels.values()), default=0), 4.6)
     if not names:
-        return canvas.nothing(ax, "Too few units to tell")
+        return canvas.nothing(ax, "Too few independent units for a probe")
     y, sizes = _draw(ax, table, labels), np.unique(table["size"])
     ax.set_xlim(np.log2(sizes[0]) - 0.5, np.log2(sizes[-1]) + 0.5)
     canvas.name_ticks(ax, "x", (f"{each:,}" for each in sizes), np.log2(sizes))
-    place = "each concept's best layer" if layers.nunique() > 1 else printable(layers.iloc[0])
+    place = (
+        "each concept's best layer" if layers.nunique() > 1 else f"layer {parts[layers.iloc[0]]}"
+    )
     return canvas.describe(ax, f"Probes in {place}{left_out}", "neurons", y)
-
-
-def _own_parts(layers: list[str]) -> tuple[list[str], str]:
-    """Long names without the dotted start and end that all share, and a pattern with those."""
-    paths = [printable(name).split(".") for name in layers]
-    if len(layers) < 2 or max(map(len, layers)) <= _SHORT_NAME:
-        return list(map(canvas.short, layers)), ""
-    start = _shared([path[:-1] for path in paths])
-    end = _shared([path[:start:-1] for path in paths])
-    own = [canvas.short(".".join(path[start : len(path) - end])) for path in paths]
-    if len(set(own)) < len(own):  # what tells them apart was cut out of the middle
-        own = [f"#{place} {name}" for place, name in enumerate(own)]
-    pattern = ".".join([*paths[0][:start], "*", *paths[0][len(paths[0]) - end :]])
-    return own, f"({pattern})" * bool(start or end)
-
-
-def _shared(paths: list[list[str]]) -> int:
-    """How many steps all paths start with."""
-    return len(list(takewhile(lambda steps: len(set(steps)) == 1, zip(*paths, strict=False))))
 
 
 def _some_concepts(probes: Probes, table: pd.DataFrame, concept: Names) -> tuple[list[str], str]:
@@ -151,7 +143,7 @@ def _draw(ax: Axes, table: pd.DataFrame, labels: Mapping[str, str]) -> str:
     entries.append(("95% interval", Patch(color=canvas.FAINT) if banded else bar))
     if (table["p_adjusted"] > LEVEL).any():
         hollow = canvas.key(canvas.GREY, "o", markerfacecolor="white", markersize=4)
-        entries.append((f"adjusted p > {LEVEL}", hollow))
+        entries.append((f"corrected p > {LEVEL}", hollow))
     canvas.legend(ax, entries)
     ax.set_ylim(min(table["low"].min(), chances.min()) - 0.03, 1.02)
     return "held-out " + " or ".join(METRICS[name] for name in chances.index)

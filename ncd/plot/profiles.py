@@ -14,13 +14,23 @@ from ncd.analysis.dissection import Dissection, require_dissection
 from ncd.core.checks import whole_number
 from ncd.core.errors import NcdError
 from ncd.plot import annotated, canvas
-from ncd.plot.selection import Names, detectors_in, is_annotated, is_signed, pick, sides
+from ncd.plot.names import short
+from ncd.plot.selection import (
+    Names,
+    detectors_in,
+    is_annotated,
+    is_signed,
+    largest,
+    layer_name,
+    pick,
+    sides,
+)
 from ncd.plot.values import ConceptValues
 from ncd.store.activations import Activations
 
 _MOST_OUTLINES = 60
 _MOST_ROWS = 2000
-_MOST_CONCEPTS = 24
+_MOST_CONCEPTS = 40
 _SIDES = (("present", canvas.PRESENT), ("absent", canvas.ABSENT), ("not applicable", canvas.GREY))
 
 
@@ -50,6 +60,12 @@ def neuron(
             activations there, on each side of the concept or against its values.
         annotations: Those of `acts`, as for `ncd.compare`.
         ax: Where to draw.
+
+    Example:
+        >>> made = ncd.testing.simulate(samples=240, units=16)
+        >>> found = ncd.dissect(made.acts, made.concepts, permutations=99)
+        >>> ncd.plot.neuron(found, "layer0", 3, concept="concept0").get_xlabel()
+        'class'
     """
     require_dissection(found)
     (layer,) = pick("layer", [layer], found.layers)
@@ -63,16 +79,16 @@ def neuron(
         if np.isnan(scores[concept])
         else f"score {scores[concept]:+.2f}".replace("-", "−")
     )
-    where = f"Layer {canvas.short(layer)}, unit {unit}"
+    where = f"Layer {layer_name(found, layer)}, unit {unit}"
     dead = " (dead)" * bool(found.profile["dead"][index])
-    title = f"{where}: {canvas.short(concept)}, {score}{dead}"
+    title = f"{where}: {short(concept)}, {score}{dead}"
     if acts is not None and is_annotated(found):
         values = ConceptValues(found, acts, annotations)
         return annotated.activations(ax, found, layer, unit, concept, title, values)
     if acts is not None or annotations is not None:
         raise NcdError(
-            "`acts` goes with a dissection of annotations, and `annotations` with `acts`. "
-            "Leave them out."
+            "`acts` is only for a dissection of annotations, and `annotations` needs `acts` beside "
+            "it. Leave them out to draw what the dissection itself holds."
         )
     if is_annotated(found):
         return annotated.strongest_concepts(ax, found, layer, unit, concept, where + dead)
@@ -133,11 +149,11 @@ def medians(
 ) -> Axes:
     """Detectors × classes, as a heat map of medians.
 
-    Rows are grouped by concept and sign, strongest first, and are taller in small groups. Classes
-    with the same concepts stand together. Of more than 2,000 detectors, evenly spaced rows are
-    shown.
+    Rows are grouped by concept and sign, strongest first, and every group is as tall. Classes with
+    the same concepts stand together. Of more than 80 groups, or than `ax` has room to name, the
+    largest are shown. They share 2,000 rows, for which a large group's are evenly spaced.
 
-    For annotations, it is detectors × concepts, as a heat map of scores. Of more than 24 concepts,
+    For annotations, it is detectors × concepts, as a heat map of scores. Of more than 40 concepts,
     it has those with the most detectors, and then those on which these neurons score highest.
 
     Args:
@@ -145,6 +161,12 @@ def medians(
         layer: A layer or several. By default, all.
         family: A family or several, on whose classes to draw. By default, all.
         ax: Where to draw.
+
+    Example:
+        >>> made = ncd.testing.simulate(samples=240, units=16)
+        >>> found = ncd.dissect(made.acts, made.concepts, permutations=99)
+        >>> ncd.plot.medians(found).get_title()
+        'Detectors in layer layer0, one per row'
     """
     require_dissection(found)
     table = detectors_in(found, layer, family)
@@ -157,10 +179,14 @@ def medians(
     if is_annotated(found):
         sizes = table["concept"].value_counts()
         rows = table[table["concept"].isin(sizes.index[:_MOST_CONCEPTS])]
-    rows = rows.iloc[canvas.spread(len(rows), _MOST_ROWS)]
+    blocks = [own for _, own in rows.groupby(["concept", "sign"], sort=False)]
+    blocks = [blocks[k] for k in largest(np.array(list(map(len, blocks))), canvas.rows_for(ax))]
+    height = _MOST_ROWS // len(blocks)
+    drawn = pd.concat(own.iloc[np.arange(height) * len(own) // height] for own in blocks)
+    rows = drawn.drop_duplicates()
     if is_annotated(found):
         source, columns = found.scores, _concepts_of(found, rows, family)
-        label, axis = f"score: {canvas.short(found.settings['method'])}", "concept"
+        label, axis = f"score: {short(found.settings['method'])}", "concept"
         axis += canvas.part(len(columns), source.sizes["concept"], "shown")
         look = {"top": rows["strength"].max(), "colours": "Blues"}
         if is_signed(found):
@@ -171,28 +197,19 @@ def medians(
         source, columns = found.profile["medians"], cells.index.to_numpy()
         label, axis = "median of the normalised activation", "class"
 
-    blocks = rows.groupby(["concept", "sign"], sort=False).size()
-    heights = blocks.to_numpy()
-    # A small block's rows are drawn taller, so that there is room for its name.
-    stretch = np.ceil(0.7 * heights.mean() / heights).astype(int)
-    neurons = rows["neuron"].to_numpy().repeat(stretch.repeat(heights))
-    values = source.values[np.ix_(neurons, columns)]
-    ends = (heights * stretch).cumsum() - 0.5
+    values = source.values[np.ix_(drawn["neuron"], columns)]
+    ends = height * np.arange(1, len(blocks) + 1) - 0.5
     width = float(np.clip(4 + 0.18 * len(columns), 7, 11))
-    ax = canvas.axes(ax, width, float(np.clip(1.5 + 0.33 * len(blocks), 4, 9)))
+    ax = canvas.axes(ax, width, max(4, canvas.map_height(len(blocks))))
     canvas.heat_map(ax, values, label, **look)
-    if len(blocks) <= _MOST_OUTLINES:
-        ax.hlines(
-            ends[:-1], -0.5, len(columns) - 0.5, canvas.GREY if look else "white", linewidth=1
-        )
+    ax.hlines(ends[:-1], -0.5, len(columns) - 0.5, canvas.GREY if look else "white", linewidth=0.8)
     canvas.name_ticks(ax, "x", source[source.dims[1]].values[columns])
-    totals = table.groupby(["concept", "sign"]).size()
-    names = [f"{canvas.signed(*block)} ({totals[block]:,})" for block in blocks.index]
+    names = [f"{canvas.signed(*own[['concept', 'sign']].iloc[0])} ({len(own):,})" for own in blocks]
     if not is_signed(found):
         names = [name.removeprefix("+ ") for name in names]
-    canvas.name_ticks(ax, "y", names, ends - heights * stretch / 2)
+    canvas.name_rows(ax, names, ends - height / 2)
     layers = rows["layer"].unique()
-    where = f"layer {canvas.short(layers[0])}" if len(layers) == 1 else f"{len(layers)} layers"
+    where = f"layer {layer_name(found, layers[0])}" if len(layers) == 1 else f"{len(layers)} layers"
     title = f"Detectors in {where}, one per row" + canvas.part(len(rows), len(table), "shown")
     return canvas.describe(ax, title, axis)
 

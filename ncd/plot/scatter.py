@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 
 from ncd.analysis.ratings import correlate, grouped_by
 from ncd.plot import canvas
+from ncd.plot.names import short
 from ncd.plot.selection import by_group
 
 
@@ -31,6 +32,12 @@ def ratings(
         annotate: Write each group's name beside its point.
         by: Each group's independent unit, which the interval counts, as in `ncd.correlate`.
         ax: Where to draw.
+
+    Example:
+        >>> dice = {"Ann": 0.9, "Bo": 0.7, "Cy": 0.6, "Di": 0.3, "Ed": 0.2}
+        >>> severity = {"Ann": 1, "Bo": 2, "Cy": 5, "Di": 6, "Ed": 9}
+        >>> ncd.plot.ratings(dice, severity).get_title()[:9]
+        'r = −0.96'
     """
     values = by_group(measure, "`measure`")
     rated = by_group(ratings, "`ratings`", values.index, grouped_by(measure))
@@ -45,7 +52,7 @@ def ratings(
     if annotate:
         for name, *point in pairs.itertuples():
             look = {"textcoords": "offset points", "fontsize": "x-small", **canvas.plain()}
-            ax.annotate(canvas.short(name), tuple(point), (4, 3), **look)
+            ax.annotate(short(name), tuple(point), (4, 3), **look)
     if identity:
         ends = np.array([min(x.min(), y.min()), max(x.max(), y.max())])
         ax.plot(ends, ends, "--", color=canvas.GREY, linewidth=1, gid="identity")
@@ -60,6 +67,6 @@ def ratings(
     return canvas.describe(
         ax,
         f"{title}, n = {result['n']}".replace("-", "−"),
-        canvas.short(rated.name or "rating"),
-        canvas.short(values.name or "measure"),
+        short(rated.name or "rating"),
+        short(values.name or "measure"),
     )

@@ -13,7 +13,7 @@ from ncd.concepts import Annotations
 from ncd.concepts.grid import family_of
 from ncd.core.errors import NcdError, listing, unknown
 from ncd.core.names import class_name
-from ncd.plot.canvas import short
+from ncd.plot.names import fitted, layer_names, short
 
 Names = str | Sequence[str] | None
 Order = Sequence[Any] | Mapping[Any, float] | pd.Series | None
@@ -38,9 +38,21 @@ def narrow(data: xr.Dataset, **wanted: Any) -> xr.Dataset:
     return data.sel({dim: pick(dim, names, data[dim].values) for dim, names in wanted.items()})
 
 
-def cell_name(data: xr.Dataset, layer: object, family: object) -> str:
-    """Name a layer and family, without a family that goes without saying."""
-    return short(layer) + (f" · {short(family)}" if data.sizes["family"] > 1 else "")
+def cell_names(data: xr.Dataset, cells: Iterable[tuple[str, str]]) -> list[str]:
+    """Name some of the layers and families of `data`, without a family that goes without saying."""
+    layers, every = layer_names(data["layer"].values)[0], data["family"].values
+    families = dict(zip(every, fitted(every), strict=True))
+    return [
+        "layer " * layers[layer][:1].isdigit()
+        + layers[layer]
+        + f" · {families[family]}" * (len(every) > 1)
+        for layer, family in cells
+    ]
+
+
+def layer_name(found: Dissection, layer: str) -> str:
+    """One layer, by what tells it from the dissection's others."""
+    return layer_names(found.layers)[0][layer]
 
 
 def by_group(values: Any, what: str, groups: pd.Index | None = None, by: str = "") -> pd.Series:

@@ -32,7 +32,7 @@ class ConceptValues:
             self._values = values_on(found, acts, annotations).tocsr()
             self._families = pd.factorize(pd.Index(ours.families))[0]
         elif annotations is not None:
-            raise NcdError("`annotations` go with a dissection of annotations. Leave them out.")
+            raise NcdError("This dissection is of traits of classes, so leave `annotations` out.")
         else:
             self.acts = relabelled_like(found.provenance, acts)
             self._table = ours.to_frame().reindex(self.acts.classes).to_numpy(float)

@@ -113,10 +113,11 @@ def chance(found: Dissection) -> Iterator[str]:
     yield (
         f"Detectors were tested, one-sided, against {count(used['permutations'], 'draw')} of "
         f"random concepts (seed {used['seed']}), which moved whole independent units{within}. The "
-        f"unit was the {'; and the '.join(each)}. Units were exchanged where a concept was "
-        "constant within each, a rare concept was moved to random units, and otherwise the signs "
-        "of bundles of units' centred products of activation and concept were flipped at random. "
-        "What both owed to their positions within items was kept, as far as the data allowed. "
+        f"unit was the {'; and the '.join(each)}. A concept that was constant within each "
+        "unit was permuted among the units, and a rare one was moved to random units. Otherwise, "
+        "the centred products of activation and concept were summed over sets of units, and the "
+        "signs of those sums were flipped at random. As far as the data allowed, the draws kept "
+        "any dependence of both on the position within an item. "
         "Draws were ranked by the summed squared excess of the scores over the threshold, or over "
         "the best score of a typical draw if that was higher."
     )

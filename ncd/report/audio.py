@@ -9,7 +9,7 @@ import numpy as np
 
 from ncd.core.checks import non_negative, whole_number
 from ncd.core.errors import NcdError
-from ncd.report.images import as_array
+from ncd.store.columns import as_array
 
 _MARGIN, _LONGEST = 0.5, 3.0
 # Browsers refuse very low rates, and higher ones than this fill the page.
@@ -36,6 +36,7 @@ class Audio:
 
     def __init__(self, samples: Any, rate: int, span: tuple[float, float] | None = None) -> None:
         self.rate, values = whole_number("rate", rate, 100, 1_000_000), as_array(samples)
+        values = np.array(values.tolist()) if values.dtype == object else values  # from a list
         values = values.T if values.ndim == 2 and values.shape[0] < values.shape[1] else values
         is_sound = values.ndim == 1 or (values.ndim == 2 and values.shape[1] <= 8)
         if not is_sound or not values.size or values.dtype.kind not in "if":

@@ -7,15 +7,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ncd.store.columns import as_array
+
 _CHANNELS = (1, 3, 4)
-
-
-def as_array(given: Any) -> np.ndarray:
-    """An array, also of a tensor that has gradients, another device or a dtype that NumPy lacks."""
-    if hasattr(given, "detach"):
-        given = given.detach().cpu()
-        given = given.float() if given.is_floating_point() else given
-    return np.asarray(given)
 
 
 def pixels_of(given: Any) -> np.ndarray | None:

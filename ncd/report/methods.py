@@ -9,7 +9,8 @@ import xarray as xr
 
 from ncd._version import __version__
 from ncd.analysis.dissection import Dissection
-from ncd.analysis.words import count, how_drawn, series
+from ncd.analysis.losses import HEAVY_TAILS
+from ncd.analysis.words import count, how_drawn, own_parts, series
 from ncd.concepts import Concepts
 from ncd.method.significance import LEVEL
 from ncd.plot.damage import SCALES
@@ -105,6 +106,11 @@ def _scored_families(found: Dissection) -> pd.Index:
     return pd.Index(found.scores["family"].values[~np.isnan(found.scores.values).all(axis=0)])
 
 
+def _layers(found: Dissection) -> str:
+    own, pattern = own_parts(found.layers)
+    return f"{pattern}, for * = " * bool(pattern) + series(own.values(), 8)
+
+
 def _data(found: Dissection) -> Iterator[str]:
     used, counts = found.settings, found.profile["counts"].values
     scored = _scored_families(found)
@@ -114,7 +120,7 @@ def _data(found: Dissection) -> Iterator[str]:
         families, classes = families * (families < len(scored)), ""
     yield (
         f"We searched {count(found.profile.sizes['neuron'], 'neuron')} in "
-        f"{count(len(found.layers), 'layer')} ({series(found.layers, 8)}) for detectors of "
+        f"{count(len(found.layers), 'layer')} ({_layers(found)}) for detectors of "
         f"{count(len(scored), 'concept')}{f' in {families} families' * (families > 1)}, with "
         f"ncd {used['ncd']}, which builds on the method of Abderrazek et al. (2022). The data "
         f"were {count(counts.sum(), 'sample')}{classes}."
@@ -242,7 +248,10 @@ def _groups(found: Dissection, extras: Extras) -> Iterator[str]:
         if "anps_healthy_low" in comparison and comparison["anps_healthy_low"].notnull().any():
             yield (
                 "The 95% healthy bands came from whole units of the reference, set aside and cut "
-                f"to each group's {size}{_given(comparison, 'stand_ins', 'draws', 'seed')}."
+                f"to each group's {size}{_given(comparison, 'stand_ins', 'draws', 'seed')}. "
+                "A group counted as having lost a concept whose detectors beat chance if its ANPS "
+                f"was below the band, widened by Bonferroni's correction at {LEVEL} for all groups "
+                f"and signed concepts, under Student's t with {HEAVY_TAILS} degrees of freedom."
             )
     if extras.correlations is not None:
         ratings = series(pd.unique(extras.correlations["rating"]))

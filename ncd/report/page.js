@@ -23,7 +23,7 @@ for (const key of everyRow.map(neuronKey)) {
 }
 
 const columns = [
-  { name: "layer", title: "Layer", text: layerOf },
+  { name: "layer", title: "Layer", text: (row) => data.labels[cells.layer[row]] },
   { name: "unit", title: "Unit", style: () => "number", text: (row) => cells.unit[row] },
   { name: "concept", title: "Concept", text: conceptOf },
   { name: "sign", title: "Detects", style: (row) => (cells.sign[row] > 0 ? "present" : "absent"), text: sideOf },
@@ -74,7 +74,6 @@ function refresh() {
     column.heading.ariaSort = column !== state.column ? null : state.falling ? "descending" : "ascending";
   }
   turnTo(0);
-  choose(state.rows.includes(state.chosen) ? state.chosen : state.rows[0]);
 }
 
 function turnTo(page) {
@@ -88,6 +87,7 @@ function turnTo(page) {
   byId("previous").disabled = page === 0;
   byId("next").disabled = first + PAGE_ROWS >= state.rows.length;
   byId("export").disabled = !rows.length;
+  choose(rows.includes(state.chosen) ? state.chosen : rows[0]);
 }
 
 function tableRow(row) {
@@ -164,7 +164,7 @@ for (const column of columns) {
   column.heading = element("th", column.style(0) === "number" ? "number" : "", button);
   byId("list").tHead.rows[0].append(column.heading);
 }
-data.layers.forEach((name, index) => byId("layer").add(new Option(name, index)));
+data.labels.forEach((name, index) => byId("layer").add(new Option(name, index)));
 data.concepts.forEach((name, index) => byId("concept").add(new Option(name, index)));
 for (const id of ["search", "layer", "concept", "sign"]) byId(id).oninput = refresh;
 byId("previous").onclick = () => turnTo(state.page - 1);

@@ -11,8 +11,12 @@ import jinja2
 import pandas as pd
 import xarray as xr
 
+from ncd.analysis.answers import QUESTIONS, answers, cells
 from ncd.analysis.dissection import Dissection, require_dissection
+from ncd.analysis.losses import losses
 from ncd.analysis.probing.result import Probes
+from ncd.analysis.verdicts import YES
+from ncd.analysis.words import own_parts
 from ncd.core.errors import NcdError
 from ncd.core.files import check_target, write_file
 from ncd.plot.selection import Order, is_annotated, is_signed, ordered
@@ -45,7 +49,9 @@ def write_report(
     controls: pd.DataFrame | Sequence[pd.DataFrame] = (),
     correlations: pd.DataFrame | None = None,
 ) -> None:
-    """Write one HTML file that works offline. What is left out for size is named in the page.
+    """Write one HTML file that works offline, and opens with the table of `ncd.answers`.
+
+    What is left out for size is named in the page.
 
     Args:
         dissection: What to report.
@@ -65,6 +71,11 @@ def write_report(
         confirmation: The result of `ncd.confirm`.
         controls: Results of `ncd.shuffled_control` and `ncd.untrained_control`.
         correlations: The result of `ncd.correlate`.
+
+    Example:
+        >>> made = ncd.testing.simulate(samples=240, units=16)
+        >>> found = ncd.dissect(made.acts, made.concepts, permutations=99)
+        >>> ncd.report.write_report(found, "report.html", title="A simulated model")
     """
     require_dissection(dissection)
     check_target(path, overwrite=overwrite)
@@ -78,7 +89,12 @@ def write_report(
     listed = [controls] if isinstance(controls, pd.DataFrame) else list(controls or ())
     extras = Extras(comparison, ablation, stability, confirmation, listed, correlations, probes)
     extras.require_of(dissection)
-    groups = None if comparison is None else ordered(comparison, order)[0]
+    answered = answers(dissection, probes=probes, ablation=ablation, comparison=comparison)
+    layers, pattern = own_parts([*dissection.layers, *(probes.layers if probes else ())])
+    groups = None
+    if comparison is not None:
+        marks = losses(comparison, answered.index[answered["detected"] == YES])
+        groups = sections.groups(ordered(comparison, order)[0], marks)
 
     data, cuts = explorer(dissection, extras, on, show)
     judged = verdict(dissection, extras)
@@ -93,20 +109,26 @@ def write_report(
         script=script,
         style_hash=_hash(style),
         script_hash=_hash(script),
+        answers=_opening(answered),
+        questions=QUESTIONS,
+        concept_count=len(answered),
+        pattern=pattern,
+        unchecked=dissection.provenance.check_rows is False,
         verdict=judged,
         annotated=is_annotated(dissection),
         signed=is_signed(dissection),
         score=annotated.score(dissection) if is_annotated(dissection) else None,
         used=dissection.settings,
-        data=data,
+        data=data | {"labels": [layers[name] for name in dissection.layers]},
         cuts=cuts,
         figures=figures(dissection, extras, order),
-        tests=sections.tests(judged.tests),
-        controls=[sections.control(table) for table in listed],
-        probes=None if probes is None else probe_table(probes),
-        groups=None if groups is None else sections.groups(groups),
+        tests=sections.tests(judged.tests, layers),
+        concept_tests=sections.concept_tests(dissection, layers),
+        controls=[sections.control(table, layers) for table in listed],
+        probes=None if probes is None else probe_table(probes, layers),
+        groups=groups,
         ablation=None if ablation is None else sections.ablation(ablation),
-        correlations=None if correlations is None else sections.correlations(correlations),
+        correlations=None if correlations is None else sections.correlations(correlations, layers),
         concepts=sections.concepts(dissection),
         notes=[*dissection.notes, *extras.notes()],
         settings=methods.settings(dissection),
@@ -114,6 +136,13 @@ def write_report(
         citations=methods.citations(dissection, extras),
     )
     write_file(path, page.encode(errors="replace"), overwrite=overwrite)
+
+
+def _opening(answered: pd.DataFrame) -> list[tuple[str, list[tuple[str, str, str]]]]:
+    """The rows of the table of answers. Those with the most findings come first."""
+    findings = (answered[list(QUESTIONS)] == YES).sum(axis=1)
+    names = findings.sort_values(ascending=False, kind="stable").index[: sections.MOST_ROWS]
+    return list(cells(answered.loc[names]))
 
 
 def _asset(name: str) -> str:

@@ -1,6 +1,6 @@
 """The report's fixed tables, as text."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,8 +8,8 @@ import pandas as pd
 import xarray as xr
 
 from ncd.analysis.dissection import Dissection
+from ncd.analysis.verdicts import NO, UNCLEAR, has_draws
 from ncd.analysis.words import figure, p_value, series
-from ncd.method.significance import LEVEL
 from ncd.plot.canvas import signed
 from ncd.plot.damage import SCALES
 from ncd.plot.selection import is_annotated, kinds_of, largest, sides
@@ -39,14 +39,14 @@ class Table(NamedTuple):
         return list(zip(*self.columns.values(), strict=True))
 
 
-def tests(table: pd.DataFrame) -> Table:
+def tests(table: pd.DataFrame, layers: Mapping[str, str]) -> Table:
     """Each layer and family beside chance. For annotations, those with most detectors lead."""
     rows, by_sample = table, "candidates" in table
     if by_sample:
         rows = rows.sort_values(["detectors", "candidates"], ascending=False, kind="stable")
     rows = rows.head(MOST_ROWS)
     columns = {
-        "Layer": list(rows["layer"]),
+        "Layer": list(rows["layer"].map(layers)),
         "Family": list(rows["family"]),
         **({"Independent unit": [name or "–" for name in rows["null"]]} if by_sample else {}),
         "Result": list(rows["result"]),
@@ -61,11 +61,28 @@ def tests(table: pd.DataFrame) -> Table:
     return Table(columns, 3 + by_sample, len(table))
 
 
-def control(table: pd.DataFrame) -> Table:
+def concept_tests(found: Dissection, layers: Mapping[str, str]) -> Table:
+    """Each concept beside chance, in the layer where it does best. The clearest come first."""
+    table = found.summary("concept").sort_values(
+        ["p_adjusted", "p_value", "detectors"], ascending=[True, True, False], kind="stable"
+    )
+    rows = table.drop_duplicates("concept").head(MOST_ROWS)
+    columns = {
+        "Concept": list(rows["concept"]),
+        "Best layer": list(rows["layer"].map(layers).where(rows["detectors"] > 0, "–")),
+        "Detectors there": _figures(rows["detectors"], ",.0f"),
+        "Chance": _figures(rows["chance"], ",.1f"),
+        "p": _each(p_value, rows["p_value"]),
+        "Corrected p": _each(p_value, rows["p_adjusted"]),
+    }
+    return Table(columns, 2, len(found.concepts.names))
+
+
+def control(table: pd.DataFrame, layers: Mapping[str, str]) -> Table:
     """A control's counts. One with too few repeats for a p-value has a range, not a band."""
     rows, tested = table.iloc[largest(table["detectors"].to_numpy(), MOST_ROWS)], "p_value" in table
     columns = {
-        "Layer": list(rows["layer"]),
+        "Layer": list(rows["layer"].map(layers)),
         "Family": list(rows["family"]),
         "Detectors": _figures(rows["detectors"], ",.0f"),
         "Control": _figures(rows["control"], ",.1f"),
@@ -77,25 +94,29 @@ def control(table: pd.DataFrame) -> Table:
     return Table(columns, 2, len(table), f"Control: {table.attrs.get('control', 'unnamed')}")
 
 
-def groups(comparison: xr.Dataset) -> Table:
-    """A row per group."""
-    rows = comparison.isel(group=slice(MOST_ROWS))
-    anps = rows["anps"].stack(side=("concept", "sign")).transpose("group", ...)
-    names = [signed(*side) for side in anps["side"].values]
+def groups(comparison: xr.Dataset, marks: xr.Dataset) -> Table:
+    """A row per group, with all that it has lost. `marks` is the result of `losses`."""
+    marks = marks.sel(group=comparison["group"]).stack(side=("concept", "sign"))
+    shown = largest(marks["lost"].sum("side").values, MOST_ROWS)
+    rows, marks = comparison.isel(group=shown), marks.isel(group=shown)
+    names, lost = [_signed(*side) for side in marks["side"].values], []
+    facts = (marks[name].values for name in ("anps", "lost", "judged", "doubtful"))
+    for anps, own, judged, doubtful in zip(*facts, strict=True):
+        said = ", ".join(f"{names[k]} ({anps[k]:.2f})" for k in np.argsort(anps) if own[k])
+        lost.append(said or (NO if judged.any() and not doubtful.any() else UNCLEAR))
+    dice = rows[["dice", "concept_dice"]].where(rows["reference_detectors"] > 0)
+    dice = dice.mean(["layer", "family"])
     columns = {
         "Group": _each(str, rows["group"].values),
-        "Lowest ANPS": [
-            f"{names[row.argmin()]} ({row.min():.2f})" if row.min() < 1 else "–"
-            for row in anps.fillna(1).values
-        ],
+        "Concepts lost (ANPS)": lost,
         "Samples": _figures(rows["samples"].values, ",.0f"),
-        "Mean Dice": _figures(rows["dice"].mean(["layer", "family"]).values),
-        "Mean concept Dice": _figures(rows["concept_dice"].mean(["layer", "family"]).values),
+        "Mean Dice": _figures(dice["dice"].values),
+        "Mean concept Dice": _figures(dice["concept_dice"].values),
     }
     if rows.sizes["family"] > _MOST_FAMILIES:
         columns["Mean global ANPS"] = _figures(rows["anps_global"].mean("family").values)
     else:
-        for family in rows["family"].values:
+        for family in rows["anps_global"].dropna("family", how="all")["family"].values:
             name = "Global ANPS" + f", {family}" * (rows.sizes["family"] > 1)
             columns[name] = _figures(rows["anps_global"].sel(family=family).values)
     return Table(columns, 2, comparison.sizes["group"])
@@ -107,9 +128,9 @@ def ablation(table: pd.DataFrame) -> Table:
     form = ".1f" if factor > 1 else ".3f"
     rows = table.sort_values("damage_on", ascending=False, kind="stable").head(MOST_ROWS)
     points = factor * rows.filter(regex="^(damage|chance|random)_")
-    can_tell = rows["draws"] + 1 >= 1 / LEVEL
+    can_tell = has_draws(rows)
     columns = {
-        "Concept": _each(signed, rows["concept"], rows["sign"]),
+        "Concept": _each(_signed, rows["concept"], rows["sign"]),
         "Set to": list(rows["mode"]),
         "Neurons": _figures(rows["detectors"], ",.0f"),
         "Damage, own side": _figures(points["damage_on"], form),
@@ -117,18 +138,18 @@ def ablation(table: pd.DataFrame) -> Table:
         "Random concepts": _bands(points, "chance_on", form),
         "Random neurons": _figures(points["random_on"], form),
     }
-    tests = {"p": "p_value", "p, corrected": "p_adjusted", "p, selective": "p_selective"}
+    tests = {"p": "p_value", "Corrected p": "p_adjusted", "Selective p": "p_selective"}
     for title, name in tests.items():
-        columns[title] = np.where(can_tell, _each(p_value, rows[name]), "cannot tell").tolist()
+        columns[title] = np.where(can_tell, _each(p_value, rows[name]), UNCLEAR).tolist()
     return Table(columns, 2, len(table), f"Damage is the {meaning}.")
 
 
-def correlations(table: pd.DataFrame) -> Table:
+def correlations(table: pd.DataFrame, layers: Mapping[str, str]) -> Table:
     """The strongest first, with p corrected for all of them."""
     rows = table.sort_values("pearson", key=abs, ascending=False, kind="stable").head(MOST_ROWS)
     columns = {
         "Measure": _each(str, rows["measure"]),
-        "Of": _each(_cell, rows.to_dict("records")),
+        "Of": [_cell(row, layers) for row in rows.to_dict("records")],
         "Rating": _each(str, rows["rating"]),
         "Groups": _figures(rows["n"], ",.0f"),
         "Pearson": _figures(rows["pearson"]),
@@ -170,11 +191,18 @@ def _annotations(found: Dissection) -> Table:
     return Table(columns, 2, len(table))
 
 
-def _cell(row: dict[str, Any]) -> str:
+def _cell(row: dict[Any, Any], layers: Mapping[str, str]) -> str:
     known = {key: row[key] for key in ("layer", "family", "concept") if pd.notna(row.get(key))}
+    if "layer" in known:
+        known["layer"] = layers.get(row["layer"], row["layer"])
     if "concept" in known and pd.notna(row.get("sign")):
-        known["concept"] = signed(row["concept"], row["sign"])
+        known["concept"] = _signed(row["concept"], row["sign"])
     return " · ".join(map(str, known.values()))
+
+
+def _signed(concept: object, sign: Any) -> str:
+    """A signed concept, in which no line breaks after the sign."""
+    return signed(concept, sign).replace(" ", "\N{NO-BREAK SPACE}", 1)
 
 
 def _each(spell: Callable[..., str], *columns: Iterable[Any]) -> list[str]:

@@ -1,4 +1,4 @@
-"""The report's opening: what was found, and whether it beats chance."""
+"""Whether the layers' detectors beat chance, with all the concepts of a family taken together."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,25 +11,19 @@ from ncd.analysis.dissection import Dissection
 from ncd.analysis.notes import has_enough_draws
 from ncd.analysis.words import count, series
 from ncd.method.significance import LEVEL
-from ncd.plot.canvas import signed
 from ncd.plot.selection import is_annotated
-from ncd.report import annotated, probes
+from ncd.report import annotated
 from ncd.report.extras import Extras
 
-STABLE = 0.8
-_UNCHECKED = (
-    "The rows were not checked (check_rows=False): nothing tested that each sample's activations "
-    "are its own, unchanged by padding or by the rest of its batch. Every number here assumes so."
-)
+_STABLE = 0.8
 
 
 class Verdict(NamedTuple):
-    """The opening. `tests` is the summary, with its bands and a `result` in words."""
+    """The verdict in words. `tests` is the summary, with its bands and a `result` in words."""
 
     tone: str
     headline: str
     sentences: list[str]
-    tiles: list[tuple[str, str]]
     further: list[str]
     tests: pd.DataFrame
 
@@ -42,20 +36,18 @@ def verdict(found: Dissection, extras: Extras) -> Verdict:
     by_sample, chance = is_annotated(found), tests["chance"].sum()
     sentences = [
         f"Of {count(neurons, 'neuron')} in {count(len(found.layers), 'layer')}, "
-        f"{f'{active:,}' if active else 'none'} detect{'s' * (active <= 1)} a concept.",
-        "A detector is a neuron that responds more to the classes on one side of a concept "
-        "than to those on the other, by a set margin.",
+        f"{f'{active:,}' if active else 'none'} {'are' if active > 1 else 'is'} listed as "
+        f"{'detectors' if active > 1 else 'a detector'}.",
+        "A detector responds more to the classes on one side of a concept than to those on the "
+        "other, by a set margin.",
     ]
     if by_sample:
         sentences[1] = annotated.definition(found)
-        # A row that lists no detector counts chance at a threshold that was given up.
-        chance = tests.loc[tests["detectors"] > 0, "chance"].sum()
     if len(detectors) > active:
         sentences.append(f"Counted once in each family, they make {len(detectors):,} detectors.")
     if detectors.empty:
         tone, headline = "no", "No detectors were found"
         if by_sample and tested:
-            sentences[0] = sentences[0].replace("detects a concept", "is listed as a detector")
             sentences += [*annotated.beside_chance(tests), *_limits(found, tests)]
             if not tests["reachable"].any():
                 tone, headline = "open", "This test cannot tell whether there are detectors"
@@ -78,15 +70,12 @@ def verdict(found: Dissection, extras: Extras) -> Verdict:
             tone, headline = "open", "This test cannot tell the detectors from chance"
         else:
             tone, headline = "no", "No clear evidence of more detectors than chance would give"
-        sentences += [_outcome(tests, passed), *_limits(found, tests)]
+        sentences += [
+            _outcome(tests, passed, words.own_parts(found.layers)[0]),
+            *_limits(found, tests),
+        ]
 
-    tiles = [(f"{neurons:,}", "neurons"), (f"{len(detectors):,}", "detectors")]
-    if tested:
-        if len(detectors) or not by_sample:
-            tiles.append((f"{chance:,.1f}", "expected by chance"))
-        tiles.append((f"{len(passed):,} of {tested:,}", "tests beat chance"))
-    unchecked = [_UNCHECKED] * (found.provenance.check_rows is False)
-    return Verdict(tone, headline, sentences, tiles, [*unchecked, *_further(found, extras)], tests)
+    return Verdict(tone, headline, sentences, list(_further(found, extras)), tests)
 
 
 def _tests(found: Dissection) -> pd.DataFrame:
@@ -96,9 +85,11 @@ def _tests(found: Dissection) -> pd.DataFrame:
     tests = tests.join(facts.to_dataframe(keys), on=keys)
     tests["reachable"] = (tests["smallest_p"] <= _level(found)) & tests["p_value"].notna()
     empty, significant = tests["detectors"] == 0, tests["p_adjusted"] <= LEVEL
+    passed = {"beats chance": significant & (tests["detectors"] > tests["chance"])}
+    passed["strong, but too few"] = significant
     results = {
         "no detectors": empty,
-        "beats chance": significant,
+        **passed,
         "cannot tell": ~tests["reachable"],
     }
     if is_annotated(found):
@@ -109,7 +100,7 @@ def _tests(found: Dissection) -> pd.DataFrame:
             "cannot tell": ~tests["reachable"],
             "no detectors": tests["candidates"] == 0,
             "rate not met": empty & significant,
-            "beats chance": significant,
+            **passed,
         }
     results = {"not tested": tests["p_value"].isna()} | results
     tests["result"] = np.select(list(results.values()), list(results), "not significant")
@@ -121,24 +112,22 @@ def _level(found: Dissection) -> float:
     return min(LEVEL, found.settings["fdr"] or LEVEL) if is_annotated(found) else LEVEL
 
 
-def _outcome(tests: pd.DataFrame, passed: pd.DataFrame) -> str:
+def _outcome(tests: pd.DataFrame, passed: pd.DataFrame, layers: dict[str, str]) -> str:
     tested = tests["p_value"].count()
     if tested == 1:
-        side = "significantly" if len(passed) else "not significantly"
-        return (
-            f"The real detectors are {side} stronger (p = {words.p_value(tests['p_value'].min())})."
-        )
+        side = "beat" if len(passed) else "do not beat"
+        return f"The real detectors {side} that (p = {words.p_value(tests['p_value'].min())})."
     several = tests["family"].nunique() > 1
     opening = (
         f"Each layer{' and family' * several} is one test. After correcting for the {tested:,} "
-        f"tests, at a level of {LEVEL:.0%}, the real detectors are significantly stronger in "
+        f"tests, at a level of {LEVEL:.0%}, the real detectors beat chance in "
     )
     if len(passed) == tested:
         return opening + ("both." if tested == 2 else "all of them.")
     if len(passed):
         if passed["family"].nunique() > 5:
             return f"{opening}{len(passed):,} of them."
-        names = passed["layer"] + (" (" + passed["family"] + ")" if several else "")
+        names = passed["layer"].map(layers) + (" (" + passed["family"] + ")" if several else "")
         return f"{opening}layer{'s' * (len(passed) > 1)} {series(names)}."
     alone = (tests["p_value"] <= LEVEL).sum()
     return opening + "none." + f" Without the correction, {alone:,} would pass." * int(alone > 0)
@@ -151,8 +140,8 @@ def _limits(found: Dissection, tests: pd.DataFrame) -> Iterator[str]:
     if small.any():
         which = f" in family {series(blocked[small])}" * (tests["family"].nunique() > 1)
         yield (
-            f"The data are too small for significance{which}: they can be dealt out in so few "
-            "ways that no result could pass. That is no evidence against the detectors."
+            f"The data are too small for significance{which}: there are so few possible "
+            "random concepts that no result could pass. That is no evidence against the detectors."
         )
     if not small.all():
         yield (
@@ -163,61 +152,21 @@ def _limits(found: Dissection, tests: pd.DataFrame) -> Iterator[str]:
 
 
 def _further(found: Dissection, extras: Extras) -> Iterator[str]:
-    """A line for each further result."""
-    if extras.probes is not None:
-        yield probes.line(extras.probes)
+    """A line for each further check of the detectors."""
     if not (total := len(found.detectors)):
         return
-    rows = found.summary("concept").query(f"p_adjusted <= {LEVEL} and detectors > 0")
-    if len(tops := rows.groupby("concept")["detectors"].sum().nlargest(len(rows))):
-        named = series(f"{name} ({number:,})" for name, number in tops.items())
-        yield f"Single concepts that beat chance, with their detectors where they do: {named}."
     if extras.confirmation is not None:
         confirmed = extras.confirmation["confirmed"].sum()
         yield f"Held-out samples confirm {confirmed:,} of {count(total, 'detector')}."
     if extras.stability is not None:
-        stable = (extras.stability["stability"] >= STABLE).sum()
-        yield f"Chosen again in at least {STABLE:.0%} of resamples: {stable:,} of {total:,}."
+        stable = (extras.stability["stability"] >= _STABLE).sum()
+        yield (
+            f"When the samples are drawn anew, {stable:,} of {count(total, 'detector')} are chosen "
+            f"again at least {_STABLE:.0%} of the time."
+        )
     for table in extras.controls:
+        name, mean = table.attrs.get("control", "unnamed"), table["control"].sum()
         yield (
-            f"Control, {table.attrs.get('control', 'unnamed')}: {table['control'].sum():,.1f} "
-            f"detectors on average, against {table['detectors'].sum():,}."
-        )
-    if extras.ablation is not None:
-        yield from _ablation(extras.ablation)
-    if extras.comparison is not None:
-        overlap = extras.comparison["concept_dice"].mean(["layer", "family"]).to_series().dropna()
-        if len(overlap):
-            ends = f"is {overlap.min():.2f}"
-            if overlap.nunique() > 1:
-                by = extras.comparison.attrs.get("by") or "group"
-                ends = (
-                    f"runs from {overlap.min():.2f} ({by} {overlap.idxmin()}) to "
-                    f"{overlap.max():.2f} ({by} {overlap.idxmax()})"
-                )
-            yield (
-                f"On {count(len(overlap), 'group')} of other inputs, the overlap with these "
-                f"detectors {ends}, as mean concept Dice, where 1 is identical."
-            )
-
-
-def _ablation(table: pd.DataFrame) -> Iterator[str]:
-    """A sentence for each mode, since zero and the mean ask different questions."""
-    names = pd.Series(list(map(signed, table["concept"], table["sign"])), table.index)
-    can_tell = (table["draws"] + 1 >= 1 / LEVEL) & table["p_value"].notna()
-    for mode, rows in table[can_tell].groupby("mode", sort=False):
-        start = f"Setting detectors to {'their mean' if mode == 'mean' else 'zero'}"
-        passed, alone = (rows.index[rows[name] <= LEVEL] for name in ("p_adjusted", "p_value"))
-        among = count(len(rows), "signed concept")
-        which = f"{series(names[passed])}, of {among}" if len(passed) else f"none of {among}"
-        others = alone.difference(passed)
-        rest = f" Without that correction, it does for {series(names[others])}." * bool(len(others))
-        yield (
-            f"{start} hurts more than doing so for random concepts for {which} "
-            f"(corrected p ≤ {LEVEL}).{rest}"
-        )
-    if not can_tell.all():
-        yield (
-            f"The ablation cannot tell for {series(names[~can_tell].unique())}, for lack of random "
-            "concepts or of samples."
+            f"The control “{name}” gets {mean:,.1f} detectors on average, against the real "
+            f"{table['detectors'].sum():,}."
         )

@@ -94,13 +94,16 @@ def test_plugins_are_listed(run):
     assert "ncd.method.scores:Auroc" in run("plugins")
 
 
-def test_the_demo_finds_detectors_that_noise_erodes_and_overwrites_nothing(run, tmp_path):
+def test_the_demo_gives_the_known_answers_and_overwrites_nothing(run, tmp_path):
     (tmp_path / "ncd-demo.html").write_text("mine")
-    rows = [line.split() for line in run("demo").splitlines()]
-    total = next(row for row in rows if row[:2] == ["relu2", "all"])
-    assert int(total[2]) > float(total[3])
-    dice = [float(row[1]) for row in rows if row and row[0] in ("0.00", "0.80")]
-    assert dice[0] > 0.85 > 0.6 > dice[1]
+    printed = " ".join(run("demo").split())
+    for row in (
+        "neurons Yes, in 2 layers Yes 1 of 3 groups underline",
+        "No evidence No evidence faint speck No evidence Yes",
+        "coin toss No evidence No evidence Not tested Not tested",
+        "% in scanner C.",
+    ):
+        assert row in printed
     assert (tmp_path / "ncd-demo.html").read_text() == "mine"
     assert "data:image" in (tmp_path / "ncd-demo-2.html").read_text()
 

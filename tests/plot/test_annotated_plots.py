@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 
 import ncd
 from ncd import plot
@@ -69,7 +70,8 @@ def test_activations_against_a_real_concept(found, acts, ax):
 def test_medians_are_scores(found, ax):
     plot.medians(found, ax=ax)
     assert ticks(ax.yaxis) == ["+ $neg^$ (1)", "+ a:pos:verb (1)", "− length (1)"]
-    close(ax.images[0].get_array(), found.scores.sel(concept=ticks(ax.xaxis))[[0, 2, 1]])
+    rows = ax.images[0].get_array()[ax.get_yticks().astype(int)]
+    close(rows, found.scores.sel(concept=ticks(ax.xaxis))[[0, 2, 1]])
 
 
 def test_a_family_is_found_from_its_concepts_names(found, acts, ax):
@@ -97,10 +99,10 @@ def test_many_families_show_those_with_detectors():
     compared = ncd.compare(found, acts)
     with plot.canvas.detached():
         for ax, said in [
-            (plot.detectors(found), "30 of 100"),
-            (plot.medians(found), "24 of 50"),
-            (plot.dice(compared), "40 of 100"),
-            (plot.anps(compared), "40 of 50"),
+            (plot.detectors(found), "40 of 100"),
+            (plot.medians(found), "40 of 50"),
+            (plot.dice(compared), "50 of 100"),
+            (plot.anps(compared, ax=Figure().subplots()), "23 of 50"),
         ]:
             assert said in ax.get_title()
             assert min(name[name.index("c") :] for name in ticks(ax.yaxis)) >= "c50"

@@ -5,9 +5,13 @@ import json
 import re
 
 
-def text(page, section):
-    inner = re.search(rf'<section id="{section}".*?</section>', page, re.S)[0]
+def text(page, section, tag="section"):
+    inner = re.search(rf'<{tag} id="{section}".*?</{tag}>', page, re.S)[0]
     return " ".join(html.unescape(re.sub("<[^>]*>", " ", inner)).split())
+
+
+def verdict(page):
+    return text(page, "verdict", "div")
 
 
 def data(page):

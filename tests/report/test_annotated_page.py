@@ -10,7 +10,7 @@ import pytest
 import ncd
 from ncd.report import Audio
 from ncd.report.content import content_of
-from tests.report.reading import data, text
+from tests.report.reading import data, text, verdict
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 
@@ -31,7 +31,7 @@ def test_the_page_describes_the_test_of_annotations(write, speech):
     found = ncd.dissect(speech, ["neg", "sex", "site"], permutations=199, seed=3)
     page = write(found, comparison=ncd.compare(found, speech, "room"))
     for phrase in ("in 2 of 3 tests", "rate of 5%", "1 further candidate", "small for signif"):
-        assert phrase in text(page, "verdict")
+        assert phrase in verdict(page)
     for row in (
         "x neg item beats chance 1 1",
         "x sex speaker beats",
@@ -48,15 +48,15 @@ def test_the_page_describes_the_test_of_annotations(write, speech):
         f"neg true or false {known.sum()} {speech.column('neg')[known].mean():.4g} 1",
     ):
         assert phrase in text(page, "methods")
-    sections = ("verdict", "detectors", "chance", "groups", "left-out", "methods")
+    sections = ("answers", "detectors", "chance", "groups", "left-out", "methods")
     assert not re.search("class|median|Bau", " ".join(text(page, name) for name in sections))
 
 
 def test_an_empty_list_can_mean_that_the_test_cannot_tell(write, speech):
-    opening = text(write(ncd.dissect(speech, ["site"], permutations=99), acts=speech), "verdict")
+    opening = verdict(write(ncd.dissect(speech, ["site"], permutations=99), acts=speech))
     assert re.search("^This test cannot tell.*none is listed.*1 candidate.*too small", opening)
     few = ncd.dissect(speech, ["neg"], permutations=9, fdr=0.2)
-    assert re.search("cannot tell.*again with permutations=999", text(write(few), "verdict"))
+    assert re.search("cannot tell.*again with permutations=999", verdict(write(few)))
 
 
 def test_methods_without_a_test_claim_no_rate(write, speech):

@@ -1,5 +1,7 @@
+import base64
 import contextlib
 import csv
+import re
 import shutil
 
 import numpy as np
@@ -10,6 +12,7 @@ import ncd
 playwright = pytest.importorskip("playwright.sync_api")
 CHROMIUM = shutil.which("chromium")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on PATH")
+LAYER = "wav2vec2.encoder.layers.{}.feed_forward.intermediate_dense"
 QUIET = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -146,6 +149,102 @@ def test_the_page_fits_its_window(page, width):
     page.click("#list tbody tr >> nth=1")
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert page.locator("#detail").bounding_box()["y"] < 800
+
+
+def test_the_panel_shows_a_neuron_that_is_in_view(page):
+    page.click("#list tbody tr >> nth=2")
+    for control in ("#next", "#list th >> text=Score"):
+        page.click(control)
+        assert page.text_content("#detail h3") in [
+            f"Layer {a}, unit {b}" for a, b, _ in listed(page)
+        ]
+
+
+@pytest.mark.parametrize("away", ["", "#methods"])
+def test_after_back_the_filters_agree_with_the_rows(page, found, address, away):
+    page.select_option("#sign", label="Presence")
+    page.goto(address + away if away else "data:text/html,elsewhere")
+    if away:
+        page.select_option("#sign", label="Absence")
+    page.go_back()
+    page.wait_for_timeout(100)  # a browser restores a form after the page has loaded
+    signs = [int(page.input_value("#sign"))] if page.input_value("#sign") else [1, -1]
+    assert page.inner_text("#count").endswith(f" of {found.detectors['sign'].isin(signs).sum()}")
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """24 layers with long names, and 40 concepts. One of 20 speakers has lost all of them."""
+    made = ncd.testing.simulate(samples=2400, units=80, planted=80, classes=24, concepts=40)
+    values, labels = made.acts["layer0"].values, made.acts.codes
+    speakers = np.arange(2400) // 120
+
+    def recorded(values, **options):
+        layers = {LAYER.format(k): np.roll(values, 20 * k, axis=1)[:, :20] for k in range(24)}
+        return ncd.from_arrays(layers, labels, classes=made.acts.classes, **options)
+
+    acts = recorded(values)
+    others = recorded(values * (speakers != 7)[:, None], groups={"speaker": speakers})
+    found = ncd.dissect(acts, made.concepts, permutations=199, null="units", min_count=1)
+    compared = ncd.compare(found, others, "speaker", reference=acts, draws=39)
+    path = tmp_path_factory.mktemp("large") / "report.html"
+    found.report(path, comparison=compared)
+    return found, path.as_uri()
+
+
+def labels_of(page, figure):
+    source = page.get_attribute(f"#figure-{figure} img", "src")
+    return re.findall(r">([^<>]+)</text>", base64.b64decode(source.split(",")[1]).decode())
+
+
+def test_a_deep_model_with_many_concepts_has_everything_named(browser, large):
+    found, address = large
+    sides = {f"{'−+'[s > 0]} {c}" for c, s in found.detectors[["concept", "sign"]].values}
+    assert len(sides) > 50
+    with opened(browser, address) as page:
+        assert page.locator("#answers tbody tr").count() == 40
+        assert LAYER.format("*") in page.inner_text("#answers")
+        assert {layer for layer, *_ in listed(page)} <= set(map(str, range(24)))
+        for figure in ("detectors", "dice"):
+            assert set(map(str, range(24))) <= set(labels_of(page, figure))
+        for figure in ("medians", "anps"):
+            assert sides <= {label.partition(" (")[0] for label in labels_of(page, figure)}
+        lost = page.locator("#group-table td:nth-child(2)").all_text_contents()
+        assert set(lost.pop(7).replace("\xa0", " ").split(", ")) == {
+            f"{side} (0.00)" for side in sides
+        }
+        assert set(lost) == {"no evidence"}
+
+
+@pytest.mark.parametrize(("width", "media"), [(360, "screen"), (690, "print"), (1300, "screen")])
+def test_no_column_is_hidden_and_plots_can_be_read(browser, large, width, media):
+    with opened(browser, large[1]) as page:
+        page.set_viewport_size({"width": width, "height": 800})
+        page.emulate_media(media=media)
+        ends = "all => all.map(each => each.getBoundingClientRect().right)"
+        assert max(page.eval_on_selector_all("td, th", ends)) <= width
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        scales = "all => all.map(i => i.getBoundingClientRect().width / i.getAttribute('width'))"
+        # The smallest labels are 11 pixels tall at full size.
+        assert min(page.eval_on_selector_all(".plot img", scales)) > (
+            0.6 if media == "print" else 0.75
+        )
+        if media == "print":
+            cut = "all => all.some(each => each.scrollHeight > each.clientHeight + 1)"
+            assert not page.eval_on_selector_all(".scroll", cut)
+
+
+def test_terms_are_explained_before_they_are_used(page):
+    before = """(term, main) => {
+        const range = new Range();
+        range.setStart(main, 0);
+        range.setEndBefore(term);
+        return range.toString().toLowerCase();
+    }"""
+    terms = {each.text_content().lower(): each for each in page.locator("dfn").all()}
+    assert set(terms) == {"detector", "chance", "probe", "ablation", "healthy band", "anps", "dice"}
+    for name, term in terms.items():
+        assert name not in term.evaluate(before, page.query_selector("main"))
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from PIL import Image
 
 import ncd
 from ncd.report import content, explorer, samples
-from tests.report.reading import data, text
+from tests.report.reading import data, text, verdict
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 
@@ -22,8 +22,10 @@ def simulated(options=None, **simulation):
 
 def test_planted_detectors_beat_chance(write):
     found = simulated(layers=2, classes=40)
-    opening = text(write(found), "verdict")
-    assert opening.startswith("More detectors than chance would give neurons 48 detectors 24")
+    opening = verdict(write(found))
+    assert opening.startswith(
+        "More detectors than chance would give. Of 48 neurons in 2 layers, 24"
+    )
     assert f"get {found.summary()['chance'].sum():.1f} detectors" in opening
 
 
@@ -31,14 +33,14 @@ def test_planted_detectors_beat_chance(write):
     ("p_values", "said"),
     [
         ([0.02, 0.5, 0.9], "No clear evidence.* in none. Without the correction, 1 would pass"),
-        ([0.5, 0.01, 0.03], "would give, in 1 of 3 tests.* stronger in layer layer1\\."),
+        ([0.5, 0.01, 0.03], "would give, in 1 of 3 tests.* beat chance in layer layer1\\."),
     ],
 )
 def test_the_verdict_corrects_for_the_number_of_tests(write, p_values, said):
     found = simulated(layers=3)
     found.evidence["p_value"][:, 0] = p_values
     found.evidence["p_adjusted"][:, 0] = np.minimum(3 * np.array(p_values), 1)
-    assert re.search(said, text(write(found), "verdict"))
+    assert re.search(said, verdict(write(found)))
 
 
 @pytest.mark.parametrize(
@@ -56,9 +58,19 @@ def test_the_verdict_corrects_for_the_number_of_tests(write, p_values, said):
     ],
 )
 def test_the_verdict_says_what_could_not_be_shown(write, options, simulation, said):
-    opening = text(write(simulated(options, **simulation)), "verdict")
+    opening = verdict(write(simulated(options, **simulation)))
     assert re.search(said, opening)
     assert "More detectors" not in opening
+
+
+def test_a_count_below_chance_is_no_finding_and_each_concept_has_its_p(write):
+    found = simulated(classes=40)
+    found.evidence["concept_chance"][:, 0] = found.evidence["chance"][:] = 50
+    page, row = write(found), found.summary("concept").iloc[1]
+    assert re.search("concept1 4 neurons.*concept0 Cannot tell", text(page, "answers"))
+    assert verdict(page).startswith("No clear evidence")
+    numbers = f"{row['chance']:.1f} {row['p_value']:.3f} {row['p_adjusted']:.3f}"
+    assert f"concept1 layer0 4 {numbers}" in text(page, "chance")
 
 
 def test_methods_follow_the_settings(write):
@@ -135,7 +147,7 @@ def test_further_results(write):
         confirmation=ncd.confirm(found, acts, allow="overlap").iloc[::-1],
         controls=ncd.shuffled_control(found, acts, repeats=4),
     )
-    assert "confirm 6 of 6 detectors" in text(page, "verdict")
+    assert "confirm 6 of 6 detectors" in verdict(page)
     assert data(page)["columns"]["held_out_score"] == data(page)["columns"]["score"]
     last = compared.sel(group=4).squeeze()
     row = f"{last['samples']:d} 1.00 1.00 {last['anps_global']:.2f} 3 "
@@ -144,7 +156,7 @@ def test_further_results(write):
     row = f"{worst['concept']} mean {worst['detectors']} {100 * worst['damage_on']:.1f}"
     assert row in text(page, "ablation")
     assert "cannot tell" in text(page, "ablation")
-    assert "The ablation cannot tell for" in text(page, "verdict")
+    assert "Cannot tell The test had 3 random concepts" in text(page, "answers")
     assert f"{related['pearson'].abs().max():.2f}" in text(page, "ratings")
     for phrase in ("set to their mean,", "(3 draws, seed 0)", "(4 repeats", "5 groups", "(2024)"):
         assert phrase in text(page, "methods")
@@ -228,6 +240,6 @@ def test_the_page_says_when_rows_were_not_checked(write, tmp_path, checked):
     found = ncd.load(tmp_path / "found.ncd")
     assert found.provenance.check_rows is checked
     page = write(found)
-    assert ("The rows were not checked" in text(page, "verdict")) != checked
+    assert ("The rows were not checked" in text(page, "answers")) != checked
     assert ("checks of the rows turned off" in text(page, "methods")) != checked
     assert f"rows checked {'yes' if checked else 'no'}" in text(page, "methods")

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -21,11 +23,12 @@ def test_the_report_tells_an_encoded_concept_without_detectors(spread, tmp_path)
     found.report(tmp_path / "r.html", probes=probes)
     page = (tmp_path / "r.html").read_text()
     assert "<b>spread" not in page
-    assert "read 1 of 3 concepts better than chance: <b>spread. They cannot tell for loud." in text(
-        page, "verdict"
-    )
+    for row in (
+        "<b>spread No evidence .* Yes, in 1 layer",
+        "loud .* Cannot tell There are too few",
+    ):
+        assert re.search(row, text(page, "answers"))
     assert f"AUROC {probes.summary('concept')['score'][0]:.2f}" in text(page, "probes")
-    assert "nothing not significant" in text(page, "probes")
     assert page.count('id="figure-probe_') == 2
     assert "Ridge probes" in text(page, "methods")
 
