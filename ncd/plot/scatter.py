@@ -37,7 +37,7 @@ def ratings(
         >>> dice = {"Ann": 0.9, "Bo": 0.7, "Cy": 0.6, "Di": 0.3, "Ed": 0.2}
         >>> severity = {"Ann": 1, "Bo": 2, "Cy": 5, "Di": 6, "Ed": 9}
         >>> ncd.plot.ratings(dice, severity).get_title()[:9]
-        'r = −0.96'
+        'r = −0.95'
     """
     values = by_group(measure, "`measure`")
     rated = by_group(ratings, "`ratings`", values.index, grouped_by(measure))
