@@ -1,6 +1,5 @@
 """`answers`: a lab's four questions, answered for each concept in plain words."""
 
-import html
 import textwrap
 from collections.abc import Iterator
 
@@ -14,7 +13,7 @@ from ncd.analysis.matching import match_ablation, match_comparison, match_probes
 from ncd.analysis.probing.result import Probes
 from ncd.analysis.verdicts import NO, UNCLEAR, UNTESTED, YES, Answer
 from ncd.analysis.words import own_parts, series
-from ncd.core.names import printable
+from ncd.core.display import Display, Table
 
 QUESTIONS = {
     "detected": "Which neurons detect it?",
@@ -22,7 +21,7 @@ QUESTIONS = {
     "used": "Does the model use it?",
     "lost": "Which groups have lost it?",
 }
-_WIDTH, _HEADING_WIDTH = 96, 15
+_HEADING_WIDTH = 15
 
 
 class Answers(pd.DataFrame):
@@ -32,33 +31,21 @@ class Answers(pd.DataFrame):
         rows = list(cells(self))
         heads = [textwrap.wrap(question, _HEADING_WIDTH) for question in QUESTIONS.values()]
         grid = [*zip(("", "concept"), *heads, strict=True)]
-        grid += [(printable(name), *(lead for _, lead, _ in own)) for name, own in rows]
-        widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
-        lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in grid]
+        grid += [(name, *(lead for _, lead, _ in own)) for name, own in rows]
+        lines = []
         for place, question in enumerate(QUESTIONS.values()):
             alike: dict[str, list[str]] = {}
             for name, own in rows:
                 if detail := own[place][2]:
                     alike.setdefault(detail, []).append(name)
-            lines += ["", question] * bool(alike)
-            lines += [
-                _wrapped(f"{', '.join(names)}: {text}", "  ") for text, names in alike.items()
-            ]
-        notes = [_wrapped(note) for note in self.attrs["notes"]]
-        return "\n".join(lines + [""] * bool(notes) + notes)
+            if alike:
+                lines += [question, *(f"- {', '.join(v)}: {k}" for k, v in alike.items()), ""]
+        return Display((), [Table((), grid)], [*lines, *self.attrs["notes"]]).as_text().rstrip()
 
     def _repr_html_(self) -> str:
-        def row(tag: str, *parts: str) -> str:
-            style = 'style="text-align: left; vertical-align: top"'
-            return "<tr>" + "".join(f"<{tag} {style}>{part}</{tag}>" for part in parts) + "</tr>"
-
-        escape, body = html.escape, ""
-        for name, own in cells(self):
-            said = (f"<b>{escape(lead)}</b><br>{escape(detail)}" for _, lead, detail in own)
-            body += row("td", escape(name), *said)
-        table = f"<thead>{row('th', 'Concept', *QUESTIONS.values())}</thead><tbody>{body}</tbody>"
-        notes = "".join(f"<p>{escape(note)}</p>" for note in self.attrs["notes"])
-        return f'<div class="tex2jax_ignore mathjax_ignore"><table>{table}</table>{notes}</div>'
+        rows = self[[f"{each}_answer" for each in QUESTIONS]].to_records().tolist()
+        table = Table(["Concept", *QUESTIONS.values()], rows)
+        return Display((), [table], self.attrs["notes"]).as_html()
 
 
 def answers(
@@ -156,14 +143,3 @@ def _lost(
     given |= dict.fromkeys(given.keys() - real, Answer(UNCLEAR, said))
     lost = zip(marks["concept"].values, marks["lost"].any("sign").values.T, strict=True)
     return given, {name: marks["group"].values[own].tolist() for name, own in lost}
-
-
-def _wrapped(text: str, indent: str = "") -> str:
-    return textwrap.fill(
-        printable(text),
-        _WIDTH,
-        initial_indent=indent,
-        subsequent_indent=indent + "  ",
-        break_long_words=False,
-        break_on_hyphens=False,
-    )

@@ -13,8 +13,9 @@ import xarray as xr
 
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.probing.result import METRICS, Probes
-from ncd.analysis.words import count, figure, series
+from ncd.analysis.words import figure, series
 from ncd.concepts import Concepts
+from ncd.core.display import counted
 from ncd.method.significance import BAND, LEVEL
 
 YES, NO, UNCLEAR, UNTESTED = "yes", "no evidence", "cannot tell", "not tested"
@@ -56,8 +57,8 @@ def detected(found: Dissection, layers: Mapping[str, str]) -> Answered:
         significant = rows["p_adjusted"] <= LEVEL
         passed = rows[significant & (rows["detectors"] > rows["chance"])]
         if len(passed):
-            best = strongest.get_group(name)
-            best = best[best["layer"].isin(passed["layer"])].iloc[:1].to_dict("records")[0]
+            own = strongest.get_group(name)
+            best = own[own["layer"].isin(passed["layer"])].iloc[:1].to_dict("records")[0]
             yield name, _detectors(found, passed, best, layers)
         elif rows["best_score"].isna().all():
             yield name, Answer(UNTESTED, "It has too few samples on one side.")
@@ -83,7 +84,7 @@ def detected(found: Dissection, layers: Mapping[str, str]) -> Answered:
 
 
 def _passing(neurons: int) -> str:
-    return f"{count(neurons, 'neuron')} {'passes' if neurons == 1 else 'pass'} the threshold"
+    return f"{counted(neurons, 'neuron')} {'passes' if neurons == 1 else 'pass'} the threshold"
 
 
 def _detectors(
@@ -96,7 +97,7 @@ def _detectors(
     detail += f" of layer {layers[best['layer']]}." if len(passed) > 1 else "."
     if isinstance(found.concepts, Concepts) and passed["null"].iloc[0] == found.settings["by"]:
         detail += " Other splits of the classes may do as well."
-    return Answer(YES, detail, count(passed["detectors"].sum(), "neuron"))
+    return Answer(YES, detail, counted(passed["detectors"].sum(), "neuron"))
 
 
 def _layers(some: Any, layers: Mapping[str, str]) -> str:
@@ -158,10 +159,10 @@ def encoded(probes: Probes, layers: Mapping[str, str]) -> Answered:
             several, enough = len(where[name]) > 1, best["enough"]
             detail = f"In {_layers(where[name], layers)}"
             detail += f", and best in {layers[best['layer']]}" * several
-            detail += f": {score}. It can be read from {count(enough, 'neuron')}."
+            detail += f": {score}. It can be read from {counted(enough, 'neuron')}."
             if facts["kind"][name] == "trait" and not best["held_out"].startswith("classes"):
                 detail += " No class could be held out, so any split of them may do as well."
-            yield name, Answer(YES, detail, f"Yes, in {count(len(where[name]), 'layer')}")
+            yield name, Answer(YES, detail, f"Yes, in {counted(len(where[name]), 'layer')}")
         elif reachable[name] and not np.isnan(best["score"]):
             yield name, Answer(NO, f"No probe clearly beats chance. The best has {score}.")
         else:
@@ -187,7 +188,7 @@ def used(ablation: pd.DataFrame) -> Answered:
         elif rows["damage_on"].isna().any():
             yield name, Answer(UNCLEAR, "The ablated batches lack one of its sides.")
         elif not has_draws(rows).all():
-            drawn, needed = count(rows["draws"].min(), "random concept"), round(1 / LEVEL) - 1
+            drawn, needed = counted(rows["draws"].min(), "random concept"), round(1 / LEVEL) - 1
             yield name, Answer(UNCLEAR, f"The test had {drawn}, and needs at least {needed}.")
         elif guesses:
             yield name, Answer(UNCLEAR, "The intact model does little better than guessing.")
@@ -236,18 +237,18 @@ def lost(marks: xr.Dataset, by: str) -> Answered:
     for place, name in enumerate(concepts):
         own, told = kept[:, place], judged[:, place].sum()
         worst = np.argsort(own, kind="stable")[: np.isfinite(own).sum()]
-        rest = f" {count(len(groups) - told, 'group')} could not be judged." * int(
+        rest = f" {counted(len(groups) - told, 'group')} could not be judged." * int(
             told < len(groups)
         )
         if len(worst):
             shares = [f"{own[each]:.0%} in {by} {groups[each]}" for each in worst]
             detail = f"Of their response, its detectors keep {series(shares, _MOST_GROUPS)}.{rest}"
-            yield name, Answer(YES, detail, f"{len(worst):,} of {count(len(groups), 'group')}")
+            yield name, Answer(YES, detail, f"{len(worst):,} of {counted(len(groups), 'group')}")
         elif not told:
             said = "No group has a healthy band that is narrow enough to show a loss."
             yield name, Answer(UNCLEAR, said)
         elif low[place] and (widespread[place] or doubtful[place]):
-            some = f"{under[:, place].sum():,} of {count(len(groups), 'group')}"
+            some = f"{under[:, place].sum():,} of {counted(len(groups), 'group')}"
             said = f"It is under the healthy band in {some}, but in none by enough to name it."
             yield name, Answer(UNCLEAR, said)
         else:

@@ -8,11 +8,6 @@ from itertools import takewhile
 _SHORT_NAME = 12
 
 
-def count(number: int, noun: str, plural: str = "") -> str:
-    """A number with its noun, such as "1 layer" or "3,072 neurons"."""
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
-
-
 def figure(value: float, form: str = ",.2f") -> str:
     """A number with a true minus sign, or a dash if there is none."""
     return format(value, "z" + form).replace("-", "−") if math.isfinite(value) else "–"

@@ -197,7 +197,7 @@ def medians(
         source, columns = found.profile["medians"], cells.index.to_numpy()
         label, axis = "median of the normalised activation", "class"
 
-    values = source.values[np.ix_(drawn["neuron"], columns)]
+    values = source.values[np.ix_(drawn["neuron"].to_numpy(), columns)]
     ends = height * np.arange(1, len(blocks) + 1) - 0.5
     width = float(np.clip(4 + 0.18 * len(columns), 7, 11))
     ax = canvas.axes(ax, width, max(4, canvas.map_height(len(blocks))))

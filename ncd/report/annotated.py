@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import pandas as pd
 
 from ncd.analysis.dissection import Dissection
-from ncd.analysis.words import count, series
+from ncd.analysis.words import series
+from ncd.core.display import counted
 from ncd.method.scores import Iou
 from ncd.plot.selection import is_signed
 
@@ -57,8 +58,8 @@ def beside_chance(tests: pd.DataFrame) -> Iterator[str]:
         )
     if left := (tests["candidates"] - tests["detectors"]).sum():
         yield (
-            f"{count(left, 'further candidate' if len(listed) else 'candidate')} passed the lowest "
-            "threshold, but not the test against random concepts."
+            f"{counted(left, 'further candidate' if len(listed) else 'candidate')} passed the "
+            "lowest threshold, but not the test against random concepts."
         )
 
 
@@ -81,7 +82,7 @@ def detection(found: Dissection) -> Iterator[str]:
         )
     if unscored := int((~(found.profile["concept_variance"] > 0)).sum()):
         yield (
-            f"We left out {count(unscored, 'concept')} that did not vary, or had fewer than "
+            f"We left out {counted(unscored, 'concept')} that did not vary, or had fewer than "
             f"{used['min_count']} samples on a side."
         )
     rivals = found.evidence.sizes["family"] < found.evidence.sizes["concept"]
@@ -111,7 +112,7 @@ def chance(found: Dissection) -> Iterator[str]:
     ]
     within = f", keeping to the levels of {used['within']}" if used["within"] else ""
     yield (
-        f"Detectors were tested, one-sided, against {count(used['permutations'], 'draw')} of "
+        f"Detectors were tested, one-sided, against {counted(used['permutations'], 'draw')} of "
         f"random concepts (seed {used['seed']}), which moved whole independent units{within}. The "
         f"unit was the {'; and the '.join(each)}. A concept that was constant within each "
         "unit was permuted among the units, and a rare one was moved to random units. Otherwise, "

@@ -10,8 +10,9 @@ import xarray as xr
 from ncd._version import __version__
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.losses import HEAVY_TAILS
-from ncd.analysis.words import count, how_drawn, own_parts, series
+from ncd.analysis.words import how_drawn, own_parts, series
 from ncd.concepts import Concepts
+from ncd.core.display import counted
 from ncd.method.significance import LEVEL
 from ncd.plot.damage import SCALES
 from ncd.plot.selection import is_annotated
@@ -115,20 +116,20 @@ def _data(found: Dissection) -> Iterator[str]:
     used, counts = found.settings, found.profile["counts"].values
     scored = _scored_families(found)
     families = len(set(scored))
-    classes = f" of {count((counts > 0).sum(), 'class', 'classes')}"
+    classes = f" of {counted((counts > 0).sum(), 'class', 'classes')}"
     if is_annotated(found):
         families, classes = families * (families < len(scored)), ""
     yield (
-        f"We searched {count(found.profile.sizes['neuron'], 'neuron')} in "
-        f"{count(len(found.layers), 'layer')} ({_layers(found)}) for detectors of "
-        f"{count(len(scored), 'concept')}{f' in {families} families' * (families > 1)}, with "
+        f"We searched {counted(found.profile.sizes['neuron'], 'neuron')} in "
+        f"{counted(len(found.layers), 'layer')} ({_layers(found)}) for detectors of "
+        f"{counted(len(scored), 'concept')}{f' in {families} families' * (families > 1)}, with "
         f"ncd {used['ncd']}, which builds on the method of Abderrazek et al. (2022). The data "
-        f"were {count(counts.sum(), 'sample')}{classes}."
+        f"were {counted(counts.sum(), 'sample')}{classes}."
     )
     if found.provenance.check_rows is False:
         yield "The activations were recorded with ncd's checks of the rows turned off."
     if extreme := len(found.extreme_samples):
-        yield f"We had left out {count(extreme, 'sample')}, extreme for most neurons at once."
+        yield f"We had left out {counted(extreme, 'sample')}, extreme for most neurons at once."
 
 
 def _detection(found: Dissection) -> Iterator[str]:
@@ -137,11 +138,11 @@ def _detection(found: Dissection) -> Iterator[str]:
     families = len(_scored_families(found).unique())
     if rare := ((counts > 0) & (counts < used["min_count"])).sum():
         yield (
-            f"The scores leave out {count(rare, 'class', 'classes')} with fewer than "
+            f"The scores leave out {counted(rare, 'class', 'classes')} with fewer than "
             f"{used['min_count']} samples."
         )
     if unlisted := len(set(found.profile["label"].values[counts > 0]) - {*found.concepts.classes}):
-        yield f"The concept table does not cover {count(unlisted, 'class', 'classes')}."
+        yield f"The concept table does not cover {counted(unlisted, 'class', 'classes')}."
     scale = _SCALES.get(used["scale"], f"with the scale {used['scale']}")
     score = _SCORES.get(used["method"], f"computed by {used['method']}")
     if used["uses_scale"]:
@@ -178,7 +179,7 @@ def _dealing(found: Dissection, tested: xr.DataArray) -> Iterator[str]:
     ways: dict[str, list[str]] = {}
     facts = evidence[["null", "tables", "exact"]].to_dataframe()
     for family, null, tables, exact in facts.itertuples():
-        draws = f"{count(tables - 1, 'random draw')}, seed {used['seed']}"
+        draws = f"{counted(tables - 1, 'random draw')}, seed {used['seed']}"
         draws = f"all {tables:,} distinct arrangements" if exact else draws
         ways.setdefault(f"{how_drawn([null], used['by'])} ({draws})", []).append(family)
     hows = (way + f" for {series(own)}" * (len(ways) > 1) for way, own in ways.items())
@@ -239,7 +240,7 @@ def _groups(found: Dissection, extras: Extras) -> Iterator[str]:
             shared, size = "as if each concept were as common as in the reference", "size"
             response = "the slope of a neuron's normalised activation on its concept"
         yield (
-            f"We compared {count(comparison.sizes['group'], 'group')} of other inputs{by} with "
+            f"We compared {counted(comparison.sizes['group'], 'group')} of other inputs{by} with "
             f"this reference, on the reference's scale and {shared}, by the "
             "Dice overlap of their detectors and by ANPS (Abderrazek et al., 2024), computed as "
             "the ratio of the detectors' summed responses to the reference's, capped at 0 and 1. A "
@@ -268,7 +269,7 @@ def _given(result: Any, *names: str) -> str:
     forms = {"by": "drawn by {}", "stand_ins": "drawn by {}", "seed": "seed {}"}
     known = [name for name in names if name in result.attrs]
     said = ", ".join(
-        forms[name].format(value) if name in forms else count(value, name.removesuffix("s"))
+        forms[name].format(value) if name in forms else counted(value, name.removesuffix("s"))
         for name, value in ((name, result.attrs[name]) for name in known)
     )
     return f" ({said})" if said else ""

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 import pandas as pd
 
 from ncd.analysis.probing.result import METRICS, Probes
-from ncd.analysis.words import count, figure, p_value, series
+from ncd.analysis.words import figure, p_value, series
+from ncd.core.display import counted
 from ncd.report.sections import MOST_ROWS, Table
 
 
@@ -37,7 +38,7 @@ def methods(probes: Probes) -> Iterator[str]:
     metrics = series(told["metric"].map(METRICS).unique())
     yield (
         f"Ridge probes were fitted on the best neurons and on all neurons of "
-        f"{count(len(probes.layers), 'layer')}, with neurons and penalties chosen inside the "
+        f"{counted(len(probes.layers), 'layer')}, with neurons and penalties chosen inside the "
         f"training folds, and scored by {metrics} in up to {used['folds']} folds (seed "
         f"{used['seed']}). Held out were: {series(told['held_out'].unique())}."
     )

@@ -9,7 +9,8 @@ import pandas as pd
 from ncd.analysis import words
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.notes import has_enough_draws
-from ncd.analysis.words import count, series
+from ncd.analysis.words import series
+from ncd.core.display import counted
 from ncd.method.significance import LEVEL
 from ncd.plot.selection import is_annotated
 from ncd.report import annotated
@@ -35,7 +36,7 @@ def verdict(found: Dissection, extras: Extras) -> Verdict:
     neurons, active = found.profile.sizes["neuron"], len(detectors.groupby(["layer", "unit"]))
     by_sample, chance = is_annotated(found), tests["chance"].sum()
     sentences = [
-        f"Of {count(neurons, 'neuron')} in {count(len(found.layers), 'layer')}, "
+        f"Of {counted(neurons, 'neuron')} in {counted(len(found.layers), 'layer')}, "
         f"{f'{active:,}' if active else 'none'} {'are' if active > 1 else 'is'} listed as "
         f"{'detectors' if active > 1 else 'a detector'}.",
         "A detector responds more to the classes on one side of a concept than to those on the "
@@ -145,8 +146,8 @@ def _limits(found: Dissection, tests: pd.DataFrame) -> Iterator[str]:
         )
     if not small.all():
         yield (
-            f"{count(found.settings['permutations'], 'random concept')} cannot give a p-value low "
-            "enough. That is no evidence against the detectors: dissect again with "
+            f"{counted(found.settings['permutations'], 'random concept')} cannot give a p-value "
+            "low enough. That is no evidence against the detectors: dissect again with "
             "permutations=999."
         )
 
@@ -157,12 +158,12 @@ def _further(found: Dissection, extras: Extras) -> Iterator[str]:
         return
     if extras.confirmation is not None:
         confirmed = extras.confirmation["confirmed"].sum()
-        yield f"Held-out samples confirm {confirmed:,} of {count(total, 'detector')}."
+        yield f"Held-out samples confirm {confirmed:,} of {counted(total, 'detector')}."
     if extras.stability is not None:
         stable = (extras.stability["stability"] >= _STABLE).sum()
         yield (
-            f"When the samples are drawn anew, {stable:,} of {count(total, 'detector')} are chosen "
-            f"again at least {_STABLE:.0%} of the time."
+            f"When the samples are drawn anew, {stable:,} of {counted(total, 'detector')} are "
+            f"chosen again at least {_STABLE:.0%} of the time."
         )
     for table in extras.controls:
         name, mean = table.attrs.get("control", "unnamed"), table["control"].sum()

@@ -160,15 +160,13 @@ def test_the_panel_shows_a_neuron_that_is_in_view(page):
         ]
 
 
-@pytest.mark.parametrize("away", ["", "#methods"])
-def test_after_back_the_filters_agree_with_the_rows(page, found, address, away):
-    page.select_option("#sign", label="Presence")
-    page.goto(address + away if away else "data:text/html,elsewhere")
-    if away:
-        page.select_option("#sign", label="Absence")
+@pytest.mark.parametrize("control", ["#sign", "#search"])
+def test_after_back_the_filters_agree_with_the_rows(page, found, control):
+    page.locator(control).press_sequentially("absence")  # only what a user typed is restored
+    page.goto("about:blank")
     page.go_back()
     page.wait_for_timeout(100)  # a browser restores a form after the page has loaded
-    signs = [int(page.input_value("#sign"))] if page.input_value("#sign") else [1, -1]
+    signs = [-1] if page.input_value(control) else [1, -1]
     assert page.inner_text("#count").endswith(f" of {found.detectors['sign'].isin(signs).sum()}")
 
 
