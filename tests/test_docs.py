@@ -1,10 +1,11 @@
-"""Runs the manual's snippets: each page's in order, in an empty folder.
+"""Runs the manual's snippets, each page's in order, and the docstrings' examples, in empty folders.
 
 `python tests/test_docs.py` writes the worked pages' printed results and pictures anew.
 """
 
 import contextlib
 import doctest
+import inspect
 import io
 import re
 import shlex
@@ -52,7 +53,8 @@ def _empty_folder(tmp_path, monkeypatch):
     matplotlib.use("Agg")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    monkeypatch.setitem(plugins._registered, "scores", {})
+    for seam in plugins.SEAMS:
+        monkeypatch.setitem(plugins._registered, seam, {})
     yield
     plt.close("all")
 
@@ -171,11 +173,42 @@ def test_the_commands_run(capsys):
         assert main(shlex.split(line.partition(" > ")[0])[1:]) == 0, capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", ["dissect", "compare"])
+def public():
+    """Every public function and class, and the classes' own public methods and properties."""
+    for module in (ncd, ncd.plot, ncd.labels, ncd.report, ncd.tables, ncd.testing, ncd.plugins):
+        for name in module.__all__:
+            if callable(each := getattr(module, name)):
+                yield f"{module.__name__}.{name}", each
+            if inspect.isclass(each):
+                for key, member in inspect.getmembers(each):
+                    code = getattr(member, "fget", member)
+                    if key[0] != "_" and str(getattr(code, "__module__", "")).startswith("ncd."):
+                        yield f"{module.__name__}.{name}.{key}", member
+
+
+PUBLIC = dict(public())
+# The methods of what a plugin is handed or must provide, which docs/plugins.md shows in use.
+FOR_PLUGINS = ("ncd.Block.", "ncd.Design.", "ncd.Draws.", "ncd.Sums.", "ncd.Iou.of_sums")
+
+
+def needs_example(name):
+    each = PUBLIC[name]
+    is_call = inspect.isfunction(each) or inspect.ismethod(each)
+    return ">>>" in (each.__doc__ or "") or (is_call and not name.startswith(FOR_PLUGINS))
+
+
+@pytest.mark.parametrize("name", list(filter(needs_example, PUBLIC)))
 def test_a_docstrings_example_runs(name):
-    (example,) = doctest.DocTestFinder().find(getattr(ncd, name), globs={"ncd": ncd})
-    failed, tried = doctest.DocTestRunner().run(example)
-    assert tried > failed == 0
+    text = inspect.getdoc(PUBLIC[name]) or ""
+    example = doctest.DocTestParser().get_doctest(text, {"ncd": ncd}, name, None, None)
+    failed, tried = doctest.DocTestRunner(verbose=False).run(example)
+    assert tried, f"{name} has no example in its docstring."
+    assert not failed
+
+
+def test_the_api_page_lists_every_public_name():
+    listed = re.findall(r"^::: ncd\.(\w+)", (ROOT / "docs/api.md").read_text("utf-8"), re.M)
+    assert set(listed) == set(ncd.__all__) - {"__version__"}
 
 
 def refresh(page):
