@@ -187,7 +187,7 @@ def public():
 
 
 PUBLIC = dict(public())
-# The methods of what a plugin is handed or must provide, which docs/plugins.md shows in use.
+# These methods serve only inside a plugin, and need no example. docs/plugins.md has whole plugins.
 FOR_PLUGINS = ("ncd.Block.", "ncd.Design.", "ncd.Draws.", "ncd.Sums.", "ncd.Iou.of_sums")
 
 
