@@ -103,6 +103,8 @@ def _detectors(
 def _layers(some: Any, layers: Mapping[str, str]) -> str:
     """Such as "layer fc2" or "layers 0, 3 to 9 and 12", in the order of depth."""
     names, places = list(layers.values()), np.flatnonzero(pd.Index(layers).isin(some))
+    if len(places) == len(names) > 2:
+        return f"all {len(names):,} layers"
     parts: list[str] = []
     for run in np.split(places, np.flatnonzero(np.diff(places) > 1) + 1):
         parts += (

@@ -90,7 +90,8 @@ def name_ticks(ax: Axes, axis: str, names: Iterable[object], places: Any = None)
             kept.append(index)
     style = {"fontsize": "small", **plain()}
     longest = max((len(labels[index]) for index in kept), default=0)
-    if axis == "x" and longest * _LETTER_INCHES > np.diff(inches[kept]).min(initial=width):
+    # The layout is yet to take room from the axes, for a legend and the other axis's names.
+    if axis == "x" and longest * _LETTER_INCHES > 0.7 * np.diff(inches[kept]).min(initial=width):
         style |= {"rotation": 55, "ha": "right", "va": "center", "rotation_mode": "anchor"}
     getattr(ax, f"{axis}axis").set_ticks(places[kept], [labels[i] for i in kept], **style)
 

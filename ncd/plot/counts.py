@@ -75,9 +75,10 @@ def detectors(
     )
     title = f"Detectors per {by}" + canvas.part(len(names), len(rows), "shown")
     own, depth = layer_names(found.layers)
-    layers, height = [own[name] for name in layers], max(2.2, 1.3 + 0.3 * len(names))
+    layers = [own[name] for name in layers]
+    slant = 0.05 * max(map(len, layers)) * (len(layers) > 1)  # inches for slanted names
     if len(layers) > _MOST_COLUMNS:
-        ax = canvas.axes(ax, 9, canvas.map_height(len(names)) + 0.05 * max(map(len, layers)))
+        ax = canvas.axes(ax, 9, canvas.map_height(len(names)) + slant)
         total = counts.sum(axis=0)
         canvas.heat_map(ax, total, "detectors", colours="Blues", top=max(total.max(), 1))
         canvas.dot_cells(ax, total > chance[2])
@@ -85,7 +86,9 @@ def detectors(
         tested = "\ndot: above the 95% band of random concepts" * int(np.isfinite(chance).any())
         canvas.describe(ax, title + tested, depth)
     else:
-        ax = canvas.axes(ax, max(7.5, 4.2 + 1.2 * len(layers)), height)
+        ax = canvas.axes(
+            ax, max(7.5, 4.2 + 1.2 * len(layers)), max(2.2, 1.3 + 0.3 * len(names)) + slant
+        )
         _bars(ax, counts, chance, layers, is_signed(found))
         if len(layers) == 1:
             canvas.describe(ax, f"{title} in layer {layers[0]}", "detectors")

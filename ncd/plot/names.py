@@ -28,8 +28,9 @@ def fitted(names: Iterable[object], longest: int = _LONGEST) -> list[str]:
             _without(long[place], {*dropped, word}) if place in long else text
             for place, text in enumerate(labels)
         ]
-        # Numbers count the layers, so they stay.
-        if word[:1].isalpha() and not word[-1].isdigit() and len(set(trial)) == distinct:
+        # A number that only some names have counts the layers, so it stays.
+        is_number = word[-1:].isdigit() and times < len(long)
+        if word[:1].isalnum() and not is_number and len(set(trial)) == distinct:
             labels, dropped = trial, {*dropped, word}
     labels = [short(text, longest) for text in labels]
     if len(set(labels)) < distinct:

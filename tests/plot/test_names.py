@@ -16,6 +16,7 @@ def test_layers_of_several_kinds_keep_their_numbers():
     layers = [kind.format(depth) for depth in range(12) for kind in kinds]
     *names, last = layer_names([*layers, "classifier"])[0].values()
     assert (len(set(names)), last) == (24, "classifier")
+    assert names[:2] == ["…0…intermediate_dense", "…0.attention.out_proj"]
     assert all(f"…{place // 2}" in name and len(name) <= 24 for place, name in enumerate(names))
 
 
