@@ -11,9 +11,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+import xarray as xr
 from torch import nn
 
 import ncd
+from ncd.analysis.losses import losses
+from ncd.method.bands import healthy_range
 
 RUNS, CLASSES, UNITS, PER_SPEAKER = 30, 24, 32, 120
 NAMES = ["needed", "idle", "null1", "null2"]
@@ -63,6 +66,23 @@ def run(seed: int, traits: bool) -> dict[tuple[str, str], bool]:
     return outcome | {("lost", "found"): ("needed", 0) in lost}
 
 
+def false_losses(freedom: int, stand_ins: int, groups: int) -> float:
+    """The share of 1,000 comparisons that name a healthy group, if ANPS follows Student's t."""
+    random, dims = np.random.default_rng(0), ("group", "concept", "sign")
+
+    def healthy(count: int) -> np.ndarray:
+        noise = random.standard_t(freedom, (count, 3, 2)) / np.sqrt(freedom / (freedom - 2))
+        return np.minimum(1 + 0.04 * noise, 1)
+
+    def names_one() -> bool:
+        typical, low, _ = healthy_range(healthy(stand_ins))
+        band = {"anps_healthy": (dims[1:], typical), "anps_healthy_low": (dims[1:], low)}
+        comparison = xr.Dataset({"anps": (dims, healthy(groups)), **band}, {"concept": NAMES[:3]})
+        return bool(losses(comparison, NAMES)["lost"].any())
+
+    return float(np.mean([names_one() for _ in range(1000)]))
+
+
 def main() -> None:
     """Print how many runs had a false finding, and how many found what was planted."""
     warnings.simplefilter("ignore", ncd.NcdWarning)
@@ -71,6 +91,9 @@ def main() -> None:
         for kind in ("traits", "annotations")
     }
     print(f"Of {RUNS} runs:\n{pd.DataFrame(counts)}")
+    for freedom in (30, 5, 3):
+        rates = {(n, g): false_losses(freedom, n, g) for n in (39, 100) for g in (2, 100)}
+        print(f"False losses by (stand-ins, groups), with {freedom} degrees of freedom: {rates}")
 
 
 if __name__ == "__main__":

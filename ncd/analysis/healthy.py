@@ -6,6 +6,7 @@ stand-ins from those, and chooses the detectors again on the rest.
 """
 
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -46,6 +47,8 @@ class HealthyBand:
         self._usable = usable
         self._labels = reference.subsets.codes
         self._reasons: set[str] = set()
+        # By dimension, where too few stand-ins gave a value.
+        self._sparse: dict[str, dict[str, None]] = defaultdict(dict)
 
     def draw(
         self, by: str | None, column: str | None, draws: int, seed: int
@@ -75,6 +78,14 @@ class HealthyBand:
             for name, band in bands.items()
             for suffix, values in zip(("", "_low", "_high"), band, strict=True)
         }
+        if places := [
+            f"the {dim} {listing(names, 4)}" for dim, names in self._sparse.items() if names
+        ]:
+            self._reasons.add(
+                f"Some values for {' and '.join(places)} have no healthy band, as fewer than "
+                f"{FEWEST} stand-ins (parts of the reference that are scored as if they were a "
+                "group) had the classes and detectors that those values need."
+            )
         reasons = " ".join(sorted(self._reasons))
         return variables, {"stand_ins": column, "draws": draws, "seed": seed, "no_band": reasons}
 
@@ -221,13 +232,11 @@ class HealthyBand:
                 measures = running.pop(draw).measures()
                 measured.append({name: measures[name] for name in (*MAIN, "dice_chance")})
         bands = {k: healthy_range(np.array([each[k] for each in measured])) for k in measured[0]}
-        known = [np.isfinite([each[k] for each in measured]).sum(axis=0) for k in MAIN]
-        if any(((count > 0) & (count < FEWEST)).any() for count in known):
-            self._reasons.add(
-                f"Some values have no healthy band, as fewer than {FEWEST} stand-ins (parts of the "
-                "reference that are scored as if they were a group) had the classes and detectors "
-                "that those values need."
-            )
+        for name, (_, *dims) in MAIN.items():
+            known = np.isfinite([each[name] for each in measured]).sum(axis=0)
+            rare = ((known > 0) & (known < FEWEST)).any(axis=0).reshape(known.shape[1], -1)
+            places = found.evidence[dims[0]].values[rare.any(axis=1)]
+            self._sparse[dims[0]] |= dict.fromkeys(places)
         rest_and_whole = again.measures(reference.rule.families, 1)
         self._allow_for_noise(bands, rest_and_whole, wanted.sum(axis=1) > 2 * reached)
         return {name: bands[name] for name in MAIN}

@@ -11,7 +11,7 @@ from ncd.method.significance import BAND, LEVEL
 _LEAST_LOSS = 0.05
 # Degrees of freedom for Student's t. Some healthy groups stray much further than a normal
 # distribution allows, so a loss must be rare under heavy tails. Light tails only raise a doubt.
-HEAVY_TAILS, _LIGHT_TAILS = 5, 30
+HEAVY_TAILS, _LIGHT_TAILS = 4, 30
 
 
 def losses(comparison: xr.Dataset, concepts: Collection[str]) -> xr.Dataset:

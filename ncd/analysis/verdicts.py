@@ -20,12 +20,18 @@ from ncd.method.significance import BAND, LEVEL
 
 YES, NO, UNCLEAR, UNTESTED = "yes", "no evidence", "cannot tell", "not tested"
 _MOST_GROUPS = 12
-_SETTINGS = {"mean": "their mean", "zero": "zero"}
+_SETTINGS = {"mean": "the mean", "zero": "zero"}
 _HARMS = {
     "accuracy": "lowers accuracy by {:.1f} points",
     "probability": "lowers the right class's probability by {:.1f} points",
     "loss": "raises the loss by {:.3g}",
     "metric": "lowers the metric by {:.3g}",
+}
+# Where the right answers are the intact model's own.
+_DEPARTURES = {
+    "accuracy": "lowers agreement with the intact model by {:.1f} points",
+    "probability": "lowers the probability of the intact model's answer by {:.1f} points",
+    "loss": "raises the loss on the intact model's answers by {:.3g}",
 }
 _CROWDED_OUT = "It beats every random concept, but they are too few for so many tests."
 
@@ -180,13 +186,14 @@ def has_draws(ablation: pd.DataFrame) -> pd.Series:
 def used(ablation: pd.DataFrame) -> Answered:
     """Does the model use it? Zero and the mean are separate trials, and each is named."""
     metric = ablation.attrs.get("metric", "accuracy")
+    harms = _HARMS | (_DEPARTURES if ablation.attrs.get("target") == "prediction" else {})
     guesses = any("guessing" in note for note in ablation.attrs.get("notes", ()))
     above = ablation["damage_on"] > ablation["chance_on"].clip(lower=0)
     table = ablation.assign(passes=has_draws(ablation) & above & (ablation["p_adjusted"] <= LEVEL))
     for key, rows in table.groupby("concept", sort=False):
         name, at_floor = str(key), np.isclose(rows["p_value"] * (rows["draws"] + 1), 1)
         if rows["passes"].any():
-            yield name, Answer(YES, _harm(rows, metric))
+            yield name, Answer(YES, _harm(rows, harms[metric]))
         elif rows["damage_on"].isna().any():
             yield name, Answer(UNCLEAR, "The ablated batches lack one of its sides.")
         elif not has_draws(rows).all():
@@ -208,15 +215,15 @@ def used(ablation: pd.DataFrame) -> Answered:
             yield name, Answer(NO, said)
 
 
-def _harm(rows: pd.DataFrame, metric: str) -> str:
+def _harm(rows: pd.DataFrame, harm: str) -> str:
     """The trial that passed: that of the mean if it did, as it is the harder one."""
     passed = rows[rows["passes"]].sort_values(["mode", "damage_on"], ascending=[True, False])
-    best, factor = passed.to_dict("records")[0], 100 if "points" in _HARMS[metric] else 1
+    best, factor = passed.to_dict("records")[0], 100 if "points" in harm else 1
     real, chance = factor * best["damage_on"], factor * best["chance_on"]
-    side = "presence" if best["sign"] > 0 else "absence"
+    side = "with it" if best["sign"] > 0 else "without it"
     said = (
-        f"Setting the neurons for its {side} to {_SETTINGS[best['mode']]} "
-        f"{_HARMS[metric].format(real)}, where chance gives "
+        f"On inputs {side}, setting their detectors to {_SETTINGS[best['mode']]} "
+        f"{harm.format(real)}, where chance gives "
         f"{figure(chance, '.1f' if factor > 1 else '.3g')}."
     )
     for mode in sorted(set(rows["mode"]) - {best["mode"]}):
@@ -243,8 +250,8 @@ def lost(marks: xr.Dataset, by: str) -> Answered:
             told < len(groups)
         )
         if len(worst):
-            shares = [f"{own[each]:.0%} in {by} {groups[each]}" for each in worst]
-            detail = f"Of their response, its detectors keep {series(shares, _MOST_GROUPS)}.{rest}"
+            shares = [f"{own[each]:.0%} for “{groups[each]}”" for each in worst]
+            detail = f"Per {by}, the response that is left is {series(shares, _MOST_GROUPS)}.{rest}"
             yield name, Answer(YES, detail, f"{len(worst):,} of {counted(len(groups), 'group')}")
         elif not told:
             said = "No group has a healthy band that is narrow enough to show a loss."

@@ -76,10 +76,15 @@ def read_rows(
     is_table: Callable[[list[Row]], bool] = bool,
     separators: str = SEPARATORS,
 ) -> list[Row]:
-    """Return a file's non-empty rows as `(number, cells)`, titles and header included.
+    r"""Return a file's non-empty rows as `(number, cells)`, titles and header included.
 
     `is_table` says whether some rows could be the table sought. It picks among a workbook's
     sheets, and among the `separators` that a text file may use.
+
+    Example:
+        >>> ncd.tables.write_file("rows.csv", b"name;age\n\nann;31\n")
+        >>> ncd.tables.read_rows("rows.csv")[1]
+        Row(number=3, cells=['ann', '31'])
     """
     file = Path(path).expanduser()
     with about(path):

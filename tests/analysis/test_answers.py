@@ -112,6 +112,14 @@ def test_an_ablation_is_judged_by_its_corrected_p(found, rows, changes, verdict,
     assert table["used_answer"]["nothing"] == "Not tested. It has no detectors to remove."
 
 
+def test_harm_is_said_of_its_own_side_and_target(found):
+    ablation = trials(found, ("zero", 0.6, 0.025, 0.025))
+    ablation.attrs |= {"metric": "probability", "target": "prediction"}
+    said = ncd.answers(found, ablation=ablation)["used_answer"][NAMES[0]]
+    assert "On inputs with it" in said
+    assert "the intact model's answer by 60.0 points" in said
+
+
 def test_a_model_that_guesses_cannot_show_what_it_uses():
     import torch
 
