@@ -13,6 +13,7 @@ from ncd.analysis.matching import match_ablation, match_comparison, match_probes
 from ncd.analysis.probing.result import Probes
 from ncd.analysis.verdicts import NO, UNCLEAR, UNTESTED, YES, Answer
 from ncd.analysis.words import own_parts, series
+from ncd.concepts import Annotations
 from ncd.core.display import Display, Table
 
 QUESTIONS = {
@@ -88,15 +89,17 @@ def answers(
     if probes is not None:
         match_probes(found, probes)
         given["encoded"] = dict(verdicts.encoded(probes, layers))
+    kinds = found.concepts.concepts if isinstance(found.concepts, Annotations) else ()
+    quantities = {each.name for each in kinds if each.kind == "real"}
     bare = names.difference(pd.Index(found.detectors["concept"]))
     if ablation is not None:
         match_ablation(found, ablation)
         given["used"] = dict.fromkeys(bare, Answer(UNTESTED, "It has no detectors to remove."))
-        given["used"] |= verdicts.used(ablation)
+        given["used"] |= verdicts.used(ablation, quantities)
     groups: dict[str, list[object]] = {}
     if comparison is not None:
         match_comparison(found, comparison)
-        given["lost"], groups = _lost(comparison, given["detected"])
+        given["lost"], groups = _lost(comparison, given["detected"], quantities)
         given["lost"] |= dict.fromkeys(bare, Answer(UNTESTED, "It has no detectors to follow."))
 
     columns = {
@@ -127,12 +130,12 @@ def cells(table: pd.DataFrame) -> Iterator[tuple[str, list[tuple[str, str, str]]
 
 
 def _lost(
-    comparison: xr.Dataset, detected: dict[str, Answer]
+    comparison: xr.Dataset, detected: dict[str, Answer], quantities: set[str]
 ) -> tuple[dict[str, Answer], dict[str, list[object]]]:
     """The answers, and the groups that have lost each concept."""
     real = {name for name, answer in detected.items() if answer.verdict == YES}
     marks = losses(comparison, real)
-    given = dict(verdicts.lost(marks, comparison.attrs.get("by") or "group"))
+    given = dict(verdicts.lost(marks, comparison.attrs.get("by") or "group", quantities))
     if "anps_healthy" not in comparison:
         said = "There is no healthy band, as ncd.compare was not given the `reference`."
         given = dict.fromkeys(given, Answer(UNCLEAR, said))

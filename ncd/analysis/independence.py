@@ -66,6 +66,13 @@ def numbered(column: np.ndarray) -> np.ndarray:
     return numbers
 
 
+def is_measurement(column: np.ndarray, numbers: np.ndarray) -> bool:
+    """Whether a column has real values that repeat only by luck, and so name no groups."""
+    known = numbers >= 0
+    is_real = column.dtype.kind == "f" and bool((column[known] % 1).any())
+    return is_real and 2 * (numbers.max() + 1) > known.sum()
+
+
 def fixes(units: np.ndarray, values: np.ndarray) -> bool:
     """Whether each unit has just one value."""
     one = np.zeros(int(units.max()) + 1, values.dtype)
@@ -82,8 +89,8 @@ def coarser_groups(
     """
     labels = acts.codes[items.samples]
     for group in acts.groups:
-        numbers = numbered(acts.column(group)[items.samples])
-        if (~(known := numbers >= 0)).mean() > most_unknown:
+        numbers = numbered(column := acts.column(group)[items.samples])
+        if (~(known := numbers >= 0)).mean() > most_unknown or is_measurement(column, numbers):
             continue
         if numbers.max() + 1 < len(items.values) and not fixes(labels[known], numbers[known]):
             yield group, numbers

@@ -4,7 +4,7 @@ A finding has a corrected p of at most 0.05, and lies above chance. There is "no
 where the test could have given a finding, and otherwise it "cannot tell".
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,9 @@ from ncd.method.significance import BAND, LEVEL
 
 YES, NO, UNCLEAR, UNTESTED = "yes", "no evidence", "cannot tell", "not tested"
 _MOST_GROUPS = 12
-_SETTINGS = {"mean": "the mean", "zero": "zero"}
+# An interval that reaches this share of the way from chance to 1 leaves a strong encoding open.
+_STRONG = 0.6
+_SETTINGS = {"mean": "their mean", "zero": "zero"}
 _HARMS = {
     "accuracy": "lowers accuracy by {:.1f} points",
     "probability": "lowers the right class's probability by {:.1f} points",
@@ -32,6 +34,11 @@ _DEPARTURES = {
     "accuracy": "lowers agreement with the intact model by {:.1f} points",
     "probability": "lowers the probability of the intact model's answer by {:.1f} points",
     "loss": "raises the loss on the intact model's answers by {:.3g}",
+}
+# The two sides of a concept, and those of one that is a quantity.
+_SIDES = {
+    False: {1: "presence", -1: "absence"},
+    True: {1: "high values", -1: "low values"},
 }
 _CROWDED_OUT = "It beats every random concept, but they are too few for so many tests."
 
@@ -84,7 +91,7 @@ def detected(found: Dissection, layers: Mapping[str, str]) -> Answered:
             yield name, Answer(UNCLEAR, _CROWDED_OUT)
         elif total:
             said = f"{_passing(total)}, and chance gives {rows['chance'].sum():,.1f}."
-            yield name, Answer(NO, f"{said} They are not clearly stronger than chance.")
+            yield name, Answer(NO, f"{said} That is not clearly stronger than chance.")
         else:
             yield name, Answer(NO, "No neuron follows it closely enough.")
 
@@ -97,8 +104,8 @@ def _detectors(
     found: Dissection, passed: pd.DataFrame, best: dict[Any, Any], layers: Mapping[str, str]
 ) -> Answer:
     detail = (
-        f"In {_layers(passed['layer'], layers)}, where chance gives {passed['chance'].sum():,.1f}. "
-        f"The strongest is unit {best['unit']}"
+        f"In {_layers(passed['layer'], layers)}. "
+        f"Random concepts get {passed['chance'].sum():,.1f}. The strongest is unit {best['unit']}"
     )
     detail += f" of layer {layers[best['layer']]}." if len(passed) > 1 else "."
     if isinstance(found.concepts, Concepts) and passed["null"].iloc[0] == found.settings["by"]:
@@ -171,6 +178,10 @@ def encoded(probes: Probes, layers: Mapping[str, str]) -> Answered:
             if facts["kind"][name] == "trait" and not best["held_out"].startswith("classes"):
                 detail += " No class could be held out, so any split of them may do as well."
             yield name, Answer(YES, detail, f"Yes, in {counted(len(where[name]), 'layer')}")
+        elif reachable[name] and best["high"] - best["chance"] > _STRONG * (1 - best["chance"]):
+            said = f"The best probe has {score}, but its 95% interval is too wide to decide"
+            interval = f"{figure(best['low'])} to {figure(best['high'])}"
+            yield name, Answer(UNCLEAR, f"{said}: {interval}.")
         elif reachable[name] and not np.isnan(best["score"]):
             yield name, Answer(NO, f"No probe clearly beats chance. The best has {score}.")
         else:
@@ -183,7 +194,7 @@ def has_draws(ablation: pd.DataFrame) -> pd.Series:
     return (ablation["draws"] + 1 >= 1 / LEVEL) & ablation["p_value"].notna()
 
 
-def used(ablation: pd.DataFrame) -> Answered:
+def used(ablation: pd.DataFrame, quantities: Collection[str]) -> Answered:
     """Does the model use it? Zero and the mean are separate trials, and each is named."""
     metric = ablation.attrs.get("metric", "accuracy")
     harms = _HARMS | (_DEPARTURES if ablation.attrs.get("target") == "prediction" else {})
@@ -193,7 +204,7 @@ def used(ablation: pd.DataFrame) -> Answered:
     for key, rows in table.groupby("concept", sort=False):
         name, at_floor = str(key), np.isclose(rows["p_value"] * (rows["draws"] + 1), 1)
         if rows["passes"].any():
-            yield name, Answer(YES, _harm(rows, harms[metric]))
+            yield name, Answer(YES, _harm(rows, harms[metric], _SIDES[name in quantities]))
         elif rows["damage_on"].isna().any():
             yield name, Answer(UNCLEAR, "The ablated batches lack one of its sides.")
         elif not has_draws(rows).all():
@@ -215,15 +226,14 @@ def used(ablation: pd.DataFrame) -> Answered:
             yield name, Answer(NO, said)
 
 
-def _harm(rows: pd.DataFrame, harm: str) -> str:
+def _harm(rows: pd.DataFrame, harm: str, sides: Mapping[int, str]) -> str:
     """The trial that passed: that of the mean if it did, as it is the harder one."""
     passed = rows[rows["passes"]].sort_values(["mode", "damage_on"], ascending=[True, False])
     best, factor = passed.to_dict("records")[0], 100 if "points" in harm else 1
     real, chance = factor * best["damage_on"], factor * best["chance_on"]
-    side = "with it" if best["sign"] > 0 else "without it"
     said = (
-        f"On inputs {side}, setting their detectors to {_SETTINGS[best['mode']]} "
-        f"{harm.format(real)}, where chance gives "
+        f"Setting the detectors of its {sides[best['sign']]} to {_SETTINGS[best['mode']]} "
+        f"{harm.format(real)} on the inputs that they detect, where chance gives "
         f"{figure(chance, '.1f' if factor > 1 else '.3g')}."
     )
     for mode in sorted(set(rows["mode"]) - {best["mode"]}):
@@ -232,27 +242,25 @@ def _harm(rows: pd.DataFrame, harm: str) -> str:
     return said
 
 
-def lost(marks: xr.Dataset, by: str) -> Answered:
+def lost(marks: xr.Dataset, by: str, quantities: Collection[str]) -> Answered:
     """Which groups have lost it? `marks` is the result of `losses`."""
     from scipy.special import bdtrc
 
     groups, concepts = marks["group"].values, marks["concept"].values
-    kept = marks["anps"].where(marks["lost"], np.inf).min("sign").values
+    kept = marks["anps"].where(marks["lost"], np.inf)
     judged, under = (marks[name].any("sign").values for name in ("judged", "under"))
     cells, low = (marks[name].sum(["group", "sign"]).values for name in ("banded", "under"))
     # Groups that are each a little low may be too many for chance, though none can be named.
     widespread = bdtrc(low - 1, cells, BAND[0]) * np.count_nonzero(cells) <= LEVEL
     doubtful = marks["doubtful"].any(["group", "sign"]).values
     for place, name in enumerate(concepts):
-        own, told = kept[:, place], judged[:, place].sum()
-        worst = np.argsort(own, kind="stable")[: np.isfinite(own).sum()]
+        own, told = kept.isel(concept=place), judged[:, place].sum()
         rest = f" {counted(len(groups) - told, 'group')} could not be judged." * int(
             told < len(groups)
         )
-        if len(worst):
-            shares = [f"{own[each]:.0%} for “{groups[each]}”" for each in worst]
-            detail = f"Per {by}, the response that is left is {series(shares, _MOST_GROUPS)}.{rest}"
-            yield name, Answer(YES, detail, f"{len(worst):,} of {counted(len(groups), 'group')}")
+        if losing := np.isfinite(own.values).any(axis=1).sum():
+            detail = " ".join(_left(own, by, _SIDES[name in quantities])) + rest
+            yield name, Answer(YES, detail, f"{losing:,} of {counted(len(groups), 'group')}")
         elif not told:
             said = "No group has a healthy band that is narrow enough to show a loss."
             yield name, Answer(UNCLEAR, said)
@@ -262,3 +270,13 @@ def lost(marks: xr.Dataset, by: str) -> Answered:
             yield name, Answer(UNCLEAR, said)
         else:
             yield name, Answer(NO, f"No group is clearly under its healthy band.{rest}")
+
+
+def _left(kept: xr.DataArray, by: str, sides: Mapping[int, str]) -> Iterator[str]:
+    """A sentence for each side that has losses. `kept` is `group × sign`, and infinite if none."""
+    for sign in kept["sign"].values.tolist():
+        own = kept.sel(sign=sign).to_series()
+        if len(own := own[np.isfinite(own)].sort_values(kind="stable")):
+            shares = [f"{share:.0%} in {by} “{group}”" for group, share in own.items()]
+            shares[0] = shares[0].replace(" ", " of their response ", 1)
+            yield f"The detectors of its {sides[sign]} keep {series(shares, _MOST_GROUPS)}."

@@ -40,6 +40,7 @@ class Capture:
 
     Attributes:
         views: Each layer's view, in the order of the layers.
+        fails_later: Whether the model fails once it is past them.
     """
 
     def __init__(
@@ -48,7 +49,7 @@ class Capture:
         self.hooks, self.views = hooks, {tap.name: tap.view_spec for tap in hooks.taps}
         self.readers = {tap: LayerReader(tap) for tap in hooks.taps}
         self._planner = Planner(hooks, dry, check_rows)
-        self._dry, self._first = dry, first
+        self._dry, self._first, self.fails_later = dry, first, dry.fails_later
         self._signed_classes = [name for name in classes if name.startswith("-")]
 
     @cached_property

@@ -5,6 +5,7 @@ import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
+from matplotlib.ticker import LogLocator
 
 from ncd.analysis.dissection import Dissection
 from ncd.plot import canvas
@@ -86,7 +87,10 @@ def activations(
     entries: list[tuple[str, Artist]] = []
     if on.kinds[concept] in ("real", "share"):
         cells = ax.hexbin(raw, values, gridsize=_BINS, bins="log", mincnt=1, linewidths=0.2)
-        ax.figure.colorbar(cells, ax=ax, location="bottom", fraction=0.05, label="samples")
+        key = ax.figure.colorbar(cells, ax=ax, location="bottom", fraction=0.05, label="samples")
+        key.ax.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        key.ax.xaxis.set_major_formatter("{x:,g}")
+        key.minorticks_off()
         label = short(concept) + ": share of the cell" * (on.kinds[concept] == "share")
     else:
         edges, label = np.histogram_bin_edges(raw, _BINS), "share of the side's samples"

@@ -89,19 +89,23 @@ def detectors(
         ax = canvas.axes(
             ax, max(7.5, 4.2 + 1.2 * len(layers)), max(2.2, 1.3 + 0.3 * len(names)) + slant
         )
-        _bars(ax, counts, chance, layers, is_signed(found))
+        width = _bars(ax, counts, chance, layers, is_signed(found))
         if len(layers) == 1:
             canvas.describe(ax, f"{title} in layer {layers[0]}", "detectors")
         else:
-            canvas.describe(ax, title, depth)
+            span = f"{width:.1f}" if width < 10 else f"{width:,.0f}"
+            canvas.describe(ax, title, f"{depth}\neach column spans 0 to {span} detectors")
     canvas.name_rows(ax, names)
     return ax
 
 
 def _bars(
     ax: Axes, counts: np.ndarray, chance: np.ndarray, layers: list[str], signed: bool
-) -> None:
-    """A column of bars per layer. `counts` is side × row × layer, `chance` is level × the same."""
+) -> float:
+    """Draw a column of bars per layer, and return how many detectors one spans.
+
+    `counts` is side × row × layer, and `chance` is level × the same.
+    """
     total = counts.sum(axis=0)
     reach = np.fmax(total, chance[2])
     column = max(reach.max(), 1) * (1.1 + 0.06 * len(layers))
@@ -131,7 +135,8 @@ def _bars(
     ax.tick_params(axis="y", length=0)
     if len(layers) == 1:
         ax.xaxis.set_major_locator(canvas.whole_numbers())
-        return
+        return float(column)
     ax.vlines(lefts[0, 1:], -0.6, len(total) - 0.4, canvas.GREY, linewidth=0.8)
     canvas.name_ticks(ax, "x", layers, lefts[0] + column / 2)
     ax.tick_params(axis="x", length=0)
+    return float(column)

@@ -14,12 +14,23 @@ from ncd.plot.selection import Names, pick
 _MOST_ROWS = 40
 _COLUMNS = ("damage_on", "damage_off", "chance_on_low", "chance_on_high", "random_on")
 # For each metric, the factor by which damage is shown, and what it then is.
-SCALES = {
+_SCALES = {
     "accuracy": (100, "accuracy lost (percentage points)"),
     "probability": (100, "probability of the right class lost (percentage points)"),
     "loss": (1, "rise in the loss (nats)"),
     "metric": (1, "fall in the metric"),
 }
+_AGAINST_ITSELF = {
+    "accuracy": "agreement with the intact model lost (percentage points)",
+    "probability": "probability of the intact model's answer lost (percentage points)",
+}
+
+
+def scale_of(table: pd.DataFrame) -> tuple[int, str]:
+    """The factor by which an ablation's damage is shown, and what it then is."""
+    factor, meaning = _SCALES[metric := table.attrs.get("metric", "accuracy")]
+    by_itself = table.attrs.get("target") == "prediction"
+    return factor, _AGAINST_ITSELF.get(metric, meaning) if by_itself else meaning
 
 
 def ablation(table: pd.DataFrame, *, mode: Names = None, ax: Axes | None = None) -> Axes:
@@ -41,7 +52,7 @@ def ablation(table: pd.DataFrame, *, mode: Names = None, ax: Axes | None = None)
         'accuracy lost (percentage points)'
     """
     require_result(table, "ncd.ablate", "concept", "sign", "mode", *_COLUMNS)
-    factor, meaning = SCALES[table.attrs.get("metric", "accuracy")]
+    factor, meaning = scale_of(table)
     modes = pick("mode", mode, table["mode"].unique())
     table = table[table["mode"].isin(modes)]
     if table.empty:

@@ -153,7 +153,9 @@ def anps(
     canvas.name_rows(ax, [names[row] for row in kept])
     title = "ANPS: the share of its detectors' response that a concept keeps"
     title += f"\nthe lowest {len(kept)} of {total:,} signed concepts" * (len(kept) < total)
-    return canvas.describe(ax, title + _BELOW * int(np.isfinite(low).any()), label)
+    title += _BELOW * int(np.isfinite(low).any())
+    label += "\ngrey: the group's samples give no value" * int(np.isnan(values[kept]).any())
+    return canvas.describe(ax, title, label)
 
 
 def _rows(data: xr.Dataset, name: str, *dims: str) -> np.ndarray:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from ncd.analysis.annotated.reference import values_on
 from ncd.analysis.belonging import model_faults, relabelled_like
@@ -12,6 +11,7 @@ from ncd.concepts import Annotations
 from ncd.core.errors import NcdError
 from ncd.plot.selection import kinds_of
 from ncd.store.activations import Activations
+from ncd.store.joining import with_unknowns
 
 
 class ConceptValues:
@@ -30,7 +30,7 @@ class ConceptValues:
         self.acts, self.kinds, self._table = acts, kinds_of(found), None
         if isinstance(ours, Annotations):
             self._values = values_on(found, acts, annotations).tocsr()
-            self._families = pd.factorize(pd.Index(ours.families))[0]
+            self._concepts = ours.concepts
         elif annotations is not None:
             raise NcdError("This dissection is of traits of classes, so leave `annotations` out.")
         else:
@@ -42,10 +42,4 @@ class ConceptValues:
         places = [self._places[name] for name in concepts]
         if self._table is not None:
             return self._table[np.ix_(self.acts.codes[samples], places)].T
-        rows = self._values[samples]
-        values, entries = rows[:, places].toarray().T.astype(float), rows.tocoo()
-        # One NaN makes a sample unknown for its whole family.
-        gaps = np.isnan(entries.data)
-        for own, family in zip(values, self._families[places], strict=True):
-            own[entries.row[gaps][self._families[entries.col[gaps]] == family]] = np.nan
-        return values
+        return with_unknowns(self._values[samples], self._concepts, places)

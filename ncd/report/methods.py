@@ -14,7 +14,7 @@ from ncd.analysis.words import how_drawn, own_parts, series
 from ncd.concepts import Concepts
 from ncd.core.display import counted
 from ncd.method.significance import LEVEL
-from ncd.plot.damage import SCALES
+from ncd.plot.damage import scale_of
 from ncd.plot.selection import is_annotated
 from ncd.reduce.reducers import QuantileScale
 from ncd.report import annotated, probes
@@ -215,7 +215,7 @@ def _checks(found: Dissection, extras: Extras) -> Iterator[str]:
         yield f"Counts were set beside a control: {name}{_given(table, 'repeats', 'seed')}."
     if (ablation := extras.ablation) is not None:
         modes = " or ".join(ablation["mode"].replace("mean", "their mean").unique())
-        damage = SCALES[ablation.attrs.get("metric", "accuracy")][1]
+        damage = scale_of(ablation)[1]
         if ablation.attrs.get("target") == "prediction":
             damage += " against the intact model's predictions"
         if not is_annotated(found) and not ablation.attrs.get("shift"):

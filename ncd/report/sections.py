@@ -11,7 +11,7 @@ from ncd.analysis.dissection import Dissection
 from ncd.analysis.verdicts import NO, UNCLEAR, has_draws
 from ncd.analysis.words import figure, p_value, series
 from ncd.plot.canvas import signed
-from ncd.plot.damage import SCALES
+from ncd.plot.damage import scale_of
 from ncd.plot.selection import is_annotated, kinds_of, largest, sides
 
 MOST_ROWS = 500
@@ -124,7 +124,7 @@ def groups(comparison: xr.Dataset, marks: xr.Dataset) -> Table:
 
 def ablation(table: pd.DataFrame) -> Table:
     """Damage, the largest first."""
-    factor, meaning = SCALES[table.attrs.get("metric", "accuracy")]
+    factor, meaning = scale_of(table)
     form = ".1f" if factor > 1 else ".3f"
     rows = table.sort_values("damage_on", ascending=False, kind="stable").head(MOST_ROWS)
     points = factor * rows.filter(regex="^(damage|chance|random)_")

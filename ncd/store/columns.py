@@ -149,7 +149,8 @@ def label_column(values: Any) -> np.ndarray:
     ):
         raise NcdError(
             f"Labels are class names or integers, and {array[~whole][0]} is neither. "
-            "For soft labels, pass their argmax."
+            "For soft labels, pass their argmax. For a regression, pass the targets as a group, as "
+            "in (inputs, {'y': targets})."
         )
     return array if array.dtype.kind == "U" else array.astype(np.int64, copy=False)
 

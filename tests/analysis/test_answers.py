@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 
 import ncd
 from ncd.analysis.words import own_parts
@@ -61,7 +62,7 @@ def test_each_question_finds_what_was_planted(found, healthy, compared):
         [YES, UNTESTED, UNTESTED, UNCLEAR],
         [UNTESTED] * 4,
     ]
-    assert table["detected_answer"][NAMES[0]].startswith("4 neurons. In layer 1, where chance")
+    assert table["detected_answer"][NAMES[0]].startswith("4 neurons. In layer 1. Random concepts")
     assert table["encoded_answer"]["spread"].startswith("Yes, in 1 layer. In layer 0: AUROC 0.8")
     assert "as sex:F does" in table["detected_answer"]["sex:M"]
     assert "encoder.layers.*.output" in repr(table)
@@ -116,8 +117,39 @@ def test_harm_is_said_of_its_own_side_and_target(found):
     ablation = trials(found, ("zero", 0.6, 0.025, 0.025))
     ablation.attrs |= {"metric": "probability", "target": "prediction"}
     said = ncd.answers(found, ablation=ablation)["used_answer"][NAMES[0]]
-    assert "On inputs with it" in said
+    assert "on the inputs that they detect" in said
     assert "the intact model's answer by 60.0 points" in said
+
+
+def test_a_loss_names_its_side(found, compared):
+    anps = xr.ones_like(compared["anps"])
+    anps.loc[7, NAMES[0], -1] = 0
+    band = {"anps_healthy": anps * 0 + 1, "anps_healthy_low": anps * 0 + 0.95}
+    said = ncd.answers(found, comparison=compared.assign(anps=anps, **band))["lost_answer"][
+        NAMES[0]
+    ]
+    assert "of its absence keep 0% of their response" in said
+    assert "presence" not in said
+
+
+def test_a_probe_with_a_wide_interval_cannot_tell():
+    random = np.random.default_rng(0)
+    for size, verdict in ((16, UNCLEAR), (2000, NO)):
+        acts = ncd.from_arrays(
+            {"a": random.normal(size=(size, 2))}, groups={"c": np.arange(size) % 2 > 0}
+        )
+        probes = ncd.probe(acts, ["c"], folds=2)
+        assert ncd.answers(ncd.dissect(acts, ["c"]), probes=probes)["encoded"].item() == verdict
+
+
+def test_a_measurement_is_no_independent_unit():
+    radius = np.random.default_rng(0).normal(size=400).round(3)
+    acts = ncd.from_arrays({"a": radius[:, None]}, radius > 0, groups={"radius": radius})
+    assert len(set(radius)) < len(radius)
+    for concepts in (["label"], ncd.Concepts.from_sets({"large": ["1"]}, ["0", "1"])):
+        found = ncd.dissect(acts, concepts, permutations=19)
+        assert found.settings["by"] == "item"
+    assert ncd.compare(found, acts, reference=acts, draws=39).attrs["stand_ins"] == "item"
 
 
 def test_a_model_that_guesses_cannot_show_what_it_uses():

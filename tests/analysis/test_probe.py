@@ -233,7 +233,7 @@ def test_a_loud_sample_is_left_out():
     probes = probed(values, groups)
     assert probes.summary("layer")["score"].item() == pytest.approx(expected, abs=0.02)
     assert probes.settings["extreme_samples"] == [5]
-    assert "samples '5' are extreme" in probes.notes[0]
+    assert "extreme for most neurons at once: '5'" in probes.notes[0]
 
 
 def test_wide_layers_are_narrowed_inside_the_folds(monkeypatch):

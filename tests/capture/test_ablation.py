@@ -173,5 +173,5 @@ def test_the_report_names_what_passes_in_each_mode(wired, tmp_path):
     model, batches, found = wired
     found.report(tmp_path / "report.html", ablation=ncd.ablate(model, batches, found))
     page = (tmp_path / "report.html").read_text("utf-8")
-    assert "Setting the neurons for its presence to their mean lowers accuracy" in page
+    assert "Setting the detectors of its presence to their mean lowers accuracy" in page
     assert "Setting them to zero also beats chance." in page

@@ -285,3 +285,22 @@ def test_a_narrow_terminal_shows_the_answer():
     table = ncd.ablate(model, [(torch.eye(2)[loud], loud)], {"0": [1]}, **ONCE)
     header = table.to_string(max_cols=8).splitlines()[0].split()
     assert {"concept", "sign", "mode", "damage_on", "p_value", "p_adjusted"} <= set(header)
+
+
+def test_a_model_without_a_classifier_needs_a_metric():
+    model = Net(lambda net, x: {"last_hidden_state": net.act(x)}, act=nn.ReLU())
+    batches = [(torch.ones(6, 4), {"y": torch.full((6,), 0.5)})]
+    with pytest.raises(ncd.NcdError, match="only hidden states"):
+        ncd.ablate(model, batches, {"act": [0]})
+
+    def error(output, y):
+        return -(output["last_hidden_state"].sum(1) - y).abs()
+
+    table = ncd.ablate(model, batches, {"act": [0]}, modes="zero", metric=error, target="y")
+    assert table["damage_on"].tolist() == [-1]
+
+
+def test_a_model_that_fails_after_the_layers_cannot_be_ablated():
+    model = Net(lambda net, x: net.act(x).view(7, -1), act=nn.ReLU())
+    with pytest.raises(ncd.NcdError, match="needs its output"):
+        ncd.ablate(model, [(torch.ones(6, 4), [0, 1] * 3)], {"act": [0]})

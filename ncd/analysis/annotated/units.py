@@ -5,7 +5,14 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ncd.analysis.independence import EXACTLY, MANY_GROUPS, NEARLY_FIXED, fixes, numbered
+from ncd.analysis.independence import (
+    EXACTLY,
+    MANY_GROUPS,
+    NEARLY_FIXED,
+    fixes,
+    is_measurement,
+    numbered,
+)
 from ncd.concepts import Annotations
 from ncd.method.annotated.aligned import Aligned
 from ncd.method.annotated.nulls import share_of_repeats
@@ -107,9 +114,9 @@ def _coarser(acts: Activations, names: list[str], finest: str) -> list[_Group]:
     items, groups = pd.factorize(acts.column("item"))[0], []
     limit = len(pd.unique(acts.column(finest)))
     for name in names:
-        numbers = numbered(acts.codes if name == "label" else acts.column(name))
+        numbers = numbered(column := acts.codes if name == "label" else acts.column(name))
         known, size = numbers >= 0, int(numbers.max()) + 1
-        if 1 < size < limit and known.mean() >= 1 / 2:
+        if 1 < size < limit and known.mean() >= 1 / 2 and not is_measurement(column, numbers):
             nested = fixes(items[known], numbers[known])
             groups.append(_Group(name, numbers, size, nested, bool(known.all())))
     return sorted(groups, key=lambda group: group.size)

@@ -177,8 +177,8 @@ class Probes(Shown):
             )
         if stray := settings["extreme_samples"]:
             notes.append(
-                f"The samples {listing(stray)} are extreme for most neurons at once, and were left "
-                "out. Look up their inputs in those rows of `acts.samples`."
+                f"Samples left out for being extreme for most neurons at once: {listing(stray)}. "
+                "Look up their inputs in those rows of `acts.samples`."
             )
         if settings["samples"] + len(stray) < settings["recorded_samples"]:
             notes.append(

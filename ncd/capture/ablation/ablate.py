@@ -141,6 +141,12 @@ def ablate(
         capture = stack.enter_context(
             capturing(runner, subject.layers, subject.view, read.as_samples(read.first), **options)
         )
+        if capture.fails_later:
+            raise NcdError(
+                "The model fails after the ablated layers, and an ablation needs its output. Give "
+                "it all of its inputs, such as `decoder_input_ids`, or pass a `forward` that runs "
+                "only the part that you mean, such as its encoder."
+            )
         survey = Survey(capture, read, subject, names)
         acts = _units_on_batches(subject, survey.acts)
         rivals = Rivals(subject, survey, acts, annotations, by, draws, seed)
@@ -160,6 +166,12 @@ def ablate(
     for doubt in (said := list(doubts(table, sums, draws, judge.target != PREDICTION))):
         warnings.warn(doubt, NcdWarning, stacklevel=2)
     said += [*notes(table, subject.has_traits), *dict.fromkeys(rivals.notes)]
+    if target is None and judge.target == PREDICTION and not callable(metric) and not predict:
+        said.append(
+            "The batches have no labels, so the output was read as scores of classes, and the "
+            "damage is against the intact model's top class. If the output is something else, such "
+            "as an embedding, pass a `metric` of your own."
+        )
     weighted, plain = sums.whole[:, 1:-1] / np.maximum(sums.whole[:, -1:], 1e-30)
     table.attrs = dict(zip(MEASURES, map(float, (weighted[0], *plain[1:])), strict=True))
     table.attrs |= {

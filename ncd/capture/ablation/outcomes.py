@@ -1,5 +1,6 @@
 """How well the model does on each of its outputs: accuracy, loss, probability, or a user's own."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from ncd.store.columns import as_array, class_codes, label_column
 
 MEASURES = ("accuracy", "loss", "probability")
 LABEL, PREDICTION = "label", "prediction"
+# How libraries name the outputs of a model that has no classifier.
+_HIDDEN = re.compile(r"hidden_state|pooler_output|embed|features")
 Predict = Callable[[Any], Any]
 Metric = str | Callable[[Any, Any], Any]
 
@@ -163,6 +166,15 @@ class Exam:
 
         root = () if element(output, ("logits",)) is None else ("logits",)
         tensors = {(*root, *path): t for path, t in leaves(element(output, root)) if is_dense(t)}
+        hidden = [key for path in tensors for key in path if _HIDDEN.search(key)]
+        tensors = {path: t for path, t in tensors.items() if not set(path) & set(hidden)}
+        if hidden and not tensors:
+            raise NcdError(
+                f"The model's output has only hidden states ({hidden[0]!r}), which score no "
+                "classes. Ablate the model with its classifier, or pass a `metric` of your own, "
+                "such as lambda output, intact: -(output[0] - intact[0]).flatten(1).norm(dim=1), "
+                "with target='prediction'."
+            )
         shapes = {path: tuple(getattr(each, "shape", ())) for path, each in tensors.items()}
         readings = [
             (path, axis)

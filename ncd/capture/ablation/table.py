@@ -19,7 +19,7 @@ _SLACK = 1e-9
 # Below this agreement beyond chance (Cohen's kappa), the model does no more than guess.
 _GUESSING = 0.05
 # These come last, since pandas leaves out the middle columns when it prints a wide table.
-_ANSWER = ["damage_on", "chance_on", "p_value", "p_adjusted"]
+_ANSWER = ["p_value", "damage_on", "chance_on", "p_adjusted"]
 
 
 def table_of(contests: Sequence[Contest], modes: Sequence[str], sums: Sums) -> pd.DataFrame:
