@@ -78,9 +78,8 @@ class HealthyBand:
             for name, band in bands.items()
             for suffix, values in zip(("", "_low", "_high"), band, strict=True)
         }
-        if places := [
-            f"the {dim} {listing(names, 4)}" for dim, names in self._sparse.items() if names
-        ]:
+        sparse = {dim: names for dim, names in self._sparse.items() if names}
+        if places := [f"{listing(names, 4)} (by {dim})" for dim, names in sparse.items()]:
             self._reasons.add(
                 f"Some values for {' and '.join(places)} have no healthy band, as fewer than "
                 f"{FEWEST} stand-ins (parts of the reference that are scored as if they were a "
