@@ -92,6 +92,7 @@ def _measure(store: str, samples: int, neurons: int, classes: int, budget: str) 
     with ncd.memory_budget(budget):
         recording = measured(record)
         os.sync()  # or writing the store out would slow the dissection
+        dissect()  # much of a large store has left the page cache by now
         cached = measured(dissect)
         _evict(files())
         cold = measured(dissect)
