@@ -78,8 +78,8 @@ class HealthyBand:
             for name, band in bands.items()
             for suffix, values in zip(("", "_low", "_high"), band, strict=True)
         }
-        sparse = {dim: names for dim, names in self._sparse.items() if names}
-        if places := [f"{listing(names, 4)} (by {dim})" for dim, names in sparse.items()]:
+        places = [f"{listing(names, 4)} (by {dim})" for dim, names in self._sparse.items() if names]
+        if places:
             self._reasons.add(
                 f"Some values for {' and '.join(places)} have no healthy band, as fewer than "
                 f"{FEWEST} stand-ins (parts of the reference that are scored as if they were a "

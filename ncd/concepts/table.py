@@ -15,7 +15,7 @@ from ncd.concepts.grid import Grid, Places, checked, family_of, two_sided
 from ncd.concepts.sources import frame_grid, sets_grid
 from ncd.core import plugins
 from ncd.core.display import MOST_ROWS, Display, Shown, Table, counted
-from ncd.core.errors import NcdError, NcdWarning, first_few, listing
+from ncd.core.errors import NcdError, NcdWarning, first_few, listing, listing_within
 from ncd.core.files import FilePath
 
 Twin = tuple[str, str, Literal["identical", "complementary"]]
@@ -212,8 +212,9 @@ class Concepts(Shown):
         return frozenset(self.classes), frozenset(self.names), marks.tobytes()
 
     def _display(self) -> Display:
+        classes = np.array(self.classes, object)
         rows = [
-            [name, *(_some([self.classes[i] for i in np.flatnonzero(column == k)]) for k in (1, 0))]
+            [name, *(listing_within(classes[column == k].tolist(), _COLUMN_WIDTH) for k in (1, 0))]
             for name, column in zip(self.names[:MOST_ROWS], self.matrix.T, strict=False)
         ]
         return self._with(Table(["concept", "present", "absent"], rows), len(self.classes))
@@ -231,13 +232,6 @@ class Concepts(Shown):
         title += f" in {families:,} families" if families > 1 else ""
         is_part = concepts > MOST_ROWS or classes < len(self.classes)
         return Display([title], [table], ["This is a part. to_frame() has all."] * is_part)
-
-
-def _some(classes: list[str]) -> str:
-    """As many classes as fit into a column, and at least one."""
-    quoted = list(map(repr, classes)) or ["none"]
-    texts = [first_few(quoted, most=most) for most in range(8, 0, -1)]
-    return next((text for text in texts if len(text) <= _COLUMN_WIDTH), texts[-1])
 
 
 def as_concepts(source: Concepts | pd.DataFrame | FilePath) -> Concepts:

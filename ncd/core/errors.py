@@ -55,6 +55,12 @@ def listing(names: Iterable[object], most: int = 8) -> str:
     return first_few([repr(str(name)) for name in names], most=most) or "none"
 
 
+def listing_within(names: Sequence[object], width: int, most: int = 8) -> str:
+    """The longest `listing` that fits the width, of at least one name."""
+    texts = (listing(names, shown) for shown in range(most, 1, -1))
+    return next((text for text in texts if len(text) <= width), listing(names, 1))
+
+
 def first_few(phrases: Sequence[str], separator: str = ", ", most: int = 8) -> str:
     """Join the first few phrases for a message, and count the rest."""
     shown = separator.join(phrases[:most])

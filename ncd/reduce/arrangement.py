@@ -11,7 +11,7 @@ from ncd.store.activations import Activations
 from ncd.store.columns import count_codes
 
 # Parts that share rows are copied out of the block this many rows at a time, to stay in the cache.
-GATHERED_ROWS = 8192
+_GATHERED_ROWS = 8192
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Arrangement:
     @cached_property
     def gathered_rows(self) -> int:
         """The most rows that a run of parts copies out of the block."""
-        return 0 if self.picks is None else max(int(self.counts.sum(axis=1).max()), GATHERED_ROWS)
+        return 0 if self.picks is None else max(int(self.counts.sum(axis=1).max()), _GATHERED_ROWS)
 
     def runs(self) -> Iterator[tuple[range, np.ndarray, np.ndarray | None]]:
         """Runs of parts, each with the bounds of its classes and the rows to copy, if any."""
@@ -102,7 +102,7 @@ class Arrangement:
             return
         edges, first = bounds[:: self.classes], 0
         while first < self.parts:
-            reach = int(np.searchsorted(edges, edges[first] + GATHERED_ROWS, "right")) - 1
+            reach = int(np.searchsorted(edges, edges[first] + _GATHERED_ROWS, "right")) - 1
             stop = max(reach, first + 1)
             own = bounds[first * self.classes : stop * self.classes + 1]
             yield range(first, stop), own - own[0], self.picks[own[0] : own[-1]]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from ncd.core.display import Display, Table, counted
-from ncd.core.errors import listing
+from ncd.core.errors import listing_within
 from ncd.core.names import grid_name
 from ncd.core.provenance import Provenance
 
@@ -34,14 +34,8 @@ def overview(
         ("annotation", "annotations"): [name for own in made.annotations.values() for name in own],
     }
     remarks = [
-        f"{counted(len(names), *nouns)}: {_first_names(names)}"
+        f"{counted(len(names), *nouns)}: {listing_within(names, _NAMES_WIDTH, _MOST_NAMES)}"
         for nouns, names in kinds.items()
         if names
     ]
     return Display([heading], [Table((), rows)], remarks)
-
-
-def _first_names(names: Sequence[str]) -> str:
-    """As many as fit on a line, and at least one."""
-    texts = (listing(names, most) for most in range(_MOST_NAMES, 1, -1))
-    return next((text for text in texts if len(text) <= _NAMES_WIDTH), listing(names, 1))
