@@ -32,7 +32,8 @@ class Traced:
             found = [fold for fold in found if fold.axis == LAYOUTS[named][0]]
         elif size > 1 and self.value.ndim > 1:
             found = [fold for fold in found if varying(self._marks.units) != {fold.axis}]
-        owners = self._owners() if size > 1 else None
+        # Trials decide on a single fold by themselves.
+        owners = self._owners() if size > 1 and (found[1:] or not self.lesson.trials) else None
         judged = [(fold, owners is not None and self._agrees(fold, owners)) for fold in found]
         return sorted(judged, key=lambda pair: not pair[1])
 
@@ -87,10 +88,11 @@ class Traced:
     def _with_places(self, layout: Layout, places: np.ndarray) -> Layout:
         """Add what the places of each item's positions show."""
         sources = list(self.lesson.tracer.sources(places))
+        falling = (places[:, 1:] < places[:, :-1]).any(1)
         in_order = all(
             _is_in_order(row[own])
             for _, within, _ in sources
-            for row, own in zip(places, within, strict=True)
+            for row, own in zip(places[falling], within[falling], strict=True)
         )
         paths = [path for path, *_ in sources] if (places != places[:, :1]).any() else []
         layout = replace(layout, sources=frozenset(paths), in_order=in_order)
@@ -143,11 +145,10 @@ class Traced:
     def _agrees(self, fold: Fold, owners: torch.Tensor) -> bool:
         if (found := fold.unfolded(owners, self.now.items.size)) is None:
             return False
-        return all(((own == item) | (own < 0)).all() for item, own in enumerate(found))
+        items = torch.arange(len(found), device="cpu").view(-1, *[1] * (found.ndim - 1))
+        return bool(((found == items) | (found < 0)).all())
 
 
 def _is_in_order(places: np.ndarray) -> bool:
     """Whether places first occur in ascending order. Upsampling and windows repeat them."""
-    if (places[1:] >= places[:-1]).all():
-        return True
     return bool((np.diff(np.unique(places, return_index=True)[1]) > 0).all())
