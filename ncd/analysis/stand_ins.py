@@ -67,28 +67,43 @@ def reduced(reference: Reference, drawn: Iterator[StandIns], draws: int) -> Iter
     done = 0
     with reference.progress("Drawing healthy stand-ins", draws) as bar:
         for batch, held in _batches(drawn, each, room):
-            if each:
-                rests = _rests(reference, batch, held)
-                pieces = subsets.reduce((draw.parts for draw in batch), held)
-            else:
-                pieces = subsets.reduce(
-                    [subsets.of(np.flatnonzero(~draw.aside)), *draw.parts] for draw in batch
-                )
-            for numbers, layer, neurons, stack in pieces:
-                first = 0
-                for number in numbers:
-                    draw = batch[number]
-                    if each:
-                        rest = {k: v[number] for k, v in rests.items()}
-                        rest = {k: v if k == "counts" else v[neurons] for k, v in rest.items()}
-                    else:
-                        rest, first = stack[first], first + 1
-                    own = range(done + number, done + number + 1)
-                    piece = Piece(own, layer, neurons, stack.mixed(first, draw.picks))
-                    yield piece, draw.counts, rest
-                    first += len(draw.parts)
-                    bar.update(neurons.stop - neurons.start)
+            for piece, rest in (_after_rests if each else _beside_rests)(reference, batch, held):
+                number = piece.draws.start
+                own = range(done + number, done + number + 1)
+                yield piece._replace(draws=own), batch[number].counts, rest
+                bar.update(piece.neurons.stop - piece.neurons.start)
             done += len(batch)
+
+
+def _after_rests(
+    reference: Reference, batch: list[StandIns], held: int
+) -> Iterator[tuple[Piece, Arrays]]:
+    """Each draw's stand-ins and its rest, where the rests share a pass of their own."""
+    rests = _rests(reference, batch, held)
+    for piece in reference.subsets.reduce((draw.parts for draw in batch), held):
+        for own, _ in _by_draw(piece, batch, 0):
+            rest = {name: each[own.draws.start] for name, each in rests.items()}
+            yield own, {k: v if k == "counts" else v[piece.neurons] for k, v in rest.items()}
+
+
+def _beside_rests(
+    reference: Reference, batch: list[StandIns], held: int
+) -> Iterator[tuple[Piece, Arrays]]:
+    """The same, where each rest is reduced as the part before its draw's own."""
+    subsets = reference.subsets
+    draws = ([subsets.of(np.flatnonzero(~draw.aside)), *draw.parts] for draw in batch)
+    for piece in subsets.reduce(draws, held):
+        for own, first in _by_draw(piece, batch, 1):
+            yield own, piece.statistics[first]
+
+
+def _by_draw(piece: Piece, batch: list[StandIns], others: int) -> Iterator[tuple[Piece, int]]:
+    """Each draw's stand-ins, and its first part. So many `others` come before its own parts."""
+    first = 0
+    for number in piece.draws:
+        stack = piece.statistics.mixed(first + others, batch[number].picks)
+        yield piece._replace(draws=range(number, number + 1), statistics=stack), first
+        first += others + len(batch[number].parts)
 
 
 def _batches(

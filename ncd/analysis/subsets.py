@@ -26,7 +26,7 @@ _CELLS_PER_PASS = 8192
 _SAMPLES_PER_BYTE = 1 / 250
 # With more, one block of units would keep Ctrl-C waiting.
 _MOST_SAMPLES = 10_000_000
-_RESAMPLED_CELLS, _MOST_RESAMPLES = 32_768, 256
+_RESAMPLED_CELLS, MOST_RESAMPLES = 32_768, 256
 _STORED_NEURONS = 1024
 _SCORES_AT_ONCE = 700_000
 
@@ -150,7 +150,7 @@ class Subsets:
         (samples, labels), classes = self.of(), self.profile.sizes["label"]
         arrangement = Arrangement.of(self.acts, labels, (1, classes), samples)
         samples, draws, done = samples[np.argsort(labels, kind="stable")], iter(draws), 0
-        room = budget.budget() // 8 // len(samples), _RESAMPLED_CELLS // classes, _MOST_RESAMPLES
+        room = budget.budget() // 8 // len(samples), _RESAMPLED_CELLS // classes, MOST_RESAMPLES
         while times := [each[samples] for each in islice(draws, max(1, min(room)))]:
             resamples, numbers = Resamples.of(arrangement, times), range(done, done + len(times))
             del times

@@ -1,21 +1,25 @@
 """The scores of many subsets of annotated samples (groups, resamples), in few passes."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 import xarray as xr
 
 from ncd.analysis.annotated.passes import Annotated
-from ncd.analysis.subsets import Piece, Subset, repeated
+from ncd.analysis.subsets import MOST_RESAMPLES, Piece, Subset, repeated
 from ncd.core.errors import NcdError
 from ncd.method.annotated.choosing import Tested
 from ncd.method.annotated.measuring import Measures, Measuring
+from ncd.method.annotated.resampled import ResampledSheet
 from ncd.method.annotated.sheet import Rows, Sheet
 from ncd.method.stack import Stack
 from ncd.reduce.profile import layer_runs
 
 # A pass takes draws until one unit's scores, over all subsets and concepts, are so many.
 _SCORES_PER_UNIT = 16_384
+# What a resample's totals take, for each level and concept.
+_BYTES_PER_LEVEL = 128
 
 
 class AnnotatedSubsets:
@@ -25,7 +29,7 @@ class AnnotatedSubsets:
     `like_profile`, they are scored as if their concepts were as common as in the profile.
     """
 
-    is_stored, classwise, resample_bytes = True, True, None
+    is_stored, classwise = True, True
 
     def __init__(
         self, annotated: Annotated, profile: xr.Dataset, own_scale: bool, like_profile: bool
@@ -42,58 +46,91 @@ class AnnotatedSubsets:
         self._cutoffs = None if own_scale or "cutoffs" not in profile else per_layer("cutoffs")
         spread = np.array([profile[f"concept_{name}"].values for name in ("mean", "variance")])
         self._like, self._unscored = spread if like_profile else None, ~(spread[1] > 0)
+        aligned, ranks = annotated.aligned, annotated.score.reads == "ranks"
+        sheets = sum(known.mean() for _, known in aligned.by_known_samples())
+        entries = aligned.sizes.sum() / aligned.samples
+        self._sample_bytes = 2 * (4 + annotated.itemsize) * entries + 64 * sheets
+        self._sample_bytes += 3 * 64 * annotated.itemsize * ranks
+        # Ranks change with the resample, so they are no weighted sums.
+        is_quick = not ranks and self._resample_room(0) > 0
+        self.resample_bytes = 16 * profile["contrasts"].size if is_quick else None
 
     def of(self, samples: np.ndarray | None = None) -> Subset:
         """Some samples, or all."""
         samples = np.arange(len(self.codes), dtype=np.int32) if samples is None else samples
         return Subset(samples, self.codes[samples])
 
-    def reduce(self, draws: Iterable[Sequence[Subset]]) -> Iterator[Piece]:
+    def reduce(self, draws: Iterable[Sequence[Subset]], held: int = 0) -> Iterator[Piece]:
         """Score draws of some subsets each, as many in a pass as the budget has room for."""
-        annotated, aligned = self.annotated, self.annotated.aligned
-        sheets = sum(known.mean() for _, known in aligned.by_known_samples())
-        per_sample = (
-            2 * (4 + annotated.itemsize) * aligned.sizes.sum() / aligned.samples + 64 * sheets
-        )
-        per_sample += 3 * 64 * annotated.itemsize * (annotated.score.reads == "ranks")
+        concepts, room = len(self._unscored), self.annotated.room - held / 2
         waiting: list[Sequence[Subset]] = []
         done = samples = parts = 0
         for draw in draws:
             waiting.append(draw)
             samples, parts = samples + sum(len(each.samples) for each in draw), parts + len(draw)
-            if (
-                2 * samples * per_sample > annotated.room
-                or parts * len(aligned.sizes) > _SCORES_PER_UNIT
-            ):
-                yield from self._one_pass(waiting, done)
+            if 2 * samples * self._sample_bytes > room or parts * concepts > _SCORES_PER_UNIT:
+                yield from self._of_subsets(waiting, done, held)
                 done, waiting, samples, parts = done + len(waiting), [], 0, 0
         if waiting:
-            yield from self._one_pass(waiting, done)
+            yield from self._of_subsets(waiting, done, held)
 
-    def resample(self, draws: Iterable[np.ndarray]) -> Iterator[Piece]:
+    def resample(self, draws: Iterable[np.ndarray], held: int = 0) -> Iterator[Piece]:
         """See `Subsets`."""
-        return self.reduce([self.of(repeated(times))] for times in draws)
+        annotated, draws, done = self.annotated, iter(draws), 0
+        if self.resample_bytes is None:
+            yield from self.reduce(([self.of(repeated(times))] for times in draws), held)
+            return
+        known = list(annotated.aligned.by_known_samples())
+        levels = (annotated.levels.max() + 1) * (len(self._unscored) + len(known))
+        each = (4 + len(known)) * len(self.codes) + _BYTES_PER_LEVEL * levels
+        most = min(self._resample_room(held) // each, _SCORES_PER_UNIT // len(self._unscored))
+        while batch := list(islice(draws, max(1, int(min(most, MOST_RESAMPLES))))):
+            times, numbers = np.column_stack(batch), range(done, done + len(batch))
+            sizes = [own.sum() for own in batch]
+            sheets = [
+                ResampledSheet(
+                    *(annotated.aligned, concepts, np.flatnonzero(own), annotated.levels[own]),
+                    *(times[own], annotated.itemsize, annotated.min_count),
+                )
+                for concepts, own in known
+                if own.any()
+            ]
+            del batch, times
+            yield from self._one_pass(sheets, sizes, numbers, held)
+            done = numbers.stop
 
-    def _one_pass(self, draws: list[Sequence[Subset]], first_draw: int) -> Iterator[Piece]:
-        annotated, subsets = self.annotated, [each.samples for draw in draws for each in draw]
-        sheets = [Tested(sheet, []) for sheet in self._sheets(subsets)]
+    def _resample_room(self, held: int) -> float:
+        """The bytes for the weights of resamples, beside the sheets of all samples."""
+        return (self.annotated.room - held / 2) / 2 - 3 * len(self.codes) * self._sample_bytes
+
+    def _of_subsets(self, draws: list[Sequence[Subset]], first: int, held: int) -> Iterator[Piece]:
+        subsets = [each.samples for draw in draws for each in draw]
+        numbers = range(first, first + len(draws))
+        return self._one_pass(list(self._sheets(subsets)), list(map(len, subsets)), numbers, held)
+
+    def _one_pass(
+        self, sheets: Sequence[Sheet], sizes: list[int], draws: range, held: int
+    ) -> Iterator[Piece]:
+        """Score the sheets of some draws, whose subsets have these sizes."""
+        annotated, counts = self.annotated, np.array(sizes, int)[:, None]
         if not sheets:
             raise NcdError(
                 "None of the dissection's concepts is known on any of these samples. Pass "
                 "`annotations` that cover them."
             )
-        work = Measuring(annotated.score, sheets, annotated.levels, None, self._cutoffs, self._like)
+        tested = [Tested(sheet, []) for sheet in sheets]
+        work = Measuring(annotated.score, tested, annotated.levels, None, self._cutoffs, self._like)
         numbers = {layer: number for number, layer in enumerate(self._layers)}
         found: Measures
-        for layer, units, found in annotated.run(work, list(numbers), 0, self._scales):
-            shape = (len(subsets), len(self._unscored), units.stop - units.start)
+        for layer, units, found in annotated.run(work, list(numbers), held, self._scales):
+            shape = (len(counts), len(self._unscored), units.stop - units.start)
             scores, contrasts = np.full((2, *shape), np.nan)
             scores[:, work.concepts], contrasts[:, work.concepts] = found.scores, found.contrasts
             scores[:, self._unscored] = np.nan
-            start, counts = self._layers[layer].start, np.array([[len(each)] for each in subsets])
+            start = self._layers[layer].start
             stack = Stack.of({"scores": scores.mT, "contrasts": contrasts.mT, "counts": counts})
             neurons = slice(start + units.start, start + units.stop)
-            yield Piece(range(first_draw, first_draw + len(draws)), numbers[layer], neurons, stack)
+            yield Piece(draws, numbers[layer], neurons, stack)
 
     def _sheets(self, subsets: list[np.ndarray]) -> Iterator[Sheet]:
         annotated, aligned = self.annotated, self.annotated.aligned

@@ -89,17 +89,16 @@ def group_sums(
                 out[group, lowest_bit(bits)] += 1
                 bits &= bits - 1
         else:
-            _fetch_ahead(flat, width, rows, index)
+            _fetch_row(flat, width, rows[min(index + _AHEAD, rows.size - 1)])
             start = np.int64(rows[index]) * width
             for unit in range(width):
                 out[group, unit] += flat[np.uint64(start + unit)]
 
 
 @kernel
-def _fetch_ahead(flat: np.ndarray, width: int, rows: np.ndarray, index: int) -> None:
-    start = np.int64(rows[min(index + _AHEAD, rows.size - 1)]) * width
+def _fetch_row(flat: np.ndarray, width: int, row: int) -> None:
     for offset in range(0, width, 64 // flat.itemsize):
-        prefetch(flat, start + offset)
+        prefetch(flat, np.int64(row) * width + offset)
 
 
 @kernel
@@ -136,7 +135,7 @@ def weighted_sums(
                 if marks.size:
                     row = where(as_flags(marks[index]), filled(tile, 1), zero)
                 else:
-                    _fetch_ahead(flat, width, rows, index)
+                    _fetch_row(flat, width, rows[min(index + _AHEAD, rows.size - 1)])
                     row = load(flat, np.int64(rows[index]) * width)
                 level = levels[index]
                 row = row - load(centres, level * LANES)
@@ -164,6 +163,45 @@ def weighted_sums(
                 for unit in range(width):
                     sums[slot, unit] += total[unit]
     return sums, squares, np.sqrt(peaks[:width])
+
+
+@kernel
+def stretch_sums(
+    flat: np.ndarray,
+    marks: np.ndarray,
+    rows: np.ndarray,
+    levels: np.ndarray,
+    means: np.ndarray,
+    scale: np.ndarray,
+    entries: tuple[np.ndarray, np.ndarray],
+    edges: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Centre and scale `rows`, and sum them under the entries between each two `edges`.
+
+    An entry is a place among `rows` and a weight. `out` is `stretch × power × unit`, and gets the
+    sums of squares too if it has room for two powers.
+    """
+    (places, weights), (_, powers, width) = entries, out.shape
+    centred, last = np.empty(width), edges[-1] - 1
+    out[:] = 0
+    for stretch in range(edges.size - 1):
+        for entry in range(edges[stretch], edges[stretch + 1]):
+            place, weight = places[entry], np.float64(weights[entry])
+            level = np.uint64(levels[place])
+            if marks.size:
+                for unit in range(width):
+                    centred[unit] = ((marks[place] >> unit) & 1) - means[level, unit]
+            else:
+                _fetch_row(flat, width, rows[places[min(entry + _AHEAD, last)]])
+                start = np.int64(rows[place]) * width
+                for unit in range(width):
+                    value = flat[np.uint64(start + unit)]
+                    centred[unit] = (value - means[level, unit]) * scale[unit]
+            for unit in range(width):
+                out[stretch, 0, unit] += weight * centred[unit]
+            for unit in range(width if powers > 1 else 0):
+                out[stretch, 1, unit] += weight * centred[unit] * centred[unit]
 
 
 @kernel

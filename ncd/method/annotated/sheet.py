@@ -128,13 +128,8 @@ class Sheet:
         self.scales, self._shifts = aligned.scales[concepts], aligned.shifts[concepts]
         runs, count = len(rows.edges) - 1, len(concepts)
         self.slots = np.append(0, np.cumsum(np.where(split, runs, 1)))
-        self.level_sizes = sizes = np.bincount(rows.levels)
-        parts, level_parts = runs if rows.are_parts else 1, np.zeros(len(sizes), int)
-        if rows.are_parts:
-            level_parts[rows.levels] = rows.runs
-        self._by_part = membership(level_parts, parts)
-
-        totals = Totals.of(weights, rows.levels)
+        parts, level_parts, sizes, totals = self._levels()
+        self.level_sizes, self._by_part = sizes, membership(level_parts, parts)
         places, own = level_parts[totals.groups] * count + totals.columns, sizes[totals.groups]
         self.level_sums = sparse.csr_array(
             (totals.sums, (places, totals.groups)), shape=(parts * count, len(sizes))
@@ -190,6 +185,21 @@ class Sheet:
             products = terms.reshape(len(self.concepts), -1, len(scale)).swapaxes(0, 1)
         else:
             products = np.add.reduceat(terms, self.slots[:-1])[None]
+        return Measured(
+            readings, self._sums(products, means, squares), terms, means, squares, peaks
+        )
+
+    def _levels(self) -> tuple[int, np.ndarray, np.ndarray, Totals]:
+        """The number of parts, each level's part and size, and the weights' totals by level."""
+        rows, sizes = self.rows, np.bincount(self.rows.levels)
+        level_parts = np.zeros(len(sizes), int)
+        if rows.are_parts:
+            level_parts[rows.levels] = rows.runs
+        parts = len(rows.edges) - 1 if rows.are_parts else 1
+        return parts, level_parts, sizes, Totals.of(self.weights, rows.levels)
+
+    def _sums(self, products: np.ndarray, means: np.ndarray, squares: np.ndarray) -> Sums:
+        """From `part × concept × unit` centred products, and the levels' means and squares."""
         totals = (self._by_part @ (means * self.level_sizes[:, None]))[:, None]
         spread = (self._by_part @ squares)[:, None]
         varies = (
@@ -197,7 +207,7 @@ class Sheet:
             > _UNIT_ROUNDING * (self._by_part @ (means**2 * self.level_sizes[:, None]))[:, None]
         )
         expected = (self.level_sums @ means).reshape(products.shape) * self.scales[:, None]
-        sums = Sums(
+        return Sums(
             products=products * self.scales[:, None] * varies,
             expected=expected + self._shifts[:, None] * totals,
             unit_totals=totals,
@@ -207,7 +217,6 @@ class Sheet:
             pairs=self._pairs[..., None],
             samples=self.samples[..., None],
         )
-        return Measured(readings, sums, terms, means, squares, peaks)
 
     def _mirrors(self, aligned: Aligned) -> np.ndarray:
         """Two levels that share all samples between them are each other's opposite."""

@@ -1,0 +1,139 @@
+"""`ResampledSheet`: many resamples of the same samples, for the price of one matrix product."""
+
+import numpy as np
+from scipy import sparse
+
+from ncd.method.annotated.aligned import Aligned, Totals, parts_of
+from ncd.method.annotated.sheet import Measured, Readings, Rows, Sheet, membership
+
+_STRETCHES_PER_PRODUCT = 512
+# What is left of a constant, once its sum is taken from its squares, is far below this share.
+_ROUNDING = 1e-12
+
+
+class ResampledSheet(Sheet):
+    """A sheet whose parts take each of some samples so many `times`, as `sample × part` bytes.
+
+    Samples of one level that every part takes equally often, as it does those of one speaker, are
+    a bunch. A bunch is summed once, and the parts weigh those sums.
+    """
+
+    def __init__(
+        self,
+        aligned: Aligned,
+        concepts: np.ndarray,
+        samples: np.ndarray,
+        levels: np.ndarray,
+        times: np.ndarray,
+        itemsize: int,
+        min_count: int,
+    ) -> None:
+        levels = np.unique(levels, return_inverse=True)[1].astype(np.int32)
+        keys = np.random.default_rng(0).integers(2**63, size=times.shape[1], dtype=np.uint64)
+        order = np.lexsort((np.einsum("sp,p->s", times, keys), levels))
+        samples, levels, times = samples[order].astype(np.int32), levels[order], times[order]
+        opens = np.r_[True, (times[1:] != times[:-1]).any(axis=1) | (levels[1:] != levels[:-1])]
+        self._bunches, self._times = np.cumsum(opens, dtype=np.int32) - 1, times[opens]
+        self._bunch_levels = levels[opens]
+        weights = aligned.weights(concepts, samples, itemsize)
+        weights.sort_indices()
+        members = membership(levels, levels[-1] + 1).T.astype(weights.dtype)
+        self._members, self._concepts = (
+            _Columns(each, self._bunches) for each in (members, weights)
+        )
+        rows, whole = (
+            Rows(samples, levels, np.array([0, len(samples)])),
+            np.zeros(len(concepts), bool),
+        )
+        super().__init__(aligned, concepts, rows, weights, whole, min_count)
+
+    @property
+    def nbytes(self) -> int:
+        """See `Sheet`."""
+        return super().nbytes + self._times.nbytes + 32 * len(self._bunches) + 12 * self.weights.nnz
+
+    @property
+    def bytes_per_unit(self) -> int:
+        """See `Sheet`."""
+        return super().bytes_per_unit + 56 * len(self.level_sizes) + 24 * _STRETCHES_PER_PRODUCT
+
+    def measure(self, readings: Readings) -> Measured:
+        """Sum one block."""
+        levels, scale = self.rows.levels, readings.scale
+        counts = np.bincount(levels)[:, None]
+        origins = readings.sums(levels, len(counts)) / counts
+        sums, powers = self._weighed(self._members, readings, origins, 2)
+        sums, powers = (each.reshape(-1, len(scale)) for each in (sums, powers))
+        shifts = sums / np.maximum(self.level_sizes, 1)[:, None]
+        squares = powers - sums * shifts
+        squares *= squares > _ROUNDING * powers
+        (products,) = self._weighed(self._concepts, readings, origins, 1)
+        products -= (self.level_sums @ shifts).reshape(products.shape)
+        means = shifts + np.tile(origins * scale, (len(products), 1))
+        found = self._sums(products, means, squares)
+        return Measured(readings, found, products, means, squares, np.full(len(scale), np.inf))
+
+    def _weighed(
+        self, columns: "_Columns", readings: Readings, origins: np.ndarray, powers: int
+    ) -> np.ndarray:
+        """`power × part × column × unit`: the weighted sums of the readings, from `origins` on."""
+        from ncd.method.annotated.kernels import stretch_sums
+
+        flat, marks, rows, scale = readings
+        parts, shape = self._times.shape[1], (powers, len(scale))
+        found = np.zeros((len(columns.firsts) - 1, parts, *shape))
+        room = np.empty((_STRETCHES_PER_PRODUCT, *shape))
+        for total, first, stop in zip(found, columns.firsts, columns.firsts[1:], strict=False):
+            for start in range(first, stop, len(room)):
+                sums = room[: stop - start]
+                edges = columns.edges[start : start + len(sums) + 1]
+                stretch_sums(
+                    flat,
+                    marks,
+                    rows,
+                    self.rows.levels,
+                    origins,
+                    scale,
+                    columns.entries,
+                    edges,
+                    sums,
+                )
+                times = self._times[columns.bunches[start : start + len(sums)]].astype(float)
+                total += (times.T @ sums.reshape(len(sums), -1)).reshape(total.shape)
+        return np.ascontiguousarray(found.transpose(2, 1, 0, 3))
+
+    def _levels(self) -> tuple[int, np.ndarray, np.ndarray, Totals]:
+        """Each part has all the levels, some of which may be empty."""
+        levels, parts = self._bunch_levels[-1] + 1, self._times.shape[1]
+        bunched, members = Totals.of(self.weights, self._bunches), np.bincount(self._bunches)
+        cells, own = np.unique(
+            bunched.columns * levels + self._bunch_levels[bunched.groups], return_inverse=True
+        )
+        sizes, totals = [], []
+        for part, times in enumerate(np.ascontiguousarray(self._times.T)):
+            sizes.append(np.bincount(self._bunch_levels, members * times).astype(int))
+            taken = times[bunched.groups]
+            sums = [np.bincount(own, each * taken, len(cells)) for each in bunched[2:]]
+            found = (cells // levels, part * levels + cells % levels, *sums)
+            totals.append([each[sums[0] > 0] for each in found])
+        joined = Totals(*map(np.concatenate, zip(*totals, strict=True)))
+        return parts, np.arange(parts).repeat(levels), np.concatenate(sizes), joined
+
+
+class _Columns:
+    """A sparse matrix, whose columns are cut into stretches of entries that lie in one bunch.
+
+    Attributes:
+        entries: Their rows and their values.
+        edges: The bounds of the stretches among the entries.
+        bunches: Each stretch's bunch.
+        firsts: The bounds of the columns among the stretches.
+    """
+
+    def __init__(self, matrix: sparse.csc_array, bunches: np.ndarray) -> None:
+        starts, places, values = parts_of(matrix)
+        opens = np.diff(bunches[places], prepend=-1, append=-1) != 0
+        opens[starts] = True
+        self.entries, self.edges = (places, values), np.flatnonzero(opens)
+        self.bunches = bunches[places[self.edges[:-1]]]
+        self.firsts = np.searchsorted(self.edges, starts).tolist()
