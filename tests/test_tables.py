@@ -95,12 +95,20 @@ def test_a_formula_needs_its_stored_value(workbook):
             read_table(workbook(rows, replace=(b"<v/>", placeholder)))
 
 
-@pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_CELLS", "MAX_XLSX_BYTES", "MAX_ROWS"])
-def test_workbooks_past_a_limit_are_refused(workbook, monkeypatch, limit):
+@pytest.mark.parametrize(
+    ("limit", "unit"),
+    [
+        ("MAX_BYTES", "bytes"),
+        ("MAX_CELLS", "cells"),
+        ("MAX_XLSX_BYTES", "bytes unpacked"),
+        ("MAX_ROWS", "rows"),
+    ],
+)
+def test_workbooks_past_a_limit_are_refused(workbook, monkeypatch, limit, unit):
     path = workbook([["a"]], lambda sheet: sheet.cell(500, 500, "far"))
     module = "reading" if limit == "MAX_BYTES" else "workbook"
     monkeypatch.setattr(f"ncd.tables.{module}.{limit}", 100)
-    with pytest.raises(LimitError):
+    with pytest.raises(LimitError, match=rf"limit of 100 {unit}\."):
         read_rows(path)
 
 

@@ -157,8 +157,12 @@ def test_from_arrays_takes_items_and_positions():
     values, labels = np.ones((4, 2)), [0, -100, 1, 1]
     acts = ncd.from_arrays({"x": values}, labels, items=list("aabb"), positions=[0, 1, 0, 1])
     assert acts.samples.values.tolist() == [["0", "a", 0], ["1", "b", 0], ["1", "b", 1]]
-    for options in ({"items": [0, 1]}, {"positions": range(4)}, {"items": [0, 1, None, 2]}):
-        with pytest.raises(ncd.NcdError, match="items"):
+    for options, message in (
+        ({"items": [0, 1]}, "`items` has the shape"),
+        ({"positions": range(4)}, "Pass both"),
+        ({"items": [0, 1, None, 2]}, "`items` is missing"),
+    ):
+        with pytest.raises(ncd.NcdError, match=message):
             ncd.from_arrays({"x": values}, labels, **options)
 
 
@@ -191,19 +195,25 @@ def test_auroc_streams_where_the_pairs_of_classes_do_not_fit(applies):
 
 
 @pytest.mark.parametrize(
-    "mistake",
+    ("mistake", "message"),
     [
-        lambda found, acts: acts.relabel("class0"),
-        lambda found, acts: found.threshold_curve([]),
-        lambda found, acts: found.threshold_curve(["high"]),
-        lambda found, acts: ncd.shuffled_control(found, acts, repeats=10**10),
-        lambda found, acts: ncd.stability(found, acts, resamples=10**10),
-        lambda found, acts: ncd.compare(found, acts, reference=acts, draws=10**10),
-        lambda found, acts: ncd.compare(found, acts, allow="everything"),
-        lambda found, acts: ncd.dissect(acts, found.concepts, by="label"),
-        lambda found, acts: ncd.dissect(acts, found.concepts, null=3),
+        (lambda found, acts: acts.relabel("class0"), "`merge` maps"),
+        (lambda found, acts: found.threshold_curve([]), "`thresholds` is empty"),
+        (lambda found, acts: found.threshold_curve(["high"]), "`thresholds` must be"),
+        (
+            lambda found, acts: ncd.shuffled_control(found, acts, repeats=10**10),
+            "`repeats` must be",
+        ),
+        (lambda found, acts: ncd.stability(found, acts, resamples=10**10), "`resamples` must be"),
+        (
+            lambda found, acts: ncd.compare(found, acts, reference=acts, draws=10**10),
+            "`draws` must be",
+        ),
+        (lambda found, acts: ncd.compare(found, acts, allow="everything"), "`allow` takes"),
+        (lambda found, acts: ncd.dissect(acts, found.concepts, by="label"), "no group 'label'"),
+        (lambda found, acts: ncd.dissect(acts, found.concepts, null=3), "A null is a name"),
     ],
 )
-def test_mistakes_get_an_error_of_ours(found, simulated, mistake):
-    with pytest.raises(ncd.NcdError):
+def test_mistakes_get_an_error_of_ours(found, simulated, mistake, message):
+    with pytest.raises(ncd.NcdError, match=message):
         mistake(found, simulated.acts)

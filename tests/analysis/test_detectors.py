@@ -159,19 +159,19 @@ def test_printing_shows_counts_beside_chance_and_names_stay_text():
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("options", "message"),
     [
-        {"threshold": -1},
-        {"threshold": np.nan},
-        {"fdr": 5},
-        {"fdr": 1e-5},
-        {"method": "t"},
-        {"permutations": 10**7},
-        {"min_count": 10**6},
+        ({"threshold": -1}, "`threshold` must be"),
+        ({"threshold": np.nan}, "`threshold` must be"),
+        ({"fdr": 5}, "`fdr` must lie"),
+        ({"fdr": 1e-5}, "Raise `permutations`"),
+        ({"method": "t"}, "There is no 't'"),
+        ({"permutations": 10**7}, "`permutations` must be"),
+        ({"min_count": 10**6}, "`min_count` must be"),
     ],
 )
-def test_bad_settings_are_refused(simulated, options):
-    with pytest.raises(ncd.NcdError):
+def test_bad_settings_are_refused(simulated, options, message):
+    with pytest.raises(ncd.NcdError, match=message):
         ncd.dissect(simulated.acts, simulated.concepts, **options)
 
 

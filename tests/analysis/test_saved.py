@@ -1,5 +1,4 @@
 import json
-import zipfile
 
 import numpy as np
 import pandas as pd
@@ -42,8 +41,8 @@ def test_save_replaces_only_a_dissection_and_only_when_asked(found, tmp_path):
     with pytest.raises(ncd.NcdError, match="overwrite=True"):
         found.save(path)
     found.save(path, overwrite=True)
-    for other in (notes, tmp_path):
-        with pytest.raises(ncd.NcdError):
+    for other, message in ((notes, "not a saved dissection"), (tmp_path, "not a plain file")):
+        with pytest.raises(ncd.NcdError, match=message):
             found.save(other, overwrite=True)
     assert notes.read_text() == "mine"
     assert sorted(tmp_path.iterdir()) == [path, notes]
@@ -76,7 +75,8 @@ def test_damage_is_an_error_or_harmless(found, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("member", "message"), [("ncd_dissection", "newer"), ("concepts", "allow_pickle")]
+    ("member", "message"),
+    [("ncd_dissection", "format 3, which is newer"), ("concepts", "allow_pickle")],
 )
 def test_a_newer_format_and_a_pickle_are_refused(found, tmp_path, member, message):
     found.save(tmp_path / "found.ncd")
@@ -86,6 +86,5 @@ def test_a_newer_format_and_a_pickle_are_refused(found, tmp_path, member, messag
         np.array([print]) if member == "concepts" else np.frombuffer(manifest.encode(), "u1")
     )
     np.savez(tmp_path / "other.npz", **arrays)
-    assert zipfile.is_zipfile(tmp_path / "other.npz")
     with pytest.raises(ncd.StoreError, match=message):
         ncd.load(tmp_path / "other.npz")

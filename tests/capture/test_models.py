@@ -182,7 +182,7 @@ def test_the_model_is_left_exactly_as_it_was_found(fails):
     before, x = copy.deepcopy(model), torch.randn(6, 4)
     batches = [(x, LABELS), (x[:, :2] if fails else x, LABELS)]
     if fails:
-        with pytest.raises(RuntimeError):
+        with pytest.raises(RuntimeError, match="cannot be multiplied"):
             ncd.record(model, batches, ["3", "3:input"])
     else:
         assert_rows(

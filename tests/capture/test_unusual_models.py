@@ -108,7 +108,7 @@ def test_state_is_refused_unless_unchecked_and_is_put_back(tmp_path):
     assert_rows(record([(x, LABELS)] * 2), "cell", torch.cat([twin(x), twin(x)]))
     assert model.steps == 0
     assert not hasattr(model, "memory")
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match="inconsistent input_size"):
         record([(x, LABELS), (x[:, 1:], LABELS)], store=tmp_path / "s")
     with pytest.raises(ncd.StoreError, match="keeps state"):
         record([(x, LABELS)] * 2, store=tmp_path / "s", resume=True)
@@ -194,19 +194,19 @@ def test_huge_group_values_stay_as_they_are():
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("options", "message"),
     [
-        {"layers": None},
-        {"layers": 0},
-        {"classes": 3},
-        {"store": 5},
-        {"forward": "run"},
-        {"view": lambda values: values},
-        {"view": 3},
+        ({"layers": None}, "at least one layer"),
+        ({"layers": 0}, "Layers are named by text"),
+        ({"classes": 3}, "`classes` must be"),
+        ({"store": 5}, "A store is named by"),
+        ({"forward": "run"}, "`forward` must be"),
+        ({"view": lambda values: values}, "A view is a name"),
+        ({"view": 3}, "A view is a name"),
     ],
 )
-def test_arguments_of_the_wrong_kind_are_named(options):
-    with pytest.raises(ncd.NcdError):
+def test_arguments_of_the_wrong_kind_are_named(options, message):
+    with pytest.raises(ncd.NcdError, match=message):
         ncd.record(
             nn.Sequential(nn.ReLU()), [(torch.ones(4, 2), LABELS)], **({"layers": "0"} | options)
         )

@@ -33,7 +33,7 @@ def test_without_classes_the_sets_name_them():
 
 
 def test_a_table_cannot_be_changed(table):
-    with pytest.raises(AttributeError):
+    with pytest.raises(AttributeError, match="cannot assign"):
         table.names = ()
     for each in (table, copy.deepcopy(table)):
         with pytest.raises(ValueError, match="WRITEABLE"):
@@ -115,7 +115,12 @@ def test_as_concepts_takes_every_source(table, tmp_path, monkeypatch):
     table.write(path := tmp_path / "t.csv")
     for source in (table, table.to_frame(), path, str(path), "lab.v1", "lazy"):
         assert as_concepts(source) == table
-    for source, message in [("wrong", "int"), ("nope", "digits"), ("no.csv", "path"), (3, "int")]:
+    for source, message in [
+        ("wrong", "'wrong' gave an? int"),
+        ("nope", "Installed: .*'digits'"),
+        ("no.csv", "Check the path"),
+        (3, "cannot be made from an? int"),
+    ]:
         with pytest.raises(NcdError, match=message):
             as_concepts(source)
 

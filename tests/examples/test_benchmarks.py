@@ -30,10 +30,10 @@ def test_the_libraries_stand_in_for_the_shard_code(tmp_path):
 
 
 def test_a_peer_with_another_answer_is_not_timed():
-    def check(_name, answer):
-        assert answer == 1
+    def check(name, answer):
+        assert answer == 1, name
 
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match=r"^wrong"):
         race("work", {"right": lambda: 1, "wrong": lambda: 2}, 1, check=check)
 
 

@@ -178,16 +178,16 @@ def test_representation_vectors_join_the_histograms(found, simulated):
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("options", "message"),
     [
-        {"bins": 0},
-        {"bins": 257},
-        {"min_count": 0},
-        {"scale": "median"},
-        {"scale": 3},
-        {"reducers": ["mode"]},
+        ({"bins": 0}, "`bins` must be"),
+        ({"bins": 257}, "`bins` must be"),
+        ({"min_count": 0}, "`min_count` must be"),
+        ({"scale": "median"}, "Median is no scale"),
+        ({"scale": 3}, "a scale is a name or a callable"),
+        ({"reducers": ["mode"]}, "There is no 'mode'"),
     ],
 )
-def test_bad_settings_are_refused(simulated, options):
-    with pytest.raises(ncd.NcdError):
+def test_bad_settings_are_refused(simulated, options, message):
+    with pytest.raises(ncd.NcdError, match=message):
         ncd.profile(simulated.acts, **options)

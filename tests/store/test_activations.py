@@ -164,8 +164,12 @@ def test_select_takes_booleans_only_and_follows_a_series_index():
     assert acts.select(acts.samples.sort_values("label")["label"] == "c").samples[
         "label"
     ].tolist() == ["c"]
-    for mask in ([0, 1, 1], [True], [False] * 3):
-        with pytest.raises(ncd.NcdError):
+    for mask, message in (
+        ([0, 1, 1], "not int"),
+        ([True], r"shape \(1,\)"),
+        ([False] * 3, "leaves no sample"),
+    ):
+        with pytest.raises(ncd.NcdError, match=message):
             acts.select(mask)
 
 

@@ -28,15 +28,15 @@ def test_a_store_is_replaced_only_when_asked_and_survives_a_failed_run(store):
 
 
 def test_what_is_not_ours_is_never_deleted(store, tmp_path):
-    for folder, file in (
-        (tmp_path / "thesis", "text.md"),
-        (tmp_path / "foreign", "zarr.json"),
-        (store, "notes.md"),
+    for folder, file, fault in (
+        (tmp_path / "thesis", "text.md", "not an ncd store"),
+        (tmp_path / "foreign", "zarr.json", "not an ncd store"),
+        (store, "notes.md", "which ncd did not write"),
     ):
         folder.mkdir(exist_ok=True)
         (folder / file).write_text("{}")
-        for path in (folder, folder / file):
-            with pytest.raises(ncd.StoreError):
+        for path, message in ((folder, fault), (folder / file, "is a file")):
+            with pytest.raises(ncd.StoreError, match=message):
                 ncd.record(model(), BATCHES, "*", store=path, overwrite=True)
         assert (folder / file).read_text() == "{}"
 
