@@ -141,7 +141,7 @@ def test_sparse_and_dead_units_do_not_blur_which_data_were_dissected():
 
     found = ncd.dissect(wrapped(counts(0)), HALF, method="pearson", permutations=0)
     assert ncd.confirm(found, wrapped(counts(1)))["confirmed"].all()
-    assert ncd.stability(found, wrapped(counts(0)), resamples=2)["stability"].min() == 1
+    assert ncd.stability(found, wrapped(counts(0)), resamples=2)["stability"].min(skipna=False) == 1
     with pytest.raises(ncd.NcdError, match="that were dissected"):
         ncd.stability(found, wrapped(counts(1)))
     with pytest.raises(ncd.NcdError, match="overlap"):

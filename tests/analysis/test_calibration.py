@@ -42,7 +42,7 @@ def test_short_items_in_one_class_are_no_finding():
         p_values.append(
             ncd.dissect(acts, table, permutations=39, threshold=0.1).summary()["p_value"]
         )
-    assert np.mean(np.array(p_values) <= 0.05) <= 0.2
+    assert np.mean(np.array(p_values) > 0.05) >= 0.8
 
 
 @pytest.mark.parametrize("null", [None, "units"])
@@ -63,7 +63,7 @@ def test_noise_that_goes_with_a_side_is_no_finding(kind, null):
         acts = ncd.from_arrays({"x": values}, labels, items=items)
         found = ncd.dissect(acts, table, null=null, threshold=0.05, permutations=39)
         p_values.append(found.summary()["p_value"].item())
-    assert np.mean(np.array(p_values) <= 0.05) <= 0.2
+    assert np.mean(np.array(p_values) > 0.05) >= 0.8
 
 
 @pytest.mark.parametrize("name", ["long tail", "two classes, 16 speakers", "sparse"])
@@ -77,8 +77,8 @@ def test_planted_detectors_are_found_however_strong(name, strength):
 @pytest.mark.parametrize("name", ["alike frames", "speakers differ", "sparse"])
 def test_healthy_groups_stay_in_the_band_and_damaged_ones_leave_it(name):
     rates = pd.DataFrame(runs.against_the_band(name, seed) for seed in range(12)).mean()
-    assert rates[["dice", "concept_dice", "anps", "anps_global"]].max() <= 0.1
-    assert rates[["has a band", "dice, 25%", "anps_global, 50%"]].min() >= 0.9
+    assert rates[["dice", "concept_dice", "anps", "anps_global"]].max(skipna=False) <= 0.1
+    assert rates[["has a band", "dice, 25%", "anps_global, 50%"]].min(skipna=False) >= 0.9
 
 
 def test_pearsons_interval_covers_skewed_data():

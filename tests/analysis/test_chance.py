@@ -142,7 +142,7 @@ def test_strong_detectors_do_not_hide_weak_ones(strong):
     values[:, :60] += strong * table.matrix[labels, :1]
     values[:, 60:66] += 0.7 * table.matrix[labels, 1:]
     acts = ncd.from_arrays({"x": values}, labels)
-    assert ncd.dissect(acts, table).summary("concept")["p_adjusted"].max() < 0.02
+    assert (ncd.dissect(acts, table).summary("concept")["p_adjusted"] < 0.02).tolist() == [True] * 2
     listed = set(ncd.dissect(acts, table, fdr=0.05).detectors["unit"])
     assert listed >= set(range(66))
     assert len(listed) <= 74
@@ -154,7 +154,7 @@ def test_families_too_many_for_their_classes_are_tested_on_units():
     values = np.random.default_rng(0).normal(size=(400, 2)) + 5 * table.matrix[labels]
     rows = ncd.dissect(ncd.from_arrays({"x": values}, labels), table).summary()
     assert rows["null"].tolist() == ["item"] * 2
-    assert rows["p_adjusted"].max() < 0.01
+    assert (rows["p_adjusted"] < 0.01).all()
 
 
 def test_one_rare_class_does_not_cut_the_test_down_and_a_cut_is_named():

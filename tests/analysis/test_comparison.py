@@ -128,7 +128,7 @@ def test_mismatched_activations_are_refused_or_pointed_out(found, simulated):
     with pytest.raises(ncd.NcdError, match=r"no group 'grup'\. Did you mean 'group'"):
         ncd.compare(found, acts, by="grup")
     with pytest.warns(ncd.NcdWarning, match="'new'"):
-        assert ncd.compare(found, acts.relabel({"class3": "new"}))["dice"].min() == 1
+        assert ncd.compare(found, acts.relabel({"class3": "new"}))["dice"].min(skipna=False) == 1
 
 
 @pytest.mark.parametrize("method", [None, "median_contrast", "auroc"])

@@ -114,7 +114,7 @@ def test_later_calls_leave_the_same_samples_out(floor, tmp_path):
     ncd.dissect(acts, HALF).save(tmp_path / "f")
     found = ncd.load(tmp_path / "f")
     assert found.extreme_samples["item"].tolist() == [0] * 30
-    assert ncd.stability(found, acts, resamples=5)["stability"].min() == 1
+    assert ncd.stability(found, acts, resamples=5)["stability"].min(skipna=False) == 1
     assert ncd.compare(found, acts)["dice"].item() == 1
     assert ncd.shuffled_control(found, acts)["p_value"].item() == 1 / 40
 

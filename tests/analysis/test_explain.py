@@ -121,7 +121,7 @@ def test_p_values_of_single_samples_are_binomial():
     holds = np.array([frame.eval(each) for each in table["formula"]])[:, held_out]
     tops = tops[:, held_out]
     exact = stats.binom.sf((holds & tops).sum(axis=1) - 1, tops.sum(axis=1), holds.mean(axis=1))
-    assert np.abs(np.log(table["p_value"] / exact)).max() < 0.7
+    assert np.abs(np.log(table["p_value"].to_numpy() / exact)).max() < 0.7
 
 
 def test_an_attribute_of_speakers_is_tested_on_speakers():
@@ -131,7 +131,8 @@ def test_an_attribute_of_speakers_is_tested_on_speakers():
     acts = ncd.from_arrays({"layer": values}, groups=groups)
     table, naive = (ncd.explain(acts, ["smokes"], top=0.05, by=by) for by in (None, "item"))
     assert (table.attrs["by"], len(table.attrs["held_out"])) == ("speaker", 15)
-    assert (table["p_value"] <= 0.05).mean() < 0.08 < 0.3 < (naive["p_value"] <= 0.05).mean()
+    assert (table["p_value"] > 0.05).mean() > 0.92
+    assert (naive["p_value"] <= 0.05).mean() > 0.3
     few = ncd.explain(acts.select(speaker < 8), ["smokes"], top=0.2, units=0)
     assert "too few to show" in " ".join(few.attrs["notes"])
 

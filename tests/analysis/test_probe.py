@@ -164,7 +164,7 @@ def test_the_unit_is_found_and_within_clears_a_confound():
     probes = ncd.probe(acts, concepts, within="label")
     assert probes.concepts["held_out"].item() == "group"
     assert "hold out 'group'" in probes.notes[0]
-    assert probes.summary()["p_adjusted"].min() > 0.05
+    assert probes.summary()["p_adjusted"].min(skipna=False) > 0.05
 
 
 def test_a_column_that_follows_from_the_class_is_tested_on_unseen_classes():
@@ -198,7 +198,7 @@ def test_matched_pairs_stay_together():
     values[::2, 0] += 4
     probes = probed(values, {"pair": pair, "flag": np.arange(200) % 2 == 0}, within="pair")
     assert probes.concepts["held_out"].item() == "pair"
-    assert probes.summary()["low"].min() > 0.85
+    assert probes.summary()["low"].min(skipna=False) > 0.85
 
 
 def test_unknown_samples_are_left_out_and_rare_concepts_reach_every_fold():
