@@ -22,6 +22,11 @@ def network(seed=0):
     return nn.Sequential(nn.Linear(8, 40), nn.ReLU(), nn.Flatten(), nn.Linear(120, 12))
 
 
+def assert_confirmed(table):
+    assert len(table)
+    assert table["confirmed"].all()
+
+
 @pytest.fixture(scope="module")
 def acts():
     return ncd.record(network(), batches(0), "1")
@@ -69,7 +74,7 @@ def test_held_out_data_that_overlap_are_refused(found, acts):
     for overlapping in (acts, acts.select(np.arange(600) > 590), mixed, copied):
         with pytest.raises(ncd.NcdError, match="allow='overlap'"):
             ncd.confirm(found, overlapping)
-    assert ncd.confirm(found, acts, allow="overlap")["confirmed"].all()
+    assert_confirmed(ncd.confirm(found, acts, allow="overlap"))
 
 
 @pytest.mark.parametrize("by", ["item", "speaker"])
@@ -80,7 +85,7 @@ def test_held_out_data_must_have_other_units(by):
     found = ncd.dissect(acts.select(np.arange(2400) < 1260), HALF, by=by)
     with pytest.raises(ncd.NcdError, match=f"share the {by}"):
         ncd.confirm(found, acts.select(np.arange(2400) >= 1260))
-    assert ncd.confirm(found, acts.select(owner >= 12))["confirmed"].all()
+    assert_confirmed(ncd.confirm(found, acts.select(owner >= 12)))
 
 
 def test_rows_that_repeat_by_nature_are_no_overlap():
@@ -88,9 +93,7 @@ def test_rows_that_repeat_by_nature_are_no_overlap():
     vocabulary = random.normal(size=(3000, 16)) + 3 * (np.arange(3000) % 12 < 6)[:, None]
     first, second = (random.zipf(1.2, 2000) % 3000 for _ in range(2))
     found = ncd.dissect(ncd.from_arrays({"x": vocabulary[first]}, first % 12), HALF)
-    assert ncd.confirm(found, ncd.from_arrays({"x": vocabulary[second]}, second % 12))[
-        "confirmed"
-    ].all()
+    assert_confirmed(ncd.confirm(found, ncd.from_arrays({"x": vocabulary[second]}, second % 12)))
 
 
 @pytest.mark.parametrize(
@@ -115,6 +118,7 @@ def test_new_recordings_get_the_dissections_relabel_once(acts, merge):
     merged, fresh = acts.relabel(merge), ncd.record(network(), batches(1), "1")
     present = {str(merge.get(label, label)) for label in range(6)}
     found = ncd.dissect(merged, ncd.Concepts.from_sets({"c": present}, merged.classes))
+    assert len(found.detectors)
     by_hand = ncd.compare(found, fresh.relabel(merge), reference=merged, draws=39)
     assert ncd.compare(found, fresh, reference=acts, draws=39).identical(by_hand)
     assert (by_hand["counts"][0] == found.profile["counts"]).all()
@@ -126,6 +130,7 @@ def test_a_chain_of_merges_that_is_half_done_is_finished(acts):
     merged = acts.relabel(half).relabel({"E": "V", "O": "V"})
     found = ncd.dissect(merged, ncd.Concepts.from_sets({"c": ["V"]}, merged.classes))
     fresh = ncd.record(network(), batches(1), "1")
+    assert len(found.detectors)
     assert ncd.confirm(found, fresh.relabel(half)).equals(ncd.confirm(found, fresh))
 
 
@@ -140,7 +145,7 @@ def test_sparse_and_dead_units_do_not_blur_which_data_were_dissected():
         return ncd.from_arrays({"x": values}, labels[: len(values)])
 
     found = ncd.dissect(wrapped(counts(0)), HALF, method="pearson", permutations=0)
-    assert ncd.confirm(found, wrapped(counts(1)))["confirmed"].all()
+    assert_confirmed(ncd.confirm(found, wrapped(counts(1))))
     assert ncd.stability(found, wrapped(counts(0)), resamples=2)["stability"].min(skipna=False) == 1
     with pytest.raises(ncd.NcdError, match="that were dissected"):
         ncd.stability(found, wrapped(counts(1)))

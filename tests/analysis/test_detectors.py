@@ -203,6 +203,7 @@ def test_a_score_equal_to_the_threshold_never_passes_it_by_rounding():
 def test_changing_the_detector_table_changes_no_result(found):
     table, text = found.detectors, repr(found)
     table["layer"] = "other"
+    assert set(found.detectors["layer"]) == {"layer0", "layer1"}
     assert repr(found) == text
 
 

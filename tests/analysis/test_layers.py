@@ -4,14 +4,13 @@ from collections import OrderedDict
 from functools import partial
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
-import xarray as xr
 from torch import nn
 
 import ncd
 from ncd.analysis.layers import only_layers
+from tests.helpers import assert_identical
 
 TRAITS = ncd.Concepts.from_sets({"low": [0, 1, 2, 3], "odd": [1, 3, 5, 7]}, range(8))
 
@@ -28,13 +27,6 @@ def batches(seed):
     inputs = 6 * torch.eye(8)[labels] + noise / 2
     inputs[7] *= 60
     return [(inputs, labels, {"low": labels < 4, "half": torch.arange(400) // 200})]
-
-
-def same(first, second):
-    if isinstance(first, pd.DataFrame):
-        pd.testing.assert_frame_equal(first, second)
-    else:
-        xr.testing.assert_identical(first, second)
 
 
 @pytest.mark.parametrize("concepts", [TRAITS, ["low"]], ids=["traits", "annotations"])
@@ -63,7 +55,7 @@ def test_later_calls_take_the_whole_recording(concepts, tmp_path):
     for pair in zip(
         results(found, whole, others), results(expected, alone, others_alone), strict=True
     ):
-        same(*pair)
+        assert_identical(*pair)
     with pytest.raises(ncd.NcdError, match="overlap"):
         ncd.confirm(found, whole)
     found.report(tmp_path / "report.html", acts=whole)
@@ -94,7 +86,7 @@ def test_a_control_follows_the_dissections_order_of_layers():
         for order in ("ab", "ba")
     )
     found = ncd.dissect(acts, ["flag"], permutations=39)
-    same(ncd.shuffled_control(found, turned), ncd.shuffled_control(found, acts))
+    assert_identical(ncd.shuffled_control(found, turned), ncd.shuffled_control(found, acts))
 
 
 @pytest.mark.parametrize(
@@ -118,8 +110,6 @@ def test_layers_are_names_or_globs(layers_of):
 
 
 def test_layers_that_are_left_out_still_count_against_the_budget():
-    from torch import nn
-
     model = nn.Sequential(nn.Linear(2, 30), nn.ReLU())
     acts = ncd.record(model, [(np.ones((50, 2), "f4"), [0] * 50)], "*")
     assert only_layers(acts, ["1"]).nbytes == acts.nbytes > 2 * 50 * 30 * 4

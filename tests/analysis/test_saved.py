@@ -48,7 +48,8 @@ def test_save_replaces_only_a_dissection_and_only_when_asked(found, tmp_path):
     assert sorted(tmp_path.iterdir()) == [path, notes]
 
 
-def test_a_failed_save_keeps_the_old_file(found, tmp_path, monkeypatch):
+def test_a_failed_save_keeps_the_old_file(found, simulated, tmp_path, monkeypatch):
+    other = ncd.dissect(simulated.acts, simulated.concepts, threshold=0.5, permutations=0)
     found.save(tmp_path / "found.ncd")
 
     def full(_):
@@ -56,7 +57,7 @@ def test_a_failed_save_keeps_the_old_file(found, tmp_path, monkeypatch):
 
     monkeypatch.setattr("os.fsync", full)
     with pytest.raises(ncd.NcdError, match="No space"):
-        found.save(tmp_path / "found.ncd", overwrite=True)
+        other.save(tmp_path / "found.ncd", overwrite=True)
     assert_same(found, ncd.load(tmp_path / "found.ncd"))
 
 

@@ -1,5 +1,7 @@
 """Where work is shared or skipped for speed, the answer is still the plain one."""
 
+import unicodedata
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -53,7 +55,7 @@ def test_sharing_out_the_draws_changes_no_evidence(simulated, monkeypatch, fdr):
     )
 )
 def test_labels_as_a_list_and_as_numpy_text_name_the_same_classes(names):
-    expected = [ncd.core.names.class_name(name) for name in names]
+    expected = [unicodedata.normalize("NFC", name).strip() for name in names]
     for labels in (names, np.array(names), np.array(names).repeat(2)[::2]):
         acts = ncd.from_arrays({"a": np.zeros((len(names), 1))}, labels)
         assert acts.column("label").tolist() == expected

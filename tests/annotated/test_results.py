@@ -169,6 +169,7 @@ def test_concepts_that_are_constant_or_unknown_in_places_break_nothing(
     assert not (abs(found.scores) > 1).any()
     scored = found.scores["family"][found.scores.notnull().any("neuron")]
     assert set(found.summary().dropna(subset="p_value")["family"]) == set(scored.values)
-    assert not (ncd.compare(found, acts)["dice"] < 1).any()
+    dice = ncd.compare(found, acts)["dice"].squeeze(["group", "layer"]).to_series()
+    assert dice.dropna().to_dict() == dict.fromkeys(found.detectors["family"], 1)
     assert ncd.compare(found, acts, "site")["samples"].sum() == samples
     assert ncd.shuffled_control(found, acts)["detectors"].sum() == len(found.detectors)

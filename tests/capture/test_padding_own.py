@@ -69,7 +69,7 @@ def test_sequences_that_the_model_packs(in_order):
     x, lengths = torch.randn(4, 6, 3), LENGTHS.sort(descending=True)[0] if in_order else LENGTHS
     acts = ncd.record(model, [({"x": x, "lengths": lengths}, LABELS)], ["fc", "act"])
     items = [item[:n] for item, n in zip(x, lengths, strict=True)]
-    for layer in acts:
+    for layer in ("fc", "act"):
         assert_rows(acts, means_alone(model, layer, items), layer)
 
 

@@ -270,12 +270,8 @@ def test_a_concept_keeps_its_colour_in_the_maps_of_two_layers():
         ncd.from_arrays(layers, labels),
         ncd.Concepts.from_sets({"a": [0, 1], "b": [1, 3]}, range(4)),
     )
-    colours = [
-        {
-            dots.get_gid(): dots.get_edgecolor().tolist()
-            for dots in ncd.plot.tsne(found, layer).collections
-        }
-        for layer in layers
-    ]
-    assert len(colours[0]) < len(colours[1])
+    with plot.canvas.detached():
+        maps = [plot.tsne(found, layer).collections for layer in layers]
+    colours = [{dots.get_gid(): dots.get_edgecolor().tolist() for dots in each} for each in maps]
+    assert [set(each) for each in colours] == [{"+ b", "− b"}, {"+ a", "− a", "+ b", "− b"}]
     assert colours[0].items() <= colours[1].items()

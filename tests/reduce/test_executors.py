@@ -16,6 +16,7 @@ from torch import nn
 
 import ncd
 from ncd.reduce.arrangement import Arrangement
+from tests.helpers import assert_identical
 
 HALVES = ncd.Concepts.from_sets({"t": range(4)}, range(8))
 
@@ -80,14 +81,8 @@ def test_no_call_sends_much_more_than_a_byte_per_sample(tmp_path):
     ]
     for draws, call in calls:
         cluster = Cluster()
-        np.testing.assert_equal(plain(call(executor=cluster)), plain(call()))
+        assert_identical(call(executor=cluster), call())
         assert max(cluster.tasks) < 1.5 * 20_000 * draws
-
-
-def plain(result):
-    return (
-        result.to_dict("array") if isinstance(result, xr.Dataset | xr.DataArray) else repr(result)
-    )
 
 
 @pytest.mark.parametrize("where", ["store", "memory"])

@@ -46,13 +46,14 @@ def assert_whole(acts, rows=slice(None)):
 
 
 @pytest.mark.parametrize("sink", ["memory", "spilled", "disk", "arrays"])
-def test_annotations_follow_their_samples(sink, tmp_path, monkeypatch):
+def test_annotations_follow_their_samples(sink, tmp_path, monkeypatch, temporary):
     if sink == "spilled":
         monkeypatch.setattr("ncd.store.memory_sink._ARRAY_BYTES", 20_000_000)
     if sink == "arrays":
         acts = ncd.write_arrays(batches(), tmp_path, compute=lambda x: {"0": x}, annotations=NAMES)
     else:
         acts = record(batches(), store=tmp_path if sink == "disk" else None)
+    assert bool(temporary()) == (sink == "spilled")
     assert_whole(pickle.loads(pickle.dumps(acts)))
     assert_whole(acts)
     odd = np.arange(120) % 2 == 1

@@ -18,13 +18,6 @@ from tests.store.runs import BATCHES, X, Y, assert_whole, interrupted, model
 COPY = nn.Sequential(nn.Identity())
 
 
-@pytest.fixture
-def temporary(tmp_path, monkeypatch):
-    """Lists the temporary stores."""
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    return lambda: list(tmp_path.glob("ncd-*"))
-
-
 @pytest.mark.parametrize("classes", [None, ["c", "b", "a", "unused"]])
 def test_a_recording_in_memory_is_like_a_stored_one(tmp_path, temporary, classes):
     batches = [
@@ -84,9 +77,13 @@ def test_past_half_of_the_budget_it_moves_to_disk(temporary, count, spills, size
 
 
 def test_a_failed_run_leaves_no_temporary_folder(temporary):
-    batches = iter([(torch.ones(500, 1000), [0] * 500)] * 3 + [(torch.ones(1, 1000), ["a"])])
+    def batches():
+        yield from [(torch.ones(500, 1000), [0] * 500)] * 3
+        assert temporary()
+        yield torch.ones(1, 1000), ["a"]
+
     with ncd.memory_budget("8MB"), pytest.raises(ncd.NcdError, match="one kind"):
-        ncd.record(COPY, batches, "0")
+        ncd.record(COPY, batches(), "0")
     assert not temporary()
 
 

@@ -38,7 +38,7 @@ def check_aligning(corpus, language, out):
     for recordings in (inside, outside):
         assert [each.words() for each in recordings] == list(TEXTS)
         phones = [[language.classes[c] for c in e.segments.classes if c > 0] for e in recordings]
-        assert [(each[0], each[-1]) for each in phones] == [("SH", "NG"), (phones[1][0], "D")]
+        assert [(each[0], each[-1]) for each in phones] == [("SH", "NG"), ("AH", "D")]
     assert [(e.speaker, e.digest()) for e in inside] == [(e.speaker, e.digest()) for e in outside]
 
 

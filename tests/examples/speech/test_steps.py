@@ -174,6 +174,7 @@ def test_without_detectors_there_is_no_dice(tiny, tmp_path, command):
     found.save(run / "dissect/dissection.ncd", overwrite=True)
     assert command("compare", tiny / "synthetic/new", "--run", run, "--out", tmp_path / "out") == ""
     table = pd.read_csv(tmp_path / "out/speakers.csv")
+    assert table["dice FC3 consonant"].isna().all()
     assert table.filter(regex="dice .* consonant").isna().all(axis=None)
     assert table["dice FC3 vowel"].notna().all()
 
