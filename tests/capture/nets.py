@@ -1,5 +1,7 @@
 """Small models, and the rows that plain hooks give for their items one at a time."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import nn
@@ -47,10 +49,14 @@ def unpadded(x, mask=MASK):
 
 def count_passes(module):
     passes = []
-    module.register_forward_pre_hook(lambda *_: passes.append(1) and None)
+    module.register_forward_pre_hook(lambda *_: passes.append(1))
     return passes
 
 
-def assert_rows(acts, expected, layer=None, tolerance=1e-5):
+def assert_rows(acts, expected, layer=None, tolerance=1e-5, rtol=1e-7):
     values = acts[layer or acts.layers[0]].values
-    np.testing.assert_allclose(values, expected.detach().float(), atol=tolerance, strict=True)
+    np.testing.assert_allclose(values, expected.detach().float(), rtol, tolerance, strict=True)
+
+
+# For a layer that is worked out by the same operations as in the model.
+assert_same_rows = partial(assert_rows, tolerance=1e-6, rtol=0)

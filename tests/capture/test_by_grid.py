@@ -7,6 +7,7 @@ from torch import nn
 
 import ncd
 
+torch.manual_seed(0)
 X, MASKS = torch.randn(6, 3, 8, 12), torch.randint(2, (6, 8, 12))
 BATCHES = [(x, {"masks": masks}) for x, masks in zip(X.split(2), MASKS.split(2), strict=True)]
 MODEL = nn.Sequential(nn.Conv2d(3, 5, 2, 2), nn.ReLU(), nn.MaxPool2d(2), nn.Tanh())

@@ -106,8 +106,7 @@ def record(loader, first=first_values):
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
+def _seed_python():
     random.seed(0)
 
 

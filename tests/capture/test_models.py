@@ -10,15 +10,10 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 import ncd
+from tests.capture.nets import assert_same_rows
 
 pytestmark = pytest.mark.filterwarnings("error::ncd.NcdWarning")
 LABELS = torch.arange(6) % 2
-
-
-def assert_rows(acts, layer, expected, tolerance=1e-6):
-    np.testing.assert_allclose(
-        acts[layer].values, expected.detach().float(), rtol=0, atol=tolerance
-    )
 
 
 class Reuse(nn.Module):
@@ -37,17 +32,19 @@ def test_in_place_operations_reused_modules_and_inputs():
     x = x.repeat(2, 1)
     first = model.fc1(x)
     assert acts.layers == ["fc1", "relu#0", "relu#1", "fc3:input", ":output"]
-    assert_rows(acts, "fc1", first)
-    assert_rows(acts, "relu#0", first.relu())
-    assert_rows(acts, "relu#1", model.fc2(first.relu()).relu())
-    assert_rows(acts, "fc3:input", model.fc2(first.relu()).relu().tanh())
-    assert_rows(acts, ":output", model(x))
+    assert_same_rows(acts, first, "fc1")
+    assert_same_rows(acts, first.relu(), "relu#0")
+    assert_same_rows(acts, model.fc2(first.relu()).relu(), "relu#1")
+    assert_same_rows(acts, model.fc2(first.relu()).relu().tanh(), "fc3:input")
+    assert_same_rows(acts, model(x), ":output")
     assert ncd.record(model, [(x[:6], LABELS)], "relu#1").layers == ["relu#1"]
 
 
 def test_a_model_that_changes_its_input_in_place_sees_it_fresh():
     model, x = nn.Sequential(nn.LeakyReLU(0.5, inplace=True)), torch.randn(6, 4)
-    assert_rows(ncd.record(model, [(x.clone(), LABELS)], "0"), "0", functional.leaky_relu(x, 0.5))
+    assert_same_rows(
+        ncd.record(model, [(x.clone(), LABELS)], "0"), functional.leaky_relu(x, 0.5), "0"
+    )
 
 
 def test_list_layers():
@@ -110,16 +107,16 @@ def test_nested_outputs_go_by_type():
     model, x = nn.Sequential(nn.LSTM(4, 3, batch_first=True)), torch.randn(6, 5, 4)
     acts = ncd.record(model, [(x, LABELS)], ["0", "0:output.1.1"])
     output, (_, cell) = model(x)
-    assert_rows(acts, "0", output.mean(1))
-    assert_rows(acts, "0:output.1.1", cell[0])
+    assert_same_rows(acts, output.mean(1), "0")
+    assert_same_rows(acts, cell[0], "0:output.1.1")
 
     class Named(nn.Module):
         def forward(self, x):
             return {"loss": None, "hidden": (x + 1, x + 2)}
 
     acts = ncd.record(nn.Sequential(Named()), [(x[:, 0], LABELS)], ["0", "0:output.hidden.1"])
-    assert_rows(acts, "0", x[:, 0] + 1)
-    assert_rows(acts, "0:output.hidden.1", x[:, 0] + 2)
+    assert_same_rows(acts, x[:, 0] + 1, "0")
+    assert_same_rows(acts, x[:, 0] + 2, "0:output.hidden.1")
 
 
 def test_the_transformer_fast_path_is_off_while_recording():
@@ -128,7 +125,7 @@ def test_the_transformer_fast_path_is_off_while_recording():
     batch = {"src": x, "src_key_padding_mask": padding, "labels": LABELS}
     acts = ncd.record(model, [batch], ["layers.1", "layers.0.linear1"])
     alone = [model(item[None, ~pads]).mean(1) for item, pads in zip(x, padding, strict=True)]
-    assert_rows(acts, "layers.1", torch.cat(alone), 1e-5)
+    assert_same_rows(acts, torch.cat(alone), "layers.1", tolerance=1e-5)
     assert torch.backends.mha.get_fastpath_enabled()
 
 
@@ -162,7 +159,7 @@ def test_wrapped_models_take_plain_names(wrapper):
         )
     with torch.no_grad():
         wrapped.eval()(x)
-    assert_rows(ncd.record(wrapped, [(x, LABELS)] * 2, "0.1"), "0.1", expected.repeat(2, 1))
+    assert_same_rows(ncd.record(wrapped, [(x, LABELS)] * 2, "0.1"), expected.repeat(2, 1), "0.1")
     assert ncd.record(wrapped, [(x, LABELS)], "module.0.1").layers == ["0.1"]
 
 
@@ -171,7 +168,7 @@ def test_other_precisions_are_stored_as_float32_and_pool_without_overflow(dtype)
     model, x = nn.Sequential(nn.Conv1d(2, 3, 1)).to(dtype), 9000 + torch.randn(6, 2, 400)
     acts = ncd.record(model, [(x, LABELS)], "0")
     assert acts["0"].dtype == np.float32
-    assert_rows(acts, "0", model(x.to(dtype)).double().mean(2), 1e-2)
+    assert_same_rows(acts, model(x.to(dtype)).double().mean(2), "0", tolerance=1e-2)
 
 
 @pytest.mark.parametrize("fails", [False, True])
@@ -185,8 +182,8 @@ def test_the_model_is_left_exactly_as_it_was_found(fails):
         with pytest.raises(RuntimeError, match="cannot be multiplied"):
             ncd.record(model, batches, ["3", "3:input"])
     else:
-        assert_rows(
-            ncd.record(model, batches, ["3", "3:input"]), "3", before.eval()(x.repeat(2, 1))
+        assert_same_rows(
+            ncd.record(model, batches, ["3", "3:input"]), before.eval()(x.repeat(2, 1)), "3"
         )
     assert [each.training for each in model.modules()] == [True, False, True, True, True]
     assert list(model[3]._forward_hooks) == [theirs.id]
@@ -205,7 +202,7 @@ def test_forked_workers_and_shuffling_keep_each_row_with_its_item(simulated):
     acts = ncd.record(nn.Sequential(nn.Identity()), loader, "0")
     items = acts.samples["item"].tolist()
     assert items != sorted(items) == list(range(50))
-    assert_rows(acts, "0", x[items])
+    assert_same_rows(acts, x[items], "0")
     assert acts.codes.tolist() == y[items].tolist()
 
 
@@ -226,7 +223,7 @@ def test_batches_of_every_form_keep_labels_and_groups_with_their_rows():
         {"b": b, "a": a, "label": names, "speaker": speaker},
     ):
         acts = ncd.record(Two(), iter([batch]), ":output", groups="speaker")
-        assert_rows(acts, ":output", a - b)
+        assert_same_rows(acts, a - b, ":output")
         assert acts.samples.to_dict("list") == {
             "label": list("xéxéxx"),
             "speaker": speaker,

@@ -1,28 +1,27 @@
 """Hugging Face models against hand-written extractions: tiny random ones, and the real ones."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
 import ncd
+from tests.capture import nets
 
 transformers = pytest.importorskip("transformers")
 pytestmark = [
     pytest.mark.filterwarnings("error::ncd.NcdWarning"),
     pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.pretrained)]),
 ]
+assert_rows = partial(nets.assert_rows, tolerance=1e-4, rtol=1e-4)
 
 
 def build(real, name, kind, **tiny):
-    torch.manual_seed(0)
     model = getattr(transformers, f"{kind}Model")
     if real:
         return model.from_pretrained(name).eval().requires_grad_(False)
     return model(getattr(transformers, f"{kind}Config")(**tiny)).eval().requires_grad_(False)
-
-
-def assert_rows(acts, layer, expected):
-    np.testing.assert_allclose(acts[layer].values, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_resnet(real):
@@ -41,13 +40,13 @@ def test_resnet(real):
     output = model(x, output_hidden_states=True)
     block = model.encoder.stages[0].layers[0]
     assert_rows(
-        acts, "encoder.stages.0.layers.0.layer", block.layer(output.hidden_states[0]).mean((2, 3))
+        acts, block.layer(output.hidden_states[0]).mean((2, 3)), "encoder.stages.0.layers.0.layer"
     )
     assert_rows(
-        acts, "encoder.stages.0.layers.0.activation", block(output.hidden_states[0]).mean((2, 3))
+        acts, block(output.hidden_states[0]).mean((2, 3)), "encoder.stages.0.layers.0.activation"
     )
-    assert_rows(acts, "encoder.stages.1", output.hidden_states[2].mean((2, 3)))
-    assert_rows(acts, "pooler", output.pooler_output.flatten(1))
+    assert_rows(acts, output.hidden_states[2].mean((2, 3)), "encoder.stages.1")
+    assert_rows(acts, output.pooler_output.flatten(1), "pooler")
 
 
 def test_distilbert(real, tmp_path):
@@ -97,16 +96,16 @@ def test_distilbert(real, tmp_path):
         starts = np.cumsum([1] + [len(tokenizer.tokenize(word)) for word in sentence])[:-1]
         rows.append(hidden[starts])
         means.append(hidden.mean(0))
-    assert_rows(per_word, "transformer.layer.1", torch.cat(rows))
-    assert_rows(pooled, "transformer.layer.1", torch.stack(means))
+    assert_rows(per_word, torch.cat(rows), "transformer.layer.1")
+    assert_rows(pooled, torch.stack(means), "transformer.layer.1")
     assert per_word.samples["label"].tolist() == tags[0] + tags[1]
 
     square = torch.randint(5, len(pieces), (4, 4))
     acts = ncd.record(model, [{"input_ids": square, "labels": [0, 1, 0, 1]}], layers)
     assert_rows(
         acts,
-        "transformer.layer.1",
         model(square, output_hidden_states=True).hidden_states[2].mean(1),
+        "transformer.layer.1",
     )
 
 
@@ -130,12 +129,12 @@ def test_wav2vec2(real):
     acts = ncd.record(model, [(wave, np.stack([labels] * 2))], layers)
     assert acts.codes.tolist() == ([0] * 25 + [1] * 24) * 2
     assert_rows(
-        acts, "feature_extractor", model.feature_extractor(wave).transpose(1, 2).flatten(0, 1)
+        acts, model.feature_extractor(wave).transpose(1, 2).flatten(0, 1), "feature_extractor"
     )
     assert_rows(
         acts,
-        "encoder.layers.0",
         model(wave, output_hidden_states=True).hidden_states[1].flatten(0, 1),
+        "encoder.layers.0",
     )
     with pytest.raises(ncd.NcdError, match=r"\(2, 50\).*\(49,\)"):
         ncd.record(model, [(wave, torch.zeros(2, 50))], layers)
@@ -166,7 +165,7 @@ def test_whisper_encoder(real):
     acts = ncd.record(encoder, [(features, labels[None])], ["conv2", "layers.0"])
     assert acts.samples["position"].tolist() == list(range(1, 101))
     convolved = encoder.conv2(torch.nn.functional.gelu(encoder.conv1(features)))
-    assert_rows(acts, "conv2", convolved[0].T[1:101])
+    assert_rows(acts, convolved[0].T[1:101], "conv2")
     assert_rows(
-        acts, "layers.0", encoder(features, output_hidden_states=True).hidden_states[1][0, 1:101]
+        acts, encoder(features, output_hidden_states=True).hidden_states[1][0, 1:101], "layers.0"
     )

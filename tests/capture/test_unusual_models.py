@@ -13,25 +13,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import ncd
-from tests.capture.test_models import assert_rows
+from tests.capture.nets import LABELS, MASK, Net, assert_same_rows
 
 pytestmark = pytest.mark.filterwarnings("error::ncd.NcdWarning")
-LABELS = torch.arange(4) % 2
-MASK = torch.arange(5) < torch.tensor([5, 2, 3, 4])[:, None]
-
-
-class Net(nn.Module):
-    """Some named modules, and a function that is their forward pass."""
-
-    def __init__(self, run, **modules):
-        super().__init__()
-        torch.manual_seed(0)
-        self.run = run
-        for name, module in modules.items():
-            self.add_module(name, module)
-
-    def forward(self, x=None, attention_mask=None, **others):
-        return self.run(self, x, *others.values())
 
 
 def test_a_model_that_sorts_its_batch():
@@ -42,28 +26,28 @@ def test_a_model_that_sorts_its_batch():
     model, x = Net(run, inside=nn.Linear(3, 3), after=nn.ReLU()), torch.randn(4, 3)
     with pytest.raises(ncd.NcdError, match="'inside' do not follow their items"):
         ncd.record(model, [(x, LABELS)], ["after", "inside"])
-    assert_rows(ncd.record(model, [(x, LABELS)], "after"), "after", model.inside(x).relu())
+    assert_same_rows(ncd.record(model, [(x, LABELS)], "after"), model.inside(x).relu(), "after")
 
 
 def test_a_mask_among_positional_inputs_or_inside_the_model():
-    x = torch.randn(4, 5, 8) * MASK[..., None]
+    x = torch.randn(4, 6, 8) * MASK[..., None]
     model = Net(
-        lambda net, x: net.block(net.embed(x), src_key_padding_mask=~x.any(2)),
+        lambda net, x, mask=None: net.block(net.embed(x), src_key_padding_mask=~x.any(2)),
         embed=nn.Linear(8, 8),
         block=nn.TransformerEncoderLayer(8, 2, 8, batch_first=True),
-    ).eval()
+    )
     embedded = [model.embed(item[real][None]) for item, real in zip(x, MASK, strict=True)]
-    assert_rows(
+    assert_same_rows(
         ncd.record(model, [(x, LABELS)], "block"),
-        "block",
         torch.cat([model.block(e).mean(1) for e in embedded]),
-        1e-5,
+        "block",
+        tolerance=1e-5,
     )
     with pytest.raises(ncd.NcdError, match="position_mask"):
         ncd.record(model, [(x, LABELS)], "embed")
     for batch in (((x, MASK), LABELS), (x, LABELS, {"position_mask": MASK})):
-        assert_rows(
-            ncd.record(model, [batch], "embed"), "embed", torch.cat([e.mean(1) for e in embedded])
+        assert_same_rows(
+            ncd.record(model, [batch], "embed"), torch.cat([e.mean(1) for e in embedded]), "embed"
         )
 
 
@@ -71,8 +55,8 @@ def test_stacked_recurrent_states_are_not_averaged():
     model, x = nn.Sequential(nn.GRU(3, 5, 2, batch_first=True)), torch.randn(4, 6, 3)
     with pytest.raises(ncd.NcdError, match="stacks 2 layers"):
         ncd.record(model, [(x, LABELS)], "0:output.1")
-    assert_rows(
-        ncd.record(model, [(x, LABELS)], "0:output.1", view="last"), "0:output.1", model(x)[1][-1]
+    assert_same_rows(
+        ncd.record(model, [(x, LABELS)], "0:output.1", view="last"), model(x)[1][-1], "0:output.1"
     )
 
 
@@ -84,13 +68,15 @@ def test_shared_position_embeddings_are_refused():
 
 def test_a_square_batch_with_a_mask_has_its_items_first():
     model = Net(
-        lambda net, x: net.act(net.fc(x.reshape(-1, 3)).view(*x.shape[:2], -1)),
+        lambda net, x, attention_mask=None: net.act(
+            net.fc(x.reshape(-1, 3)).view(*x.shape[:2], -1)
+        ),
         fc=nn.Linear(3, 6),
         act=nn.ReLU(),
     )
     x = torch.randn(4, 4, 3)
     batch = {"x": x, "attention_mask": torch.ones(4, 4), "labels": LABELS}
-    assert_rows(ncd.record(model, [batch], "act"), "act", model(x).mean(1))
+    assert_same_rows(ncd.record(model, [batch], "act"), model(x).mean(1), "act")
 
 
 def test_state_is_refused_unless_unchecked_and_is_put_back(tmp_path):
@@ -105,7 +91,7 @@ def test_state_is_refused_unless_unchecked_and_is_put_back(tmp_path):
     with pytest.raises(ncd.NcdError, match=r"keeps state.*check_rows=False"):
         ncd.record(model, [(x, LABELS)] * 2, "cell")
     record = partial(ncd.record, model, layers="cell", check_rows=False)
-    assert_rows(record([(x, LABELS)] * 2), "cell", torch.cat([twin(x), twin(x)]))
+    assert_same_rows(record([(x, LABELS)] * 2), torch.cat([twin(x), twin(x)]), "cell")
     assert model.steps == 0
     assert not hasattr(model, "memory")
     with pytest.raises(RuntimeError, match="inconsistent input_size"):
@@ -126,7 +112,7 @@ def test_an_overridden_train_is_called_and_undone():
     acts = ncd.record(model, [(x, LABELS)], "0")
     assert torch.equal(model[0].weight, twin[0].weight)
     assert model[0].training
-    assert_rows(acts, "0", twin.eval()(x))
+    assert_same_rows(acts, twin.eval()(x), "0")
 
 
 def test_inputs_keep_their_type_and_are_changed_in_place_only_once():
@@ -144,7 +130,7 @@ def test_inputs_keep_their_type_and_are_changed_in_place_only_once():
             "0",
             forward=lambda m, x: m(x.pixels.div_(2)),
         )
-        assert_rows(acts, "0", torch.full((4, 2), 0.5))
+        assert_same_rows(acts, torch.full((4, 2), 0.5), "0")
 
 
 def test_a_model_that_uses_vmap():
@@ -152,7 +138,7 @@ def test_a_model_that_uses_vmap():
         Net(lambda net, x: net.fc(torch.vmap(torch.sin)(x)), fc=nn.Linear(3, 2)),
         torch.randn(4, 3),
     )
-    assert_rows(ncd.record(model, [(x, LABELS)], "fc"), "fc", model(x))
+    assert_same_rows(ncd.record(model, [(x, LABELS)], "fc"), model(x), "fc")
 
 
 def test_items_are_dataset_indices_or_marked_unknown():

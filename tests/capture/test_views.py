@@ -5,11 +5,10 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import ncd
-from tests.capture.test_models import assert_rows
+from tests.capture.nets import LABELS, assert_same_rows
 
 pytestmark = pytest.mark.filterwarnings("error::ncd.NcdWarning")
-N = 4
-LABELS = torch.arange(N) % 2
+N = len(LABELS)
 
 
 class Apply(nn.Module):
@@ -34,8 +33,8 @@ def test_axes_are_followed_when_every_size_is_the_same():
     x = torch.randn(N, N, N)
     acts = ncd.record(model, [(x, LABELS)], list("123456"))
     for layer, time_axis in zip("12345", (2, 1, 1, 1, 0), strict=True):
-        assert_rows(acts, layer, model[: int(layer) + 1](x).mean(time_axis))
-    assert_rows(acts, "6", model(x)[0].mean(0))
+        assert_same_rows(acts, model[: int(layer) + 1](x).mean(time_axis), layer)
+    assert_same_rows(acts, model(x)[0].mean(0), "6")
 
 
 @pytest.mark.parametrize("batch_first", [False, True])
@@ -45,16 +44,18 @@ def test_a_transformer_with_as_many_items_as_positions(batch_first):
         torch.randn(N, N, 8),
     )
     acts = ncd.record(model, [(x, LABELS)], ["norm2", "self_attn", "linear1"])
-    assert_rows(acts, "norm2", model(x).mean(int(batch_first)), 1e-5)
-    assert_rows(acts, "self_attn", model.self_attn(x, x, x)[0].mean(int(batch_first)), 1e-5)
+    assert_same_rows(acts, model(x).mean(int(batch_first)), "norm2", tolerance=1e-5)
+    assert_same_rows(
+        acts, model.self_attn(x, x, x)[0].mean(int(batch_first)), "self_attn", tolerance=1e-5
+    )
 
 
 def test_unsettled_axes_are_refused_and_the_named_view_settles_them():
     linear, x = nn.Sequential(nn.Linear(3, 5)), torch.randn(N, N, 3)
     with pytest.raises(ncd.NcdError, match=r"view='channels_last'.*view='sequence_first'"):
         ncd.record(linear, [(x, LABELS)], "0")
-    assert_rows(
-        ncd.record(linear, [(x, LABELS)], "0", view="sequence_first"), "0", linear(x).mean(0)
+    assert_same_rows(
+        ncd.record(linear, [(x, LABELS)], "0", view="sequence_first"), linear(x).mean(0), "0"
     )
 
     plain, x = nn.Sequential(nn.Identity(), nn.Tanh()), torch.randn(N, 6, 3)
@@ -63,8 +64,8 @@ def test_unsettled_axes_are_refused_and_the_named_view_settles_them():
     acts = ncd.record(
         plain, [(x, LABELS)], "*", view={"*": "max:channels_first", "1": "channels_last"}
     )
-    assert_rows(acts, "0", x.amax(2))
-    assert_rows(acts, "1", x.tanh().mean(1))
+    assert_same_rows(acts, x.amax(2), "0")
+    assert_same_rows(acts, x.tanh().mean(1), "1")
 
 
 def test_axes_that_the_trace_loses_are_not_guessed():
@@ -100,7 +101,7 @@ def test_pooling_leaves_out_padding_on_either_side(view, pool):
     acts = ncd.record(
         model, [{"input_ids": ids, "attention_mask": MASK, "labels": LABELS}], "embed", view=view
     )
-    assert_rows(acts, "embed", torch.stack([pool(model.embed(row[row > 0])) for row in ids]))
+    assert_same_rows(acts, torch.stack([pool(model.embed(row[row > 0])) for row in ids]), "embed")
 
 
 def test_positions_drop_what_labels_or_the_mask_mark():
@@ -115,7 +116,7 @@ def test_positions_drop_what_labels_or_the_mask_mark():
     }
     acts = ncd.record(model, [batch], "embed", groups=["doc", "word"])
     keep = (labels >= 0) & (MASK > 0)
-    assert_rows(acts, "embed", model.embed(ids[keep]))
+    assert_same_rows(acts, model.embed(ids[keep]), "embed")
     assert acts.samples[["item", "position"]].values.tolist() == keep.nonzero().tolist()
     assert acts.codes.tolist() == labels[keep].tolist()
     assert acts.samples["word"].tolist() == ids[keep].tolist()
@@ -127,16 +128,20 @@ def test_positions_drop_what_labels_or_the_mask_mark():
         "embed",
         view="positions",
     )
-    assert_rows(spread, "embed", model.embed(ids[MASK > 0]))
+    assert_same_rows(spread, model.embed(ids[MASK > 0]), "embed")
     assert spread.codes.tolist() == LABELS[MASK.nonzero()[:, 0]].tolist()
 
 
 def test_positions_of_channels_first_and_sequence_first_layers():
     labels = torch.arange(N * 5).reshape(N, 5)
     conv, x = nn.Sequential(nn.Conv1d(2, 5, 1)), torch.randn(N, 2, 5)
-    assert_rows(ncd.record(conv, [(x, labels)], "0"), "0", conv(x).transpose(1, 2).flatten(0, 1))
+    assert_same_rows(
+        ncd.record(conv, [(x, labels)], "0"), conv(x).transpose(1, 2).flatten(0, 1), "0"
+    )
     rnn, x = nn.Sequential(nn.RNN(2, 3)), torch.randn(5, N, 2)
-    assert_rows(ncd.record(rnn, [(x, labels)], "0"), "0", rnn(x)[0].transpose(0, 1).flatten(0, 1))
+    assert_same_rows(
+        ncd.record(rnn, [(x, labels)], "0"), rnn(x)[0].transpose(0, 1).flatten(0, 1), "0"
+    )
     with pytest.raises(ncd.NcdError, match=r"\(4, 4\).*positions \(5,\)"):
         ncd.record(rnn, [(x, labels[:, :4])], "0")
 
@@ -147,7 +152,7 @@ def test_a_class_mask_is_brought_to_the_layers_grid():
     with pytest.raises(ncd.NcdError, match="view='pixels'"):
         ncd.record(model, [(x, mask)], "1")
     acts, centres = ncd.record(model, [(x, mask)], "1", view="pixels"), mask[:, 1::3, 1::3]
-    assert_rows(acts, "1", model[:2](x).movedim(1, -1)[centres >= 0])
+    assert_same_rows(acts, model[:2](x).movedim(1, -1)[centres >= 0], "1")
     assert acts.codes.tolist() == centres[centres >= 0].tolist()
     with pytest.raises(ncd.NcdError, match="record them apart"):
         ncd.record(model, [(x, mask)], ["1", "2"], view="pixels")
@@ -169,14 +174,14 @@ def test_packed_and_nested_tensors(kind):
             torch.nested.nested_tensor(items, layout=torch.jagged),
             [model(item) for item in items],
         )
-    assert_rows(
-        ncd.record(model, [(inputs, LABELS)], "0"), "0", torch.stack([r.mean(0) for r in rows])
+    assert_same_rows(
+        ncd.record(model, [(inputs, LABELS)], "0"), torch.stack([r.mean(0) for r in rows]), "0"
     )
     ragged = [list(range(length)) for length in lengths]
     padded = np.array([row + [-100] * (6 - len(row)) for row in ragged])
     for labels in (ragged, padded):
         acts = ncd.record(model, [(inputs, labels)], "0")
-        assert_rows(acts, "0", torch.cat(rows))
+        assert_same_rows(acts, torch.cat(rows), "0")
         assert acts.codes.tolist() == acts.samples["position"].tolist()
 
 
@@ -201,4 +206,4 @@ def test_padding_that_changes_real_frames_is_noticed_on_the_first_padded_batch(m
 def test_a_view_object_gets_items_positions_units():
     model, x = nn.Sequential(nn.Conv2d(1, 2, 1)), torch.randn(N, 1, 3, 5)
     acts = ncd.record(model, [(x, LABELS)], "0", view=lambda values, mask: values[:, 1, 2])
-    assert_rows(acts, "0", model(x)[:, :, 1, 2])
+    assert_same_rows(acts, model(x)[:, :, 1, 2], "0")
