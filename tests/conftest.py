@@ -23,10 +23,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 @pytest.fixture
 def small_bands(monkeypatch):
-    """Make stores of 16-row shards, so that a little data crosses many of them."""
-    monkeypatch.setattr("ncd.store.planning._BAND_BYTES", 0)
-    monkeypatch.setattr("ncd.store.planning._LAYER_BYTES", 0)
-    monkeypatch.setattr("ncd.store.planning._BAND_ROWS", 16)
+    from tests.helpers import shard_by  # it loads NumPy, which must follow the settings above
+
+    shard_by(16, monkeypatch)
 
 
 @pytest.fixture(scope="session")

@@ -7,20 +7,17 @@ from hypothesis import strategies as st
 import ncd
 from ncd.store.sources import ArraySource
 from tests import oracle
-
-
-def activations(levels, names):
-    return ncd.from_arrays(
-        {"x": np.array(levels, float).T.repeat(5, 0)}, np.array(list(names)).repeat(5)
-    )
+from tests.analysis.levels import constant_classes
 
 
 def test_anps_and_dice_worked_on_paper():
     # Units 0 and 1 detect the presence of t (classes a, b), and unit 2 its absence (c, d).
-    reference = activations([[4, 2, 0, 0], [10, 10, 0, 0], [0, 0, 2, 1]], "abcd")
+    reference = constant_classes([[4, 2, 0, 0], [10, 10, 0, 0], [0, 0, 2, 1]], "abcd")
     found = ncd.dissect(reference, ncd.Concepts.from_sets({"t": ["a", "b"]}, list("abcd")))
     # The group lacks b. On a: (2/4 + 1/10) / (1 + 1) = 0.3. On c, d: (3/2 + 3/2) / (1 + 1/2) = 2.
-    result = ncd.compare(found, activations([[2, 0, 0], [1, 0, 0], [0, 3, 3]], "acd")).squeeze()
+    result = ncd.compare(
+        found, constant_classes([[2, 0, 0], [1, 0, 0], [0, 3, 3]], "acd")
+    ).squeeze()
     assert result["anps_uncapped"].sel(sign=[1, -1]).values.tolist() == pytest.approx([0.3, 2])
     assert result["anps"].sel(sign=[1, -1]).values.tolist() == pytest.approx([0.3, 1])
     assert result["anps_global_uncapped"].item() == pytest.approx((0.6 + 3) / (2 + 1.5))

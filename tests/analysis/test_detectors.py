@@ -10,12 +10,7 @@ from sklearn.metrics import roc_auc_score
 
 import ncd
 from tests import oracle
-
-
-def constant_classes(levels, names="abcd"):
-    """Five samples a class. `levels` is unit × class."""
-    values = np.array(levels, float).T.repeat(5, axis=0)
-    return ncd.from_arrays({"x": values}, np.array(list(names)).repeat(5))
+from tests.analysis.levels import constant_classes
 
 
 def test_equation_1_worked_on_paper():

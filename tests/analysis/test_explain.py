@@ -3,8 +3,7 @@
 import itertools
 import json
 import pickle
-import tracemalloc
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from tokenize import TokenError
 
 import numpy as np
@@ -17,6 +16,8 @@ from scipy import sparse, stats
 import ncd
 from ncd.concepts.formulas import Literal, formula_text, unreadable
 from ncd.method.formulas.cuts import round_cuts
+from tests.helpers import allocating_under
+from tests.reduce.cluster import Cluster
 
 FIGURES = ["formula", "iou", "p_value", "concept", "concept_iou", "chosen_iou"]
 
@@ -183,13 +184,7 @@ def test_nothing_depends_on_budget_executor_columns_or_selection(mixed):
 
 
 def test_tasks_that_are_pickled_give_the_same(mixed):
-    class Pickling(Executor):
-        def submit(self, *call):
-            (task, *arguments), future = pickle.loads(pickle.dumps(call)), Future()
-            future.set_result(task(*arguments))
-            return future
-
-    assert ncd.explain(*mixed[:2], executor=Pickling()).equals(ncd.explain(*mixed[:2]))
+    assert ncd.explain(*mixed[:2], executor=Cluster()).equals(ncd.explain(*mixed[:2]))
 
 
 def test_many_sparse_concepts_keep_to_the_budget(mixed):
@@ -199,13 +194,9 @@ def test_many_sparse_concepts_keep_to_the_budget(mixed):
     matrix = sparse.csc_array((np.ones(60_000), places)).minimum(1)
     acts = ncd.from_arrays({"layer": matrix[:, [7]].toarray() + matrix[:, [900]].toarray()})
     annotations = ncd.Annotations(matrix)
-    tracemalloc.start()
-    with ncd.memory_budget("16MB"):
+    with ncd.memory_budget("16MB"), allocating_under(16e6):
         table = ncd.explain(acts, annotations)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
     assert sorted(table["formula"][0].split(" | ")) == ["`7`", "`900`"]
-    assert peak < 16e6
 
 
 @pytest.mark.skipif(pd.__version__ < "3", reason="older versions read fewer names")

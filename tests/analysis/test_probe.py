@@ -1,7 +1,5 @@
 """`probe`, against scikit-learn and on data that invite it to flatter."""
 
-import tracemalloc
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -21,6 +19,7 @@ from ncd.method.probes import fitting
 from ncd.method.probes.judging import Judge
 from ncd.method.significance import holm
 from ncd.store.joining import as_annotations
+from tests.helpers import allocating_under
 
 
 def tokens(samples=500, units=12, seed=0):
@@ -255,12 +254,8 @@ def test_neither_the_budget_nor_the_store_changes_a_result(tmp_path):
     ncd.write_arrays([({"a": values}, np.zeros(len(values), int))], tmp_path / "store")
     stored = ncd.open(tmp_path / "store")
     pd.testing.assert_frame_equal(ncd.probe(stored, table).summary(), expected, check_exact=True)
-    with ncd.memory_budget("24MB"):
-        tracemalloc.start()
+    with ncd.memory_budget("24MB"), allocating_under(24e6):
         found = ncd.probe(acts, table).summary()
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-    assert peak < 24e6
     pd.testing.assert_frame_equal(found, expected, check_exact=True)
     with ncd.memory_budget("8MB"), pytest.raises(ncd.LimitError, match="Probing the 40 units"):
         ncd.probe(acts, table)

@@ -12,7 +12,7 @@ from scipy import sparse
 from sklearn.metrics import jaccard_score, roc_auc_score
 
 import ncd
-from tests.reduce.test_executors import Cluster
+from tests.reduce.cluster import Cluster
 
 SAMPLES = 700
 

@@ -1,5 +1,4 @@
 import pickle
-import tracemalloc
 from decimal import Decimal
 
 import numpy as np
@@ -10,6 +9,7 @@ from scipy import sparse
 
 import ncd
 from ncd import Annotations, LimitError, NcdError
+from tests.helpers import allocating_under
 
 NAN = np.nan
 MATRIX = np.array([[1, 0.5, 0], [0, -2, 0], [NAN, 0, 0], [1, 3, 0]])
@@ -60,11 +60,8 @@ def test_a_large_sparse_table_stays_sparse():
     places = rng.integers(85_000, size=50_000), rng.integers(10_000, size=50_000)
     matrix = sparse.coo_array((np.ones(50_000, bool), places), (85_000, 10_000)).tocsc()
     frame = pd.DataFrame.sparse.from_spmatrix(matrix[:, :300])
-    tracemalloc.start()
-    made, of_frame = Annotations(matrix), Annotations(frame)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 15e6
+    with allocating_under(15e6):
+        made, of_frame = Annotations(matrix), Annotations(frame)
     assert (made.values != matrix).nnz == (of_frame.values != matrix[:, :300]).nnz == 0
     with pytest.raises(LimitError, match="select fewer columns"):
         made.to_frame()

@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 import ncd
 from ncd import plot
 from ncd.plot.selection import concepts_in
+from tests.plot.reading import drawn, legend, ticks
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 close = np.testing.assert_allclose
@@ -29,14 +30,6 @@ def acts():
 @pytest.fixture(scope="module")
 def found(acts):
     return ncd.dissect(acts, ncd.Annotations(TABLE), permutations=99)
-
-
-def drawn(ax, gid):
-    return [each for each in ax.get_children() if each.get_gid() == gid]
-
-
-def ticks(axis):
-    return [label.get_text() for label in axis.get_ticklabels()]
 
 
 def test_neuron_ranks_its_concepts_beside_their_thresholds(found, ax):
@@ -106,7 +99,5 @@ def test_many_families_show_those_with_detectors():
         ]:
             assert said in ax.get_title()
             assert min(name[name.index("c") :] for name in ticks(ax.yaxis)) >= "c50"
-        lines = plot.thresholds(found).get_legend().get_texts()
-        assert [text.get_text() for text in lines[:-1]] == [f"x · {n}" for n in names[50:57]]
-        legend = plot.detectors(found).get_legend().get_texts()
-        assert [text.get_text() for text in legend] == ["detectors"]
+        assert legend(plot.thresholds(found))[:-1] == [f"x · {n}" for n in names[50:57]]
+        assert legend(plot.detectors(found)) == ["detectors"]

@@ -9,25 +9,10 @@ from scipy import stats
 
 import ncd
 from ncd import plot
+from tests.plot.reading import drawn, legend, ticks
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 close = np.testing.assert_allclose
-
-
-def drawn(ax, gid):
-    return [each for each in [*ax.get_children(), *ax.containers] if _gid(each) == gid]
-
-
-def _gid(artist):
-    return artist.get_gid() if hasattr(artist, "get_gid") else None
-
-
-def ticks(axis):
-    return [label.get_text() for label in axis.get_ticklabels()]
-
-
-def legend(ax):
-    return [text.get_text() for text in ax.get_legend().get_texts()]
 
 
 def test_one_layer_gives_sorted_counts_with_their_bands(found, ax):

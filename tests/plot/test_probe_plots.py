@@ -5,6 +5,7 @@ import pytest
 
 import ncd
 from ncd.plot import canvas
+from tests.plot.reading import drawn, ticks
 
 
 @pytest.fixture(scope="module")
@@ -15,8 +16,8 @@ def probes():
     return ncd.probe(acts, made.concepts)
 
 
-def drawn(ax, gid):
-    return [line.get_ydata() for line in ax.lines if line.get_gid() == gid]
+def heights(ax, gid):
+    return [line.get_ydata() for line in drawn(ax, gid)]
 
 
 def test_depth_has_each_concepts_scores_intervals_and_chance(probes):
@@ -24,19 +25,19 @@ def test_depth_has_each_concepts_scores_intervals_and_chance(probes):
         ax = ncd.plot.probe_depth(probes, size=2)
     ax.figure.draw_without_rendering()
     table = probes.summary().query("size == 2").set_index(["concept", "layer"]).sort_index()
-    np.testing.assert_allclose(np.ravel(drawn(ax, "score")), table["score"])
-    bars = [each.get_segments() for each in ax.collections if each.get_gid() == "interval"]
+    np.testing.assert_allclose(np.ravel(heights(ax, "score")), table["score"])
+    bars = [each.get_segments() for each in drawn(ax, "interval")]
     np.testing.assert_allclose(np.array(bars)[..., 1].reshape(-1, 2), table[["low", "high"]])
-    assert drawn(ax, "chance") == [[0.5, 0.5]]
-    assert [each.get_text() for each in ax.get_xticklabels()] == ["layer0", "layer1", "layer2"]
+    assert heights(ax, "chance") == [[0.5, 0.5]]
+    assert ticks(ax.xaxis) == ["layer0", "layer1", "layer2"]
 
 
 def test_sizes_shows_the_best_layer(probes):
     with canvas.detached():
         ax = ncd.plot.probe_sizes(probes, concept="concept1")
     best = probes.summary("concept").iloc[[1]][["layer", "concept"]]
-    np.testing.assert_allclose(*drawn(ax, "score"), probes.summary().merge(best)["score"])
-    assert [each.get_text() for each in ax.get_xticklabels()] == ["1", "2", "4", "8"]
+    np.testing.assert_allclose(*heights(ax, "score"), probes.summary().merge(best)["score"])
+    assert ticks(ax.xaxis) == ["1", "2", "4", "8"]
 
 
 @pytest.mark.parametrize("options", [{"size": 3}, {"concept": "x"}, {"layer": "x"}])

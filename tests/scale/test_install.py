@@ -10,7 +10,7 @@ import ncd
 
 KERNELS = """
 import numpy as np, ncd
-from tests.reduce.test_profile import assert_equals_numpy, mixed_units
+from tests.reduce.awkward import assert_equals_numpy, mixed_units
 values = mixed_units(np.random.default_rng(0), 900, 70).astype("f4")
 assert_equals_numpy(values, np.minimum(np.arange(900) // 50, 2), 3)
 """

@@ -13,6 +13,7 @@ import xarray as xr
 from torch import nn
 
 import ncd
+from tests.store.runs import failing
 
 COPY = nn.Sequential(nn.Identity())
 VALUES, LABELS = np.random.default_rng(0).normal(size=(60, 300)).astype("f4"), np.arange(60) % 4
@@ -98,11 +99,6 @@ def remote(request, tmp_path):
     return "s3://bucket/run.zarr", *request.getfixturevalue("s3")
 
 
-def interrupted():
-    yield from BATCHES[:5]
-    raise KeyboardInterrupt
-
-
 def on_s3(s3, batches, url="s3://bucket/run.zarr", **more):
     return ncd.record(COPY, batches, "0", store=url, storage_options=s3[0], **more)
 
@@ -163,7 +159,7 @@ def test_a_store_at_the_root_of_a_bucket_stays_in_that_bucket(s3, monkeypatch):
     buckets = set()
     watch_requests(monkeypatch, lambda _, parameters: buckets.add(parameters["Bucket"]))
     with pytest.raises(KeyboardInterrupt):
-        on_s3(s3, interrupted(), "s3://bucket/")
+        on_s3(s3, failing(5, BATCHES), "s3://bucket/")
     acts = on_s3(s3, BATCHES, "s3://bucket", resume=True)
     with pytest.raises(ncd.StoreError, match="name a folder"):
         on_s3(s3, BATCHES[:2], "s3://bucket", overwrite=True)
@@ -196,7 +192,7 @@ def test_a_fault_of_s3_is_reported_as_what_it_is(s3, monkeypatch, cause):
 
 def test_resume_on_s3_writes_a_shard_again_that_ends_where_a_chunk_starts(s3):
     with pytest.raises(KeyboardInterrupt):
-        on_s3(s3, interrupted())
+        on_s3(s3, failing(5, BATCHES))
     shard = "bucket/run.zarr/0/c/1/0"
     s3[1].pipe_file(shard, s3[1].cat_file(shard)[: 16 * 60 * 4 + 4])
     np.testing.assert_array_equal(on_s3(s3, BATCHES, resume=True)["0"], VALUES)

@@ -34,3 +34,7 @@ def assert_whole(acts):
     assert acts.samples["speaker"].tolist() == [f"s{v}" for v in Y]
     assert acts.samples["item"].tolist() == list(range(100))
     assert acts.codes.tolist() == Y.tolist()
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import ncd
+from tests.helpers import shard_by
 
 COPY = nn.Sequential(nn.Identity())
 
@@ -32,8 +33,7 @@ def test_batch_size_and_chunk_size_change_nothing(rows, units, batch, band):
     labels[-1] = 0
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("ncd.store.memory_sink._ARRAY_BYTES", 10**12)  # so that it goes to disk
-        for name, size in (("_BAND_BYTES", 0), ("_LAYER_BYTES", 0), ("_BAND_ROWS", band)):
-            patch.setattr(f"ncd.store.planning.{name}", size)
+        shard_by(band, patch)
         acts = ncd.record(COPY, batches_of(values, labels, batch), "0")
     direct = ncd.from_arrays({"0": values}, labels)
     np.testing.assert_array_equal(acts["0"], values[labels >= 0])
@@ -46,7 +46,7 @@ def test_the_store_opens_in_plain_xarray_without_a_warning(tmp_path):
     model = nn.Sequential()
     for name in ("a/b", "label", "Fc", "fc", "é"):
         model.add_module(name, nn.Tanh())
-    x = torch.randn(40, 131)
+    x = torch.randn(40, 131, generator=torch.Generator().manual_seed(0))
     acts = ncd.record(
         model, [(x, ["é", "b"] * 20, {"speaker": ["007", "NA"] * 20})], "*", store=tmp_path / "s"
     )

@@ -9,10 +9,12 @@ import xarray
 from torch import nn
 
 import ncd
-from ncd.store import finish, planning
+from ncd.store import finish
+from tests.helpers import shard_by
 
 RNG = np.random.default_rng(0)
-X, TAGS = torch.randn(20, 6, 2), RNG.integers(-1, 3, (20, 6))
+X = torch.randn(20, 6, 2, generator=torch.Generator().manual_seed(0))
+TAGS = RNG.integers(-1, 3, (20, 6))
 SCORES = np.where(RNG.random((20, 2)) < 0.2, np.nan, RNG.normal(size=(20, 2)))
 NAMES = {"tags": ["a", "b", "c"], "scores": ["d", "e"]}
 EXPECTED = np.c_[np.r_[np.eye(3), [[np.nan] * 3]][TAGS.ravel()], SCORES.repeat(6, 0)]
@@ -20,8 +22,7 @@ EXPECTED = np.c_[np.r_[np.eye(3), [[np.nan] * 3]][TAGS.ravel()], SCORES.repeat(6
 
 @pytest.fixture(autouse=True)
 def _small_files(monkeypatch):
-    for name, value in (("_BAND_BYTES", 0), ("_LAYER_BYTES", 0), ("_BAND_ROWS", 25)):
-        monkeypatch.setattr(planning, name, value)
+    shard_by(25, monkeypatch)
     monkeypatch.setattr(finish, "_COLUMN_ROWS", 60)
 
 

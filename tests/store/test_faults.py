@@ -16,6 +16,7 @@ from torch import nn
 import ncd
 from ncd.core.files import write_file
 from ncd.store.folders import LocalFolder
+from tests.store.runs import contents
 
 pytestmark = pytest.mark.usefixtures("small_bands")
 VALUES, LABELS = np.arange(80, dtype="f4").reshape(40, 2), np.arange(40) % 2
@@ -96,10 +97,6 @@ def under_each_fault(scheme, folder, action, count=1, step=1):
 def record(url, batches=BATCHES, **options):
     model = nn.Sequential(nn.Identity())
     return ncd.record(model, batches, "0", store=url, check_rows=False, **options)
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.fixture

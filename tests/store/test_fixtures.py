@@ -10,6 +10,8 @@ import xarray as xr
 from torch import nn
 
 import ncd
+from tests.helpers import shard_by
+from tests.store.runs import contents
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 # The recordings in `stores` hold these, in shards of 4 rows. ncd 0.1 wrote those named `0.1-*`.
@@ -19,10 +21,6 @@ BATCHES = list(zip(np.split(VALUES, 5), np.split(LABELS, 5), strict=True))
 
 def record(store, **options):
     return ncd.record(nn.Sequential(nn.Identity()), BATCHES, "0", store=store, **options)
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_a_released_recording_opens_whole():
@@ -45,8 +43,7 @@ def test_a_finished_recording_is_read_kept_on_resume_and_replaced(tmp_path, name
     assert ncd.verify(store) == len(before) - 1
     assert contents(store) == before
     with pytest.MonkeyPatch.context() as patch:
-        for constant, value in (("_BAND_BYTES", 0), ("_LAYER_BYTES", 0), ("_BAND_ROWS", 4)):
-            patch.setattr(f"ncd.store.planning.{constant}", value)
+        shard_by(4, patch)
         np.testing.assert_array_equal(record(store, overwrite=True)["0"], VALUES)
     with pytest.raises(ncd.StoreError, match="replaced after it was opened"):
         acts["0"].load()

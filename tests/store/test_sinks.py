@@ -2,7 +2,6 @@
 
 import pickle
 import tempfile
-import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -13,6 +12,7 @@ from torch import nn
 import ncd
 from ncd.store.memory_sink import keep
 from ncd.store.stream import Rows, Step, Stream
+from tests.helpers import allocating_under
 from tests.store.runs import BATCHES, X, Y, assert_whole, interrupted, model
 
 COPY = nn.Sequential(nn.Identity())
@@ -62,13 +62,8 @@ def test_past_half_of_the_budget_it_moves_to_disk(temporary, count, spills, size
     if sized:
         Batches.__len__ = lambda _: count
     ncd.record(COPY, [(X, Y)], "0", store=tempfile.mkdtemp())  # loads what is loaded on first use
-    tracemalloc.start()
-    try:
-        with ncd.memory_budget("16MB"):
-            acts = ncd.record(COPY, Batches(), "0")
-        assert tracemalloc.get_traced_memory()[1] < 16e6
-    finally:
-        tracemalloc.stop()
+    with ncd.memory_budget("16MB"), allocating_under(16e6):
+        acts = ncd.record(COPY, Batches(), "0")
     assert bool(temporary()) == spills
     np.testing.assert_array_equal(acts["0"][:, -1], np.arange(count).repeat(25))
     assert acts.column("item").tolist() == list(range(25 * count))
