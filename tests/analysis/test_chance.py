@@ -227,6 +227,9 @@ def test_the_step_down_equals_its_definition():
 def test_holm_on_a_worked_example():
     adjusted = holm(np.array([0.01, 0.04, np.nan, 0.03, 0.005, 0.9]))
     np.testing.assert_allclose(adjusted, [0.04, 0.09, np.nan, 0.09, 0.025, 0.9])
+    np.testing.assert_allclose(
+        holm(np.array([0.04, np.nan, 0.01, 0.03])), [0.06, np.nan, 0.03, 0.06]
+    )
 
 
 def test_a_concept_hidden_by_its_twin_is_not_called_insignificant(simulated):

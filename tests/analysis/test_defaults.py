@@ -153,19 +153,6 @@ def test_huge_classes_are_thinned_for_the_test_and_rare_ones_are_kept(monkeypatc
     assert found.summary()["p_value"].item() == 2 / 924
 
 
-def test_from_arrays_takes_items_and_positions():
-    values, labels = np.ones((4, 2)), [0, -100, 1, 1]
-    acts = ncd.from_arrays({"x": values}, labels, items=list("aabb"), positions=[0, 1, 0, 1])
-    assert acts.samples.values.tolist() == [["0", "a", 0], ["1", "b", 0], ["1", "b", 1]]
-    for options, message in (
-        ({"items": [0, 1]}, "`items` has the shape"),
-        ({"positions": range(4)}, "Pass both"),
-        ({"items": [0, 1, None, 2]}, "`items` is missing"),
-    ):
-        with pytest.raises(ncd.NcdError, match=message):
-            ncd.from_arrays({"x": values}, labels, **options)
-
-
 @pytest.mark.parametrize("names", [["Anna", "ANNA"], ["007", "7"], ["P01", "p1"]])
 def test_one_group_in_two_spellings_is_refused(names):
     groups = {"speaker": np.repeat(names, 3000)}

@@ -17,7 +17,6 @@ from ncd.analysis.probing import layer
 from ncd.analysis.probing.plan import Plan
 from ncd.method.probes import fitting
 from ncd.method.probes.judging import Judge
-from ncd.method.significance import holm
 from ncd.store.joining import as_annotations
 from tests.helpers import allocating_under
 
@@ -140,11 +139,6 @@ def test_the_scores_are_auroc_and_r(seed, kind):
     verdict = judge(predicted, 1)
     assert verdict.score == pytest.approx(expected)
     assert verdict.low < verdict.score < verdict.high
-
-
-def test_holm():
-    adjusted = holm(np.array([0.04, np.nan, 0.01, 0.03]))
-    np.testing.assert_allclose(adjusted, [0.06, np.nan, 0.03, 0.06])
 
 
 @pytest.mark.parametrize(

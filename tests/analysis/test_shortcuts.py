@@ -69,13 +69,6 @@ def test_top_samples_over_many_bands(tmp_path, small_bands, n):
     assert ncd.top_samples(acts, "a", 1, n)["sample"].tolist() == expected.tolist()
 
 
-@pytest.mark.parametrize("small", [1, -1])
-def test_groups_that_are_huge_integers_stay_apart(small):
-    names = [small, 2**63, 2**63 + 1]
-    acts = ncd.from_arrays({"a": np.zeros((3, 1))}, groups={"hash": names})
-    assert acts.column("hash").tolist() == list(map(str, names))
-
-
 def many_classes():
     random = np.random.default_rng(0)
     labels, table = np.arange(900) % 150, random.random((150, 4)) < [0.5, 0.3, 0.1, 0.02]

@@ -275,3 +275,18 @@ def test_one_process_records_all_of_a_loader_that_accelerate_prepared(processes,
     assert sorted(items) == list(range(COUNT))
     with pytest.raises(ncd.NcdError, match="skips its first batches"):
         record(skip_first_batches(prepared, 1))
+
+
+def test_items_are_dataset_indices_or_marked_unknown():
+    data = TensorDataset(torch.arange(8.0)[:, None], torch.zeros(8))
+    buckets = DataLoader(data, batch_sampler=[[0, 2, 4, 6], [1, 3, 5, 7]])
+    dropping = DataLoader(
+        data,
+        4,
+        collate_fn=lambda rows: default_collate([r for r in rows if r[0] != 5]),
+    )
+    for loader, items in (
+        (buckets, [0, 2, 4, 6, 1, 3, 5, 7]),
+        (dropping, [0, 1, 2, 3, -5, -6, -7]),
+    ):
+        assert ncd.record(nn.Sequential(nn.ReLU()), loader, "0").samples["item"].tolist() == items

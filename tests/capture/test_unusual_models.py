@@ -4,13 +4,10 @@ import copy
 from collections import UserDict
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
 
 import ncd
 from tests.capture.nets import LABELS, MASK, Net, assert_same_rows
@@ -139,44 +136,6 @@ def test_a_model_that_uses_vmap():
         torch.randn(4, 3),
     )
     assert_same_rows(ncd.record(model, [(x, LABELS)], "fc"), model(x), "fc")
-
-
-def test_items_are_dataset_indices_or_marked_unknown():
-    data = TensorDataset(torch.arange(8.0)[:, None], torch.zeros(8))
-    buckets = DataLoader(data, batch_sampler=[[0, 2, 4, 6], [1, 3, 5, 7]])
-    dropping = DataLoader(
-        data,
-        4,
-        collate_fn=lambda rows: torch.utils.data.default_collate([r for r in rows if r[0] != 5]),
-    )
-    for loader, items in (
-        (buckets, [0, 2, 4, 6, 1, 3, 5, 7]),
-        (dropping, [0, 1, 2, 3, -5, -6, -7]),
-    ):
-        assert ncd.record(nn.Sequential(nn.ReLU()), loader, "0").samples["item"].tolist() == items
-
-
-def test_resume_tells_files_apart(tmp_path):
-    def record(*names):
-        batches = [([Path(name)], [0]) for name in names]
-        return ncd.record(
-            nn.Sequential(nn.ReLU()),
-            batches,
-            "0",
-            store=tmp_path / "s",
-            resume=True,
-            forward=lambda m, _: m(torch.ones(1, 1)),
-        )
-
-    record("a", "b")
-    with pytest.raises(ncd.StoreError, match="other data"):
-        record("a", "c")
-
-
-def test_huge_group_values_stay_as_they_are():
-    for values in ([2**70, 1], np.array([2**63, 1], np.uint64)):
-        acts = ncd.from_arrays({"x": np.ones((2, 1))}, [0, 1], groups={"id": values})
-        assert acts.samples["id"].tolist() == [str(value) for value in values]
 
 
 @pytest.mark.parametrize(

@@ -206,3 +206,25 @@ def test_a_full_temporary_disk_names_a_mend_that_can_work(monkeypatch):
     monkeypatch.setattr("ncd.store.shards.Geometry.write", full)
     with pytest.raises(ncd.StoreError, match=r"No space left.*TMPDIR.*`store`"):
         ncd.record(COPY, [(torch.ones(2, 2), [0, 1])], "0")
+
+
+@pytest.mark.parametrize(
+    "values",
+    [[1, 2**63, 2**63 + 1], [-1, 2**63, 2**63 + 1], [2**70, 1], np.array([2**63, 1], np.uint64)],
+)
+def test_groups_that_are_huge_integers_stay_apart(values):
+    acts = ncd.from_arrays({"x": np.ones((len(values), 1))}, groups={"id": values})
+    assert acts.column("id").tolist() == acts.samples["id"].tolist() == list(map(str, values))
+
+
+def test_from_arrays_takes_items_and_positions():
+    values, labels = np.ones((4, 2)), [0, -100, 1, 1]
+    acts = ncd.from_arrays({"x": values}, labels, items=list("aabb"), positions=[0, 1, 0, 1])
+    assert acts.samples.values.tolist() == [["0", "a", 0], ["1", "b", 0], ["1", "b", 1]]
+    for options, message in (
+        ({"items": [0, 1]}, "`items` has the shape"),
+        ({"positions": range(4)}, "Pass both"),
+        ({"items": [0, 1, None, 2]}, "`items` is missing"),
+    ):
+        with pytest.raises(ncd.NcdError, match=message):
+            ncd.from_arrays({"x": values}, labels, **options)

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from torch import nn
@@ -57,3 +58,26 @@ def test_an_unfinished_run_of_the_first_release_is_refused_and_kept(tmp_path, su
         record(tmp_path / "run.zarr", resume=True)
     assert contents(tmp_path) == before
     np.testing.assert_array_equal(record(tmp_path / "run.zarr", overwrite=True)["0"], VALUES)
+
+
+def test_format_1_still_opens(tmp_path):
+    fixtures = shutil.copytree(FIXTURES / "format-1", tmp_path / "f")
+    acts, found = ncd.open(fixtures / "recording.zarr"), ncd.load(fixtures / "dissection.ncd")
+    labels = np.arange(20) % 4
+    values = np.column_stack([labels < 2, labels % 2 * -2, np.arange(20)])
+    np.testing.assert_array_equal(acts["copy"], values)
+    np.testing.assert_array_equal(acts["relu"], np.maximum(values, 0))
+    expected = {
+        "label": np.array(list("aébc"))[labels],
+        "speaker": ["s1", "s2"] * 10,
+        "item": range(20),
+        "position": -1,
+    }
+    assert acts.samples.to_dict() == pd.DataFrame(expected).to_dict()
+    assert found.detectors.values.tolist() == [
+        ["copy", 0, "f", "f:low", 1, 1],
+        ["copy", 1, "all", "odd", -1, -1],
+        ["relu", 0, "f", "f:low", 1, 1],
+    ]
+    assert found.summary()["p_value"].tolist() == pytest.approx([2 / 3, 2 / 3, 1, 1 / 3])
+    assert ncd.compare(found, acts)["anps_global"].values.tolist() == [[1, 1]]

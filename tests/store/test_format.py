@@ -1,12 +1,9 @@
 """The files of a store: their format, their names, and what a task needs of them."""
 
 import pickle
-import shutil
 from collections import OrderedDict
-from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 import zarr
@@ -25,30 +22,6 @@ def test_what_a_task_pickles_does_not_grow_with_the_store(tmp_path):
         acts = ncd.record(model(), [batch], "0", store=tmp_path / f"{rows:04d}")
         sizes.append(len(pickle.dumps(acts.source("0").of_units(slice(0, 35)))))
     assert sizes[1] <= sizes[0] + 8
-
-
-def test_format_1_still_opens(tmp_path):
-    """Never write these fixtures again: they stand for what users have stored."""
-    fixtures = shutil.copytree(Path(__file__).parents[1] / "fixtures" / "format-1", tmp_path / "f")
-    acts, found = ncd.open(fixtures / "recording.zarr"), ncd.load(fixtures / "dissection.ncd")
-    labels = np.arange(20) % 4
-    values = np.column_stack([labels < 2, labels % 2 * -2, np.arange(20)])
-    np.testing.assert_array_equal(acts["copy"], values)
-    np.testing.assert_array_equal(acts["relu"], np.maximum(values, 0))
-    expected = {
-        "label": np.array(list("aébc"))[labels],
-        "speaker": ["s1", "s2"] * 10,
-        "item": range(20),
-        "position": -1,
-    }
-    assert acts.samples.to_dict() == pd.DataFrame(expected).to_dict()
-    assert found.detectors.values.tolist() == [
-        ["copy", 0, "f", "f:low", 1, 1],
-        ["copy", 1, "all", "odd", -1, -1],
-        ["relu", 0, "f", "f:low", 1, 1],
-    ]
-    assert found.summary()["p_value"].tolist() == pytest.approx([2 / 3, 2 / 3, 1, 1 / 3])
-    assert ncd.compare(found, acts)["anps_global"].values.tolist() == [[1, 1]]
 
 
 def test_the_default_format_of_zarr_changes_nothing(tmp_path):

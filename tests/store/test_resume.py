@@ -2,8 +2,11 @@
 
 import errno
 import shutil
+from pathlib import Path
 
 import pytest
+import torch
+from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import ncd
@@ -122,3 +125,20 @@ def test_the_drafts_of_a_killed_writer_block_nothing_and_are_removed(tmp_path, m
         (folder / ".ncd-0123456789abcdef.tmp").write_text("half")
     assert_whole(ncd.record(model(), BATCHES, "*", store=path, **{mend: True}))
     assert not list(tmp_path.rglob("*.tmp"))
+
+
+def test_resume_tells_files_apart(tmp_path):
+    def record(*names):
+        batches = [([Path(name)], [0]) for name in names]
+        return ncd.record(
+            nn.Sequential(nn.ReLU()),
+            batches,
+            "0",
+            store=tmp_path / "s",
+            resume=True,
+            forward=lambda m, _: m(torch.ones(1, 1)),
+        )
+
+    record("a", "b")
+    with pytest.raises(ncd.StoreError, match="other data"):
+        record("a", "c")
