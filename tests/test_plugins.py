@@ -90,7 +90,10 @@ def test_an_installed_package_is_used_by_name(tmp_path, monkeypatch):
     assert ncd.compare(found, acts)["dice"].item() == 1
 
 
-def test_a_missing_name_lists_what_is_installed_and_register_adds_one(simulated, tmp_path):
+def test_a_missing_name_lists_what_is_installed_and_register_adds_one(
+    simulated, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(ncd.core.plugins._registered, "scores", {})
     ncd.dissect(simulated.acts, simulated.concepts, method=Unsigned()).save(tmp_path / "found.ncd")
     loaded = ncd.load(tmp_path / "found.ncd")
     with pytest.raises(ncd.NcdError, match=r"register\('scores', 'Unsigned'"):

@@ -41,7 +41,7 @@ def test_later_calls_take_it(name, tmp_path):
         ncd.confirm(found, acts)
 
 
-def test_a_plugin_named_like_a_built_in_is_not_taken_for_it(tmp_path):
+def test_a_plugin_named_like_a_built_in_is_not_taken_for_it():
     found = ncd.load(FOLDER / "plugin.ncd")
     with pytest.raises(ncd.NcdError, match="not the one that made"):
         ncd.compare(found, ncd.open(FOLDER / "recording.zarr"))
