@@ -9,7 +9,6 @@ from ncd.core.errors import NcdError, NcdWarning
 from ncd.labels import frame_count, from_intervals, from_mask, from_word_ids
 
 X = -100
-seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +132,7 @@ def test_frames_take_the_label_at_their_centre():
     assert from_intervals([(10, 11, 3)], 3, stride=0.5, offset=9.5).tolist() == [X, 3, 3]
 
 
-@seeded
+@settings(max_examples=60)
 @given(st.lists(st.integers(0, 300), min_size=2, max_size=20, unique=True), st.integers(1, 4))
 def test_boundaries_fall_as_in_exact_arithmetic(ticks, step):
     ticks, frames = sorted(ticks), 300 // step + 1
@@ -161,7 +160,7 @@ def test_bad_intervals_are_refused(spans, stride, message):
         from_intervals(spans, 50, stride=stride)
 
 
-@seeded
+@settings(max_examples=60)
 @given(st.integers(0, 5000), st.integers(1, 400), st.integers(1, 500))
 def test_frame_count_counts_whole_windows(samples, stride, window):
     expected = len(range(0, samples - window + 1, stride))

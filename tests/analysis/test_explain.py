@@ -217,7 +217,7 @@ def test_pandas_reads_any_name_unless_it_is_noted():
     assert [name for name in names + bad if not reads(name)] == bad[:-1]
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
+@settings(max_examples=60)
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False), max_size=20), st.integers(0, 50))
 def test_cuts_part_the_values_and_survive_as_text(entries, zeros):
     values = np.array(entries + [0.0] * zeros)

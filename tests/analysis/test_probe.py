@@ -125,7 +125,7 @@ def test_neurons_are_chosen_by_forward_selection(monkeypatch):
         probes.best_neurons("a", "real", 9)
 
 
-@settings(max_examples=30, derandomize=True, deadline=None)
+@settings(max_examples=30)
 @given(st.integers(0, 999), st.sampled_from(["binary", "share", "real"]))
 def test_the_scores_are_auroc_and_r(seed, kind):
     random = np.random.default_rng(seed)

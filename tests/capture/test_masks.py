@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
@@ -36,7 +36,6 @@ def values(acts):
     return acts.annotations.values.toarray()
 
 
-@settings(max_examples=40, deadline=None, derandomize=True)
 @given(st.tuples(*[st.integers(1, 9)] * 4), st.integers(1, 70), st.floats(0, 1))
 def test_shares_are_exact_areas(sizes, count, unknown):
     rng, grid = np.random.default_rng(0), sizes[2:]

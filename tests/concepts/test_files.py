@@ -193,7 +193,7 @@ def concept_tables(draw):
 
 @pytest.mark.filterwarnings("ignore::ncd.core.errors.NcdWarning")
 @pytest.mark.parametrize("suffix", FORMATS)
-@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@settings(max_examples=30)
 @given(table=concept_tables())
 def test_every_format_round_trips(tmp_path_factory, suffix, table):
     table.write(path := tmp_path_factory.getbasetemp() / f"trip{suffix}", overwrite=True)
