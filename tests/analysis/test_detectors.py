@@ -10,12 +10,7 @@ from sklearn.metrics import roc_auc_score
 
 import ncd
 from tests import oracle
-
-
-def constant_classes(levels, names="abcd"):
-    """Five samples a class. `levels` is unit × class."""
-    values = np.array(levels, float).T.repeat(5, axis=0)
-    return ncd.from_arrays({"x": values}, np.array(list(names)).repeat(5))
+from tests.analysis.levels import constant_classes
 
 
 def test_equation_1_worked_on_paper():
@@ -159,19 +154,19 @@ def test_printing_shows_counts_beside_chance_and_names_stay_text():
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("options", "message"),
     [
-        {"threshold": -1},
-        {"threshold": np.nan},
-        {"fdr": 5},
-        {"fdr": 1e-5},
-        {"method": "t"},
-        {"permutations": 10**7},
-        {"min_count": 10**6},
+        ({"threshold": -1}, "`threshold` must be"),
+        ({"threshold": np.nan}, "`threshold` must be"),
+        ({"fdr": 5}, "`fdr` must lie"),
+        ({"fdr": 1e-5}, "Raise `permutations`"),
+        ({"method": "t"}, "There is no 't'"),
+        ({"permutations": 10**7}, "`permutations` must be"),
+        ({"min_count": 10**6}, "`min_count` must be"),
     ],
 )
-def test_bad_settings_are_refused(simulated, options):
-    with pytest.raises(ncd.NcdError):
+def test_bad_settings_are_refused(simulated, options, message):
+    with pytest.raises(ncd.NcdError, match=message):
         ncd.dissect(simulated.acts, simulated.concepts, **options)
 
 
@@ -203,6 +198,7 @@ def test_a_score_equal_to_the_threshold_never_passes_it_by_rounding():
 def test_changing_the_detector_table_changes_no_result(found):
     table, text = found.detectors, repr(found)
     table["layer"] = "other"
+    assert set(found.detectors["layer"]) == {"layer0", "layer1"}
     assert repr(found) == text
 
 

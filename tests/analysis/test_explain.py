@@ -3,8 +3,7 @@
 import itertools
 import json
 import pickle
-import tracemalloc
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from tokenize import TokenError
 
 import numpy as np
@@ -17,6 +16,8 @@ from scipy import sparse, stats
 import ncd
 from ncd.concepts.formulas import Literal, formula_text, unreadable
 from ncd.method.formulas.cuts import round_cuts
+from tests.helpers import allocating_under
+from tests.reduce.cluster import Cluster
 
 FIGURES = ["formula", "iou", "p_value", "concept", "concept_iou", "chosen_iou"]
 
@@ -121,7 +122,7 @@ def test_p_values_of_single_samples_are_binomial():
     holds = np.array([frame.eval(each) for each in table["formula"]])[:, held_out]
     tops = tops[:, held_out]
     exact = stats.binom.sf((holds & tops).sum(axis=1) - 1, tops.sum(axis=1), holds.mean(axis=1))
-    assert np.abs(np.log(table["p_value"] / exact)).max() < 0.7
+    assert np.abs(np.log(table["p_value"].to_numpy() / exact)).max() < 0.7
 
 
 def test_an_attribute_of_speakers_is_tested_on_speakers():
@@ -131,7 +132,8 @@ def test_an_attribute_of_speakers_is_tested_on_speakers():
     acts = ncd.from_arrays({"layer": values}, groups=groups)
     table, naive = (ncd.explain(acts, ["smokes"], top=0.05, by=by) for by in (None, "item"))
     assert (table.attrs["by"], len(table.attrs["held_out"])) == ("speaker", 15)
-    assert (table["p_value"] <= 0.05).mean() < 0.08 < 0.3 < (naive["p_value"] <= 0.05).mean()
+    assert (table["p_value"] > 0.05).mean() > 0.92
+    assert (naive["p_value"] <= 0.05).mean() > 0.3
     few = ncd.explain(acts.select(speaker < 8), ["smokes"], top=0.2, units=0)
     assert "too few to show" in " ".join(few.attrs["notes"])
 
@@ -182,13 +184,7 @@ def test_nothing_depends_on_budget_executor_columns_or_selection(mixed):
 
 
 def test_tasks_that_are_pickled_give_the_same(mixed):
-    class Pickling(Executor):
-        def submit(self, *call):
-            (task, *arguments), future = pickle.loads(pickle.dumps(call)), Future()
-            future.set_result(task(*arguments))
-            return future
-
-    assert ncd.explain(*mixed[:2], executor=Pickling()).equals(ncd.explain(*mixed[:2]))
+    assert ncd.explain(*mixed[:2], executor=Cluster()).equals(ncd.explain(*mixed[:2]))
 
 
 def test_many_sparse_concepts_keep_to_the_budget(mixed):
@@ -198,13 +194,9 @@ def test_many_sparse_concepts_keep_to_the_budget(mixed):
     matrix = sparse.csc_array((np.ones(60_000), places)).minimum(1)
     acts = ncd.from_arrays({"layer": matrix[:, [7]].toarray() + matrix[:, [900]].toarray()})
     annotations = ncd.Annotations(matrix)
-    tracemalloc.start()
-    with ncd.memory_budget("16MB"):
+    with ncd.memory_budget("16MB"), allocating_under(16e6):
         table = ncd.explain(acts, annotations)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
     assert sorted(table["formula"][0].split(" | ")) == ["`7`", "`900`"]
-    assert peak < 16e6
 
 
 @pytest.mark.skipif(pd.__version__ < "3", reason="older versions read fewer names")
@@ -225,7 +217,7 @@ def test_pandas_reads_any_name_unless_it_is_noted():
     assert [name for name in names + bad if not reads(name)] == bad[:-1]
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
+@settings(max_examples=60)
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False), max_size=20), st.integers(0, 50))
 def test_cuts_part_the_values_and_survive_as_text(entries, zeros):
     values = np.array(entries + [0.0] * zeros)

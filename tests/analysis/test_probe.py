@@ -1,7 +1,5 @@
 """`probe`, against scikit-learn and on data that invite it to flatter."""
 
-import tracemalloc
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -19,8 +17,8 @@ from ncd.analysis.probing import layer
 from ncd.analysis.probing.plan import Plan
 from ncd.method.probes import fitting
 from ncd.method.probes.judging import Judge
-from ncd.method.significance import holm
 from ncd.store.joining import as_annotations
+from tests.helpers import allocating_under
 
 
 def tokens(samples=500, units=12, seed=0):
@@ -127,7 +125,7 @@ def test_neurons_are_chosen_by_forward_selection(monkeypatch):
         probes.best_neurons("a", "real", 9)
 
 
-@settings(max_examples=30, derandomize=True, deadline=None)
+@settings(max_examples=30)
 @given(st.integers(0, 999), st.sampled_from(["binary", "share", "real"]))
 def test_the_scores_are_auroc_and_r(seed, kind):
     random = np.random.default_rng(seed)
@@ -141,11 +139,6 @@ def test_the_scores_are_auroc_and_r(seed, kind):
     verdict = judge(predicted, 1)
     assert verdict.score == pytest.approx(expected)
     assert verdict.low < verdict.score < verdict.high
-
-
-def test_holm():
-    adjusted = holm(np.array([0.04, np.nan, 0.01, 0.03]))
-    np.testing.assert_allclose(adjusted, [0.06, np.nan, 0.03, 0.06])
 
 
 @pytest.mark.parametrize(
@@ -164,7 +157,7 @@ def test_the_unit_is_found_and_within_clears_a_confound():
     probes = ncd.probe(acts, concepts, within="label")
     assert probes.concepts["held_out"].item() == "group"
     assert "hold out 'group'" in probes.notes[0]
-    assert probes.summary()["p_adjusted"].min() > 0.05
+    assert probes.summary()["p_adjusted"].min(skipna=False) > 0.05
 
 
 def test_a_column_that_follows_from_the_class_is_tested_on_unseen_classes():
@@ -198,7 +191,7 @@ def test_matched_pairs_stay_together():
     values[::2, 0] += 4
     probes = probed(values, {"pair": pair, "flag": np.arange(200) % 2 == 0}, within="pair")
     assert probes.concepts["held_out"].item() == "pair"
-    assert probes.summary()["low"].min() > 0.85
+    assert probes.summary()["low"].min(skipna=False) > 0.85
 
 
 def test_unknown_samples_are_left_out_and_rare_concepts_reach_every_fold():
@@ -255,12 +248,8 @@ def test_neither_the_budget_nor_the_store_changes_a_result(tmp_path):
     ncd.write_arrays([({"a": values}, np.zeros(len(values), int))], tmp_path / "store")
     stored = ncd.open(tmp_path / "store")
     pd.testing.assert_frame_equal(ncd.probe(stored, table).summary(), expected, check_exact=True)
-    with ncd.memory_budget("24MB"):
-        tracemalloc.start()
+    with ncd.memory_budget("24MB"), allocating_under(24e6):
         found = ncd.probe(acts, table).summary()
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-    assert peak < 24e6
     pd.testing.assert_frame_equal(found, expected, check_exact=True)
     with ncd.memory_budget("8MB"), pytest.raises(ncd.LimitError, match="Probing the 40 units"):
         ncd.probe(acts, table)

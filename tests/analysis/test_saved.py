@@ -1,5 +1,4 @@
 import json
-import zipfile
 
 import numpy as np
 import pandas as pd
@@ -42,14 +41,15 @@ def test_save_replaces_only_a_dissection_and_only_when_asked(found, tmp_path):
     with pytest.raises(ncd.NcdError, match="overwrite=True"):
         found.save(path)
     found.save(path, overwrite=True)
-    for other in (notes, tmp_path):
-        with pytest.raises(ncd.NcdError):
+    for other, message in ((notes, "not a saved dissection"), (tmp_path, "not a plain file")):
+        with pytest.raises(ncd.NcdError, match=message):
             found.save(other, overwrite=True)
     assert notes.read_text() == "mine"
     assert sorted(tmp_path.iterdir()) == [path, notes]
 
 
-def test_a_failed_save_keeps_the_old_file(found, tmp_path, monkeypatch):
+def test_a_failed_save_keeps_the_old_file(found, simulated, tmp_path, monkeypatch):
+    other = ncd.dissect(simulated.acts, simulated.concepts, threshold=0.5, permutations=0)
     found.save(tmp_path / "found.ncd")
 
     def full(_):
@@ -57,7 +57,7 @@ def test_a_failed_save_keeps_the_old_file(found, tmp_path, monkeypatch):
 
     monkeypatch.setattr("os.fsync", full)
     with pytest.raises(ncd.NcdError, match="No space"):
-        found.save(tmp_path / "found.ncd", overwrite=True)
+        other.save(tmp_path / "found.ncd", overwrite=True)
     assert_same(found, ncd.load(tmp_path / "found.ncd"))
 
 
@@ -76,7 +76,8 @@ def test_damage_is_an_error_or_harmless(found, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("member", "message"), [("ncd_dissection", "newer"), ("concepts", "allow_pickle")]
+    ("member", "message"),
+    [("ncd_dissection", "format 3, which is newer"), ("concepts", "allow_pickle")],
 )
 def test_a_newer_format_and_a_pickle_are_refused(found, tmp_path, member, message):
     found.save(tmp_path / "found.ncd")
@@ -86,6 +87,5 @@ def test_a_newer_format_and_a_pickle_are_refused(found, tmp_path, member, messag
         np.array([print]) if member == "concepts" else np.frombuffer(manifest.encode(), "u1")
     )
     np.savez(tmp_path / "other.npz", **arrays)
-    assert zipfile.is_zipfile(tmp_path / "other.npz")
     with pytest.raises(ncd.StoreError, match=message):
         ncd.load(tmp_path / "other.npz")

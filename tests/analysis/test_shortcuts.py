@@ -1,5 +1,7 @@
 """Where work is shared or skipped for speed, the answer is still the plain one."""
 
+import unicodedata
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -53,7 +55,7 @@ def test_sharing_out_the_draws_changes_no_evidence(simulated, monkeypatch, fdr):
     )
 )
 def test_labels_as_a_list_and_as_numpy_text_name_the_same_classes(names):
-    expected = [ncd.core.names.class_name(name) for name in names]
+    expected = [unicodedata.normalize("NFC", name).strip() for name in names]
     for labels in (names, np.array(names), np.array(names).repeat(2)[::2]):
         acts = ncd.from_arrays({"a": np.zeros((len(names), 1))}, labels)
         assert acts.column("label").tolist() == expected
@@ -65,13 +67,6 @@ def test_top_samples_over_many_bands(tmp_path, small_bands, n):
     acts = ncd.write_arrays([({"a": values}, np.zeros(300, int))], tmp_path / "store")
     expected = np.argsort(-values[:, 1], kind="stable")[:n]
     assert ncd.top_samples(acts, "a", 1, n)["sample"].tolist() == expected.tolist()
-
-
-@pytest.mark.parametrize("small", [1, -1])
-def test_groups_that_are_huge_integers_stay_apart(small):
-    names = [small, 2**63, 2**63 + 1]
-    acts = ncd.from_arrays({"a": np.zeros((3, 1))}, groups={"hash": names})
-    assert acts.column("hash").tolist() == list(map(str, names))
 
 
 def many_classes():

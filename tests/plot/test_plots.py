@@ -9,25 +9,10 @@ from scipy import stats
 
 import ncd
 from ncd import plot
+from tests.plot.reading import drawn, legend, ticks
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 close = np.testing.assert_allclose
-
-
-def drawn(ax, gid):
-    return [each for each in [*ax.get_children(), *ax.containers] if _gid(each) == gid]
-
-
-def _gid(artist):
-    return artist.get_gid() if hasattr(artist, "get_gid") else None
-
-
-def ticks(axis):
-    return [label.get_text() for label in axis.get_ticklabels()]
-
-
-def legend(ax):
-    return [text.get_text() for text in ax.get_legend().get_texts()]
 
 
 def test_one_layer_gives_sorted_counts_with_their_bands(found, ax):
@@ -270,12 +255,8 @@ def test_a_concept_keeps_its_colour_in_the_maps_of_two_layers():
         ncd.from_arrays(layers, labels),
         ncd.Concepts.from_sets({"a": [0, 1], "b": [1, 3]}, range(4)),
     )
-    colours = [
-        {
-            dots.get_gid(): dots.get_edgecolor().tolist()
-            for dots in ncd.plot.tsne(found, layer).collections
-        }
-        for layer in layers
-    ]
-    assert len(colours[0]) < len(colours[1])
+    with plot.canvas.detached():
+        maps = [plot.tsne(found, layer).collections for layer in layers]
+    colours = [{dots.get_gid(): dots.get_edgecolor().tolist() for dots in each} for each in maps]
+    assert [set(each) for each in colours] == [{"+ b", "− b"}, {"+ a", "− a", "+ b", "− b"}]
     assert colours[0].items() <= colours[1].items()

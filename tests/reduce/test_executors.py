@@ -1,10 +1,7 @@
 """What tasks for other processes carry, and how many are handed over at once."""
 
-import pickle
 import signal
 import threading
-from concurrent.futures import Executor, Future
-from functools import partial
 
 import numpy as np
 import pytest
@@ -16,27 +13,10 @@ from torch import nn
 
 import ncd
 from ncd.reduce.arrangement import Arrangement
+from tests.helpers import assert_identical
+from tests.reduce.cluster import Cluster
 
 HALVES = ncd.Concepts.from_sets({"t": range(4)}, range(8))
-
-
-class Cluster(Executor):
-    """Pickles tasks and results, and counts them as held here until the result is taken."""
-
-    def __init__(self):
-        self.tasks, self.held, self.most_bytes, self.most_tasks = [], {}, 0, 0
-
-    def submit(self, *task):
-        sent = pickle.dumps(partial(*task))
-        received = pickle.dumps(pickle.loads(sent)())
-        future = Future()
-        future.result = lambda: self.held.pop(future) and pickle.loads(received)
-        # A scheduler unpickles each task and keeps it, so that must not inflate it.
-        self.tasks.append(max(len(sent), len(pickle.dumps(pickle.loads(sent)))))
-        self.held[future] = len(sent) + len(received)
-        self.most_bytes = max(self.most_bytes, sum(self.held.values()))
-        self.most_tasks = max(self.most_tasks, len(self.held))
-        return future
 
 
 def made_up(samples, units):
@@ -80,14 +60,8 @@ def test_no_call_sends_much_more_than_a_byte_per_sample(tmp_path):
     ]
     for draws, call in calls:
         cluster = Cluster()
-        np.testing.assert_equal(plain(call(executor=cluster)), plain(call()))
+        assert_identical(call(executor=cluster), call())
         assert max(cluster.tasks) < 1.5 * 20_000 * draws
-
-
-def plain(result):
-    return (
-        result.to_dict("array") if isinstance(result, xr.Dataset | xr.DataArray) else repr(result)
-    )
 
 
 @pytest.mark.parametrize("where", ["store", "memory"])

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import ncd
+from tests.helpers import shard_by
 
 COPY = nn.Sequential(nn.Identity())
 
@@ -32,8 +33,7 @@ def test_batch_size_and_chunk_size_change_nothing(rows, units, batch, band):
     labels[-1] = 0
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("ncd.store.memory_sink._ARRAY_BYTES", 10**12)  # so that it goes to disk
-        for name, size in (("_BAND_BYTES", 0), ("_LAYER_BYTES", 0), ("_BAND_ROWS", band)):
-            patch.setattr(f"ncd.store.planning.{name}", size)
+        shard_by(band, patch)
         acts = ncd.record(COPY, batches_of(values, labels, batch), "0")
     direct = ncd.from_arrays({"0": values}, labels)
     np.testing.assert_array_equal(acts["0"], values[labels >= 0])
@@ -46,7 +46,7 @@ def test_the_store_opens_in_plain_xarray_without_a_warning(tmp_path):
     model = nn.Sequential()
     for name in ("a/b", "label", "Fc", "fc", "é"):
         model.add_module(name, nn.Tanh())
-    x = torch.randn(40, 131)
+    x = torch.randn(40, 131, generator=torch.Generator().manual_seed(0))
     acts = ncd.record(
         model, [(x, ["é", "b"] * 20, {"speaker": ["007", "NA"] * 20})], "*", store=tmp_path / "s"
     )
@@ -164,8 +164,12 @@ def test_select_takes_booleans_only_and_follows_a_series_index():
     assert acts.select(acts.samples.sort_values("label")["label"] == "c").samples[
         "label"
     ].tolist() == ["c"]
-    for mask in ([0, 1, 1], [True], [False] * 3):
-        with pytest.raises(ncd.NcdError):
+    for mask, message in (
+        ([0, 1, 1], "not int"),
+        ([True], r"shape \(1,\)"),
+        ([False] * 3, "leaves no sample"),
+    ):
+        with pytest.raises(ncd.NcdError, match=message):
             acts.select(mask)
 
 
@@ -202,3 +206,25 @@ def test_a_full_temporary_disk_names_a_mend_that_can_work(monkeypatch):
     monkeypatch.setattr("ncd.store.shards.Geometry.write", full)
     with pytest.raises(ncd.StoreError, match=r"No space left.*TMPDIR.*`store`"):
         ncd.record(COPY, [(torch.ones(2, 2), [0, 1])], "0")
+
+
+@pytest.mark.parametrize(
+    "values",
+    [[1, 2**63, 2**63 + 1], [-1, 2**63, 2**63 + 1], [2**70, 1], np.array([2**63, 1], np.uint64)],
+)
+def test_groups_that_are_huge_integers_stay_apart(values):
+    acts = ncd.from_arrays({"x": np.ones((len(values), 1))}, groups={"id": values})
+    assert acts.column("id").tolist() == acts.samples["id"].tolist() == list(map(str, values))
+
+
+def test_from_arrays_takes_items_and_positions():
+    values, labels = np.ones((4, 2)), [0, -100, 1, 1]
+    acts = ncd.from_arrays({"x": values}, labels, items=list("aabb"), positions=[0, 1, 0, 1])
+    assert acts.samples.values.tolist() == [["0", "a", 0], ["1", "b", 0], ["1", "b", 1]]
+    for options, message in (
+        ({"items": [0, 1]}, "`items` has the shape"),
+        ({"positions": range(4)}, "Pass both"),
+        ({"items": [0, 1, None, 2]}, "`items` is missing"),
+    ):
+        with pytest.raises(ncd.NcdError, match=message):
+            ncd.from_arrays({"x": values}, labels, **options)
