@@ -1,12 +1,17 @@
-"""Chooses some of a recording's layers."""
+"""Chooses some of a recording's layers or neurons."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
+import numpy as np
+import xarray as xr
+
 from ncd.core.checks import as_list
 from ncd.core.errors import NcdError, listing, unknown
+from ncd.reduce.profile import neuron_coordinates
 from ncd.store.activations import Activations
+from ncd.store.sparse_sources import SomeUnits
 
 Layers = str | Sequence[str] | None
 
@@ -43,3 +48,15 @@ def only_layers(acts: Activations, names: Collection[str]) -> Activations:
         _bases={name: acts._bases[name] for name in names if name in acts._bases},
         _other_bytes=acts._other_bytes + left_out,
     )
+
+
+def only_neurons(
+    acts: Activations, profile: xr.Dataset, neurons: np.ndarray
+) -> tuple[Activations, xr.Dataset]:
+    """Activations and their profile, as if just these sorted neurons had been recorded."""
+    profile = profile.isel(neuron=neurons)
+    layers, units = profile["layer"].values, profile["unit"].values
+    acts = only_layers(acts, dict.fromkeys(layers))
+    sources = {name: SomeUnits(acts.source(name), units[layers == name]) for name in acts.layers}
+    acts = replace(acts, _sources=sources)
+    return acts, profile.assign_coords(neuron_coordinates(acts))

@@ -10,9 +10,11 @@ import pandas as pd
 from ncd.analysis.belonging import Allow, allowed, overlap_faults
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.independence import groups_of
+from ncd.analysis.reference import Reference
 from ncd.analysis.references import beside, dissected
 from ncd.core.checks import MAX_DRAWS, whole_number
 from ncd.core.errors import NcdError
+from ncd.core.progress import progress_bar
 from ncd.store.activations import Activations
 
 
@@ -64,16 +66,29 @@ def stability(
             times = np.bincount(random.integers(len(names), size=len(names)), minlength=len(names))
             yield times.astype(np.uint8)[index]  # 256 times has a chance below 1e-500
 
-    first = reference.detectors.choices
-    again = np.zeros(first.shape, int)
-    for whole in reference.watched("Resampling", reference.subsets.resample(draws()), resamples):
-        for _, layer, neurons, stack in whole.in_runs(dissection.scores.sizes["concept"]):
-            found = reference.detect(stack, reference.usable_in(stack.take("counts")), layer)
-            again[:, neurons] += (found.choices == first[:, neurons]).sum(axis=0)
     neuron, family, _, _ = reference.detectors.members()
-    table = dissection.detectors.assign(stability=again[family, neuron] / resamples)
+    chosen, place = np.unique(neuron, return_inverse=True)
+    again = _chosen_again(reference, chosen, draws(), resamples)
+    table = dissection.detectors.assign(stability=again[family, place] / resamples)
     table.attrs = {"by": by, "resamples": resamples, "seed": seed, **reference.record}
     return table
+
+
+def _chosen_again(
+    reference: Reference, neurons: np.ndarray, draws: Iterator[np.ndarray], count: int
+) -> np.ndarray:
+    """`family × neuron`: in how many of `count` draws some neurons detect what they did."""
+    found, first = reference.found, reference.detectors.choices[:, neurons]
+    again, layers = np.zeros(first.shape, int), found._layer_numbers[neurons]
+    pieces = reference.subsets.of_neurons(neurons).resample(draws) if len(neurons) else ()
+    with progress_bar("Resampling", count * len(neurons), "neurons") as bar:
+        for whole in pieces:
+            for numbers, _, own, stack in whole.in_runs(found.scores.sizes["concept"]):
+                usable = reference.usable_in(stack.take("counts"))
+                choices = reference.detect(stack, usable, layers[own.start]).choices
+                again[:, own] += (choices == first[:, own]).sum(axis=0)
+                bar.update(len(numbers) * (own.stop - own.start))
+    return again
 
 
 def confirm(

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from ncd.analysis.layers import only_neurons
 from ncd.core import budget
 from ncd.core.errors import NcdError, listing
 from ncd.core.names import unmatched
@@ -122,6 +123,10 @@ class Subsets:
         samples = np.arange(len(self.codes), dtype=np.int32) if samples is None else samples
         samples = samples[self.codes[samples] >= 0]
         return Subset(samples, self.codes[samples])
+
+    def of_neurons(self, neurons: np.ndarray) -> "Subsets":
+        """What reduces just these sorted neurons. Its pieces count them, and their layers, anew."""
+        return Subsets(*only_neurons(self.acts, self.profile, neurons), self.job, self.executor)
 
     def reduce(self, draws: Iterable[Sequence[Subset]], held: int = 0) -> Iterator[Piece]:
         """Reduce draws of some subsets each, as many in a pass as the budget has room for.

@@ -1,4 +1,4 @@
-"""Sources that leave something out: the zeros of sparse features, or unselected rows."""
+"""Sources that leave something out: the zeros of sparse features, or some rows or units."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -94,3 +94,51 @@ class SomeRows:
             places = np.searchsorted(self.rows, own).astype(np.int32)
             band[own - first] = read_cells(self.source, places, np.arange(start, stop))
             yield first, band, wanted
+
+
+@dataclass(frozen=True)
+class SomeUnits:
+    """The sorted, `chosen` units of a source, side by side."""
+
+    source: Source
+    chosen: np.ndarray
+    tile: int = TILE
+
+    @property
+    def units(self) -> int:
+        """See `Source`."""
+        return len(self.chosen)
+
+    @property
+    def itemsize(self) -> int:
+        """See `Source`."""
+        return self.source.itemsize
+
+    @property
+    def buffer_bytes(self) -> int:
+        """See `Source`. The tiles that a block's units lie in are read together."""
+        tiles = len(np.unique(self.chosen // self.source.tile))
+        return self.source.buffer_bytes * (min(tiles, TILE) + 2)
+
+    @property
+    def nbytes(self) -> int:
+        """See `Source`."""
+        return self.source.nbytes
+
+    def of_units(self, units: slice) -> "SomeUnits":
+        """See `Source`."""
+        own, tile = self.chosen[units], self.source.tile
+        start, stop = (int(own[0]) // tile * tile, int(own[-1]) + 1) if len(own) else (0, 0)
+        return SomeUnits(self.source.of_units(slice(start, stop)), own - start)
+
+    def bands(self, start: int, stop: int, rows: np.ndarray) -> Iterator[Band]:
+        """See `Source`."""
+        own = self.chosen[start:stop]
+        runs = np.split(own, np.flatnonzero(np.diff(own // self.source.tile)) + 1)
+        readers = [self.source.bands(int(run[0]), int(run[-1]) + 1, rows) for run in runs]
+        for bands in zip(*readers, strict=True):
+            parts = [
+                values.take(run - run[0], axis=1)
+                for (_, values, _), run in zip(bands, runs, strict=True)
+            ]
+            yield bands[0][0], np.hstack(parts), bands[0][2]

@@ -1,12 +1,14 @@
 """The scores of many subsets of annotated samples (groups, resamples), in few passes."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from itertools import islice
 
 import numpy as np
 import xarray as xr
 
 from ncd.analysis.annotated.passes import Annotated
+from ncd.analysis.layers import only_neurons
 from ncd.analysis.subsets import MOST_RESAMPLES, Piece, Subset, repeated
 from ncd.core.errors import NcdError
 from ncd.method.annotated.choosing import Tested
@@ -35,7 +37,7 @@ class AnnotatedSubsets:
         self, annotated: Annotated, profile: xr.Dataset, own_scale: bool, like_profile: bool
     ) -> None:
         self.annotated, self.executor = annotated, annotated.executor
-        self._layers = layer_runs(profile)
+        self._profile, self._layers = profile, layer_runs(profile)
         self.codes = np.zeros(len(annotated.acts), np.int16)
 
         def per_layer(name: str) -> dict[str, np.ndarray]:
@@ -59,6 +61,12 @@ class AnnotatedSubsets:
         """Some samples, or all."""
         samples = np.arange(len(self.codes), dtype=np.int32) if samples is None else samples
         return Subset(samples, self.codes[samples])
+
+    def of_neurons(self, neurons: np.ndarray) -> "AnnotatedSubsets":
+        """See `Subsets`."""
+        annotated = copy(self.annotated)
+        annotated.acts, profile = only_neurons(annotated.acts, self._profile, neurons)
+        return AnnotatedSubsets(annotated, profile, self._scales is None, self._like is not None)
 
     def reduce(self, draws: Iterable[Sequence[Subset]], held: int = 0) -> Iterator[Piece]:
         """Score draws of some subsets each, as many in a pass as the budget has room for."""

@@ -1,0 +1,85 @@
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics import roc_auc_score
+
+import ncd
+from ncd.analysis.references import dissected
+
+
+def by_hand(values, concept, levels, method):
+    """One concept's scores on some rows, or NaN if it has too few on a side."""
+    known = ~np.isnan(concept)
+    values, concept, levels = values[known].astype(float), concept[known], levels[known]
+    both = np.column_stack([concept, values])
+    y, *x = (both - pd.DataFrame(both).groupby(levels).transform("mean").to_numpy()).T
+    if np.allclose(y, 0):
+        return np.full(values.shape[1], np.nan)
+    if method == "auroc":
+        return np.array([2 * roc_auc_score(concept, each) - 1 for each in values.T])
+    return np.array([0 if abs(each).max() < 1e-9 else np.corrcoef(y, each)[0, 1] for each in x])
+
+
+@given(
+    seed=st.integers(0, 1000),
+    within=st.sampled_from([None, "site"]),
+    speakers=st.sampled_from([6, 700]),
+    dtype=st.sampled_from(["f4", "f8"]),
+)
+def test_resampled_scores_equal_numpy(seed, within, speakers, dtype):
+    random, size = np.random.default_rng(seed), 700
+    speaker, site = random.permutation(size) % speakers, random.integers(3, size=size)
+    site[speaker == 0] = 3  # a level that some resamples lack
+    table = {"common": 1.0 * (random.random(size) < 0.9), "real": random.normal(1e3, 1, size)}
+    table["real"][random.random(size) < 0.2] = np.nan
+    values = np.maximum(random.normal(size=(size, 67)), 0)
+    # Far from 0, dead, and constant wherever one speaker is left out.
+    values[:, :3] = np.c_[values[:, 0] + 1e3, np.zeros(size), 0.1 + (speaker == 0)]
+    acts = ncd.from_arrays({"x": values.astype(dtype)}, groups={"site": site, **table})
+    found = ncd.dissect(acts, list(table), within=within, permutations=0, scale="max")
+    draws = random.integers(3, size=(5, speakers)).astype(np.uint8)
+    draws[:, 1], draws[0, 0] = 1, 0
+    pieces = dissected(found, acts, None).subsets.resample(draws[:, speaker])
+    scores = np.hstack([each.statistics.take("scores") for each in pieces])
+    for times, own in zip(draws[:, speaker], scores, strict=True):
+        rows = np.arange(size).repeat(times)
+        for name, column in zip(found.scores["concept"].values, own.T, strict=True):
+            levels = site[rows] * bool(within)
+            expected = by_hand(values.astype(dtype)[rows], table[name][rows], levels, "pearson")
+            np.testing.assert_allclose(column, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("method", ["pearson", "auroc"])
+def test_stability_equals_resampling_by_hand(method, stored, tmp_path):
+    random, size, resamples = np.random.default_rng(0), 300, 6
+    present = random.random(size) < 0.4
+    layers = {name: random.normal(size=(size, 150)).astype("f4") for name in "abc"}
+    # Weak detectors, scattered over the tiles of the first and the last layer.
+    for name in "ac":
+        layers[name][:, random.random(150) < 0.7] += 0.62 * present[:, None]
+    acts = ncd.from_arrays(layers, groups={"t": present})
+    if stored:
+        acts = ncd.write_arrays([(layers, {"t": present})], tmp_path / "acts")
+    found = ncd.dissect(acts, ["t"], method=method, permutations=0)
+    table = ncd.stability(found, acts, resamples=resamples, seed=3)
+    assert set(table["layer"]) == {"a", "c"}
+    assert table["layer"].value_counts().min() > 64
+
+    values = np.column_stack([layers[row.layer][:, row.unit] for row in table.itertuples()])
+    random, again = np.random.default_rng(3), []
+    for _ in range(resamples):
+        rows = random.integers(size, size=size)
+        again.append(by_hand(values[rows], 1.0 * present[rows], 0 * rows, method) > 0.25)
+    assert table["stability"].nunique() > 3
+    np.testing.assert_allclose(table["stability"], np.mean(again, axis=0))
+
+
+def test_stability_without_detectors_is_an_empty_table():
+    random = np.random.default_rng(0)
+    acts = ncd.from_arrays({"x": random.random((400, 5))}, groups={"t": np.arange(400) % 2 == 0})
+    table = ncd.stability(ncd.dissect(acts, ["t"]), acts)
+    assert table.empty
+    assert "stability" in table
