@@ -12,7 +12,7 @@ import numpy as np
 import xarray as xr
 
 from ncd.analysis.independence import Units
-from ncd.analysis.subsets import Piece, Subset, Subsets, stored_pieces
+from ncd.analysis.subsets import Piece, Subsets, stored_pieces
 from ncd.core import plugins
 from ncd.core.errors import NcdError
 from ncd.core.progress import progress_bar
@@ -187,9 +187,7 @@ def sweep(
 
 def _dealt_statistics(test: FamilyTest, subsets: Subsets) -> Iterator[Piece]:
     """Reduce the samples again under each draw's labels."""
-    classes = test.classes.astype(np.int16)
-    dealt = ([Subset(test.draws.samples, classes[rows])] for rows in test.draws.rows)
-    for piece in subsets.reduce(dealt):
+    for piece in subsets.deal(test.draws.samples, test.classes.astype(np.int16)[test.draws.rows]):
         yield from piece.in_runs(test.table.shape[1])
 
 

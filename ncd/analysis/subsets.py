@@ -28,6 +28,8 @@ _SAMPLES_PER_BYTE = 1 / 250
 # With more, one block of units would keep Ctrl-C waiting.
 _MOST_SAMPLES = 10_000_000
 _RESAMPLED_CELLS, MOST_RESAMPLES = 32_768, 256
+# Dealt labels are quicker as resamples, if there are few classes and enough draws share a pass.
+_DEALT_CELLS, _MOST_DEALT_CLASSES, _FEWEST_DEALT = 4096, 4, 32
 _STORED_NEURONS = 1024
 _SCORES_AT_ONCE = 700_000
 
@@ -161,6 +163,19 @@ class Subsets:
             del times
             yield from self._pieces(arrangement, numbers, held, resamples)
             done = numbers.stop
+
+    def deal(self, samples: np.ndarray, labels: np.ndarray) -> Iterator[Piece]:
+        """Reduce the same samples under each draw's labels, which are `draw × sample`."""
+        classes = self.profile.sizes["label"]
+        step = min(budget.budget() // 8 // len(samples), _DEALT_CELLS) // classes
+        is_quick = classes <= _MOST_DEALT_CLASSES and min(step, len(labels)) >= _FEWEST_DEALT
+        if not (is_quick and self.resample_bytes and len(np.unique(samples)) == len(samples)):
+            yield from self.reduce([Subset(samples, own)] for own in labels)
+            return
+        arrangement = Arrangement.of(self.acts, np.zeros(len(samples), np.int16), (1, 1), samples)
+        for first in range(0, len(labels), step):
+            resamples = Resamples.dealing(own := labels[first : first + step], classes)
+            yield from self._pieces(arrangement, range(first, first + len(own)), 0, resamples)
 
     def _one_pass(self, draws: list[Sequence[Subset]], first: int, held: int) -> Iterator[Piece]:
         subsets = [subset for draw in draws for subset in draw]

@@ -36,8 +36,8 @@ class Reduction(BlockPass):
         held: int = 0,
     ) -> None:
         sources = [acts.source(layer) for layer in layers]
-        self.outputs = job.probe(arrangement.classes, max(each.itemsize for each in sources))
         self.counts = (resamples or arrangement).counts
+        self.outputs = job.probe(self.counts.shape[1], max(each.itemsize for each in sources))
         unit_bytes = len(self.counts) * sum(array.nbytes for _, array in self.outputs.values())
         rows = arrangement.rows.size + arrangement.gathered_rows
         needs = Needs(
@@ -47,7 +47,7 @@ class Reduction(BlockPass):
             held=held + unit_bytes * sum(each.units for each in sources) * keeps_results,
         )
         if resamples:
-            needs = resamples.added_to(needs, int(arrangement.counts.max()))
+            needs = resamples.added_to(needs, arrangement)
         super().__init__(acts, layers, _Reducing(job, resamples), arrangement, needs)
 
 

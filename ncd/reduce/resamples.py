@@ -25,6 +25,8 @@ _ROWS_PER_PRODUCT = 2048
 class Resamples:
     """Weights on the rows of a block, whose order is by class.
 
+    Where labels are dealt, the block has one class, and each class of a part has its own weights.
+
     Attributes:
         flat: `row × part` bytes, followed by the slack that the kernels may read.
         counts: `part × class`: the sums of those weights.
@@ -45,9 +47,21 @@ class Resamples:
         counts[:, sizes > 0] = [np.add.reduceat(each, starts, dtype=int) for each in times]
         return cls(flat, counts, min(16, 255 // max(int(flat.max()), 1)))
 
-    def added_to(self, needs: Needs, largest: int) -> Needs:
+    @classmethod
+    def dealing(cls, labels: np.ndarray, classes: int) -> "Resamples":
+        """From the label that each part gives each row of the block."""
+        flat = np.zeros(labels.size * classes + TILE, np.uint8)
+        weights = flat[:-TILE].reshape(*labels.T.shape, classes)
+        np.put_along_axis(weights, labels.T[..., None], 1, axis=2)
+        return cls(flat, weights.sum(axis=0, dtype=int), 16)
+
+    def added_to(self, needs: Needs, arrangement: Arrangement) -> Needs:
         """The memory of a reduction, with that of the weights and of sorting the largest class."""
-        parts, product = len(self.counts), 8 * min(largest, _ROWS_PER_PRODUCT)
+        largest = int(arrangement.counts.max())
+        parts, product = (
+            self.counts.size // arrangement.classes,
+            8 * min(largest, _ROWS_PER_PRODUCT),
+        )
         totals = 4 * (largest // self.stride + 2) * (parts + TILE)
         return needs._replace(
             work=needs.work + self.flat.nbytes + self.counts.nbytes,
@@ -58,18 +72,18 @@ class Resamples:
 
     def summary(self, kind: str, block: Block) -> Block:
         """A block with a class for each class of each part."""
-        found = self._ranks(block) if kind == "ranks" else self._moments(block)
-        present = self.counts.ravel() > 0
-        flat = np.append(found[self.counts > 0], np.zeros(TILE, found.dtype))
-        bounds = np.append(0, found.shape[2] * np.cumsum(present))
+        counts = self.counts.reshape(-1, len(block.counts))
+        found = (self._ranks if kind == "ranks" else self._moments)(block, counts)
+        flat = np.append(found[counts > 0], np.zeros(TILE, found.dtype))
+        bounds = np.append(0, found.shape[2] * np.cumsum(counts > 0))
         return replace(block, flat=read_only(flat), bounds=bounds)
 
-    def _ranks(self, block: Block) -> np.ndarray:
+    def _ranks(self, block: Block, counts: np.ndarray) -> np.ndarray:
         from ncd.reduce.kernels.ranks import sort_rows, weighted_ranks
 
-        parts, classes = self.counts.shape
+        parts, classes = counts.shape
         found = np.empty((classes, block.units, parts, 4), block.flat.dtype)
-        floors, counts = on_own_extent(block).low.astype(block.flat.dtype), self.counts.T.copy()
+        floors, counts = on_own_extent(block).low.astype(block.flat.dtype), counts.T.copy()
         room = np.empty(block.units * block.counts.max(), np.int64)
         for label in np.flatnonzero(block.counts).tolist():
             values = block.of_classes(label, label + 1).values
@@ -80,8 +94,8 @@ class Resamples:
             weighted_ranks(values, order, weights, counts[label], self.stride, totals, found[label])
         return found.transpose(2, 0, 3, 1)
 
-    def _moments(self, block: Block) -> np.ndarray:
-        parts, classes = self.counts.shape
+    def _moments(self, block: Block, counts: np.ndarray) -> np.ndarray:
+        parts, classes = counts.shape
         weights, found = (
             self.flat[:-TILE].reshape(-1, parts),
             np.empty((parts, classes, 2, block.units)),
@@ -95,7 +109,7 @@ class Resamples:
                 steps, own = block.values[rows] - origin, weights[rows].astype(float).T
                 sums[0] += own @ steps
                 sums[1] += own @ np.square(steps, out=steps)
-            mean, square = sums / np.maximum(self.counts[:, label, None], 1)
+            mean, square = sums / np.maximum(counts[:, label, None], 1)
             spread = np.sqrt(np.maximum(square - mean**2, 0))
             found[:, label, 0], found[:, label, 1] = origin + mean - spread, origin + mean + spread
         return found

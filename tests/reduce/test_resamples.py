@@ -48,6 +48,18 @@ def test_resamples_equal_numpy(seed, size, units, dtype, scale, parts):
             np.testing.assert_allclose(found, expected, atol=1e-12)
 
 
+@given(*CASES, st.sampled_from([3, 40, 1100]), st.booleans())
+def test_dealt_labels_equal_numpy(seed, size, units, dtype, draws, repeats):
+    random, values, _, acts = made(seed, size, units, dtype)
+    samples = random.choice(size, size // 2, replace=repeats)
+    labels = random.choice(4, (draws, len(samples)), p=[0.7, 0.28, 0.02, 0]).astype(np.int16)
+    subsets = Subsets(acts, ncd.profile(acts, scale="max"), Job.of(["median", "moments"]), None)
+    last = [each for each in subsets.deal(samples, labels) if each.draws.stop == draws]
+    for name, reduce in {"medians": np.median, "means": np.mean, "variances": np.var}.items():
+        expected = [plain(reduce, values[samples], own, values) for own in labels[-3:]]
+        np.testing.assert_allclose(joined(last, name)[-3:], expected, atol=1e-12)
+
+
 @given(*CASES)
 def test_subsets_that_share_rows_equal_numpy(seed, size, units, dtype):
     random, values, _, acts = made(seed, size, units, dtype)
