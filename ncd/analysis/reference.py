@@ -77,7 +77,10 @@ class Reference:
         # Format 1 kept no means beside the AUROC.
         by_means = "means" in found.profile and not compares_medians(self.scoring.score)
         self._centre = "means" if by_means else "medians"
-        extras = ["median", *["moments"] * by_means] * options.compares
+        low, high = found.profile["low"].values, found.profile["high"].values
+        # Only neurons that never go below 0 respond by their medians under any score.
+        by_medians = not by_means or bool(((low == 0) & (high > 0)).any())
+        extras = [*["median"] * by_medians, *["moments"] * by_means] * options.compares
         scale = found._plugin("scale", "reducers") if options.own_scale else None
         job = Job.of(self.scoring.score.reducers, scale, extras)
         self.subsets = Subsets(self.acts, found.profile, job, executor)

@@ -47,7 +47,7 @@ class Tally:
         totals = self.counts[place], self.squares[place]
         tally_tops(tops.concepts, tops.sizes, self._thresholds[tops.layer], level, *totals)
         rivals = np.ascontiguousarray(self._rivals[:, tops.neurons])
-        sum_squares(tops.scores, rivals, level, self.concept_squares[place])
+        sum_squares(tops.scores, tops.sizes, rivals, level, self.concept_squares[place])
         count_steps(tops.sizes, self._steps[tops.layer], self.histograms[place])
 
 

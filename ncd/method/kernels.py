@@ -50,16 +50,20 @@ def tally_tops(
 
 
 @kernel
-def sum_squares(scores: np.ndarray, rivals: np.ndarray, level: float, out: np.ndarray) -> None:
-    """Per draw and concept, add the squares past `level` of the scores that beat their rival."""
+def sum_squares(
+    scores: np.ndarray, best: np.ndarray, rivals: np.ndarray, level: float, out: np.ndarray
+) -> None:
+    """Per draw and concept, add the squares past `level` of the scores that beat their rival.
+
+    `best` has each neuron's top score, which rules most neurons out.
+    """
     for draw in range(scores.shape[0]):
-        for concept in range(scores.shape[1]):
-            row, limits, total = scores[draw, concept], rivals[concept], 0.0
-            for neuron in range(row.size):
-                size = abs(row[neuron]) - TIE
-                if size > max(limits[neuron], level):
-                    total += (size - level) ** 2
-            out[draw, concept] += total
+        for neuron in range(scores.shape[2]):
+            if best[draw, neuron] + TIE >= level:
+                for concept in range(scores.shape[1]):
+                    size = abs(scores[draw, concept, neuron]) - TIE
+                    beats = size > max(rivals[concept, neuron], level)
+                    out[draw, concept] += (size - level) ** 2 if beats else 0
 
 
 @kernel

@@ -86,8 +86,8 @@ class Response:
         self._places, place = np.unique(2 * concepts + sides, return_inverse=True)
         concepts, sides = np.divmod(self._places, 2)
         self._own, self._other = (cells[:, concepts] == side for side in (1 - sides, sides))
-        fires = (self._own.T[place] & (reference["medians"][neurons] > 0)).any(axis=1)
-        by_level = fires & (reference["low"][neurons] == 0)
+        if (by_level := reference["low"][neurons] == 0).any():  # else there may be no medians
+            by_level &= (self._own.T[place] & (reference["medians"][neurons] > 0)).any(axis=1)
         # Per kind of response, which neurons count for each concept and side.
         members = np.zeros((2, len(reference["low"]), len(self._places)))
         members[by_level.astype(int), neurons, place] = 1

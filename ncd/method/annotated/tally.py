@@ -60,7 +60,7 @@ class DrawTally:
             tops = own[tops] if len(real) > 1 else tops
             tally_tops(tops, best[draws], *limits, self.counts[draws], self.squares[draws])
             if len(real) > 1:
-                sum_squares(scores, rivals, limits[1], singles[draws])
+                sum_squares(scores, best[draws], rivals, limits[1], singles[draws])
         self.concept_squares[:, own] += singles
         if len(real) == 1:
             self.concept_squares[:, 0] = self.squares
