@@ -23,10 +23,12 @@ QUESTIONS = {
     "lost": "Which groups have lost it?",
 }
 _HEADING_WIDTH = 15
+# Under a question with more than the most sentences, a terminal shows only a few.
+_MOST_SENTENCES, _FEW_SENTENCES = 12, 3
 
 
 class Answers(pd.DataFrame):
-    """The table of `ncd.answers`. It prints whole, and what is made from it is a plain table."""
+    """The table of `ncd.answers`. Every row prints, and what is made from it is a plain table."""
 
     def __repr__(self) -> str:
         rows = list(cells(self))
@@ -34,13 +36,15 @@ class Answers(pd.DataFrame):
         grid = [*zip(("", "concept"), *heads, strict=True)]
         grid += [(name, *(lead for _, lead, _ in own)) for name, own in rows]
         lines = []
-        for place, question in enumerate(QUESTIONS.values()):
+        for place, (column, question) in enumerate(QUESTIONS.items()):
             alike: dict[str, list[str]] = {}
             for name, own in rows:
                 if detail := own[place][2]:
                     alike.setdefault(detail, []).append(name)
-            if alike:
-                lines += [question, *(f"- {', '.join(v)}: {k}" for k, v in alike.items()), ""]
+            said = [f"- {', '.join(names)}: {detail}" for detail, names in alike.items()]
+            if len(said) > _MOST_SENTENCES:
+                said[_FEW_SENTENCES:] = [f"- The column `{column}_answer` has the others."]
+            lines += [question, *said, ""] * bool(said)
         return Display((), [Table((), grid)], [*lines, *self.attrs["notes"]]).as_text().rstrip()
 
     def _repr_html_(self) -> str:

@@ -8,11 +8,13 @@ import numpy as np
 import xarray as xr
 
 from ncd.analysis.belonging import Allow
+from ncd.analysis.containers import Dataset, summarised
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.healthy import HealthyBand
 from ncd.analysis.independence import groups_of
 from ncd.analysis.kept import DIMS, Kept, count_kept
 from ncd.analysis.references import beside, dissected
+from ncd.analysis.summaries import of_comparison
 from ncd.core import budget
 from ncd.core.checks import MAX_DRAWS, whole_number
 from ncd.core.errors import LimitError, NcdError, NcdWarning, listing
@@ -59,6 +61,7 @@ def compare(
         executor: Runs the blocks of units. By default, a thread per core.
 
     Returns:
+        An xarray Dataset, which prints as a row per group. It has
         `dice` and `concept_dice (group, layer, family)`, with `dice_chance` and
         `concept_dice_chance` for random sets of the sizes `detectors` and `reference_detectors`;
         `anps` and `anps_uncapped (group, concept, sign)`; `anps_global` and
@@ -130,7 +133,7 @@ def compare(
         "label": dissection.profile["label"],
         **{dim: dissection.evidence[dim] for dim in ("layer", "family", "concept")},
     }
-    return xr.Dataset(variables, coordinates, settings)
+    return summarised(Dataset(variables, coordinates, settings), of_comparison)
 
 
 def _check_memory(found: Dissection, groups: int, draws: int) -> None:

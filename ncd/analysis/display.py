@@ -1,6 +1,6 @@
 """A dissection as tables that a person can read."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from ncd.core.display import MOST_ROWS, Display, Table, counted
 from ncd.method.significance import LEVEL
 
 _Row = dict[Hashable, Any]
+_Columns = Mapping[str, Iterable[Any]]
 _MOST_NESTED, _LONG_NAME = 80, 30
 _NAME = "family / concept"
 _NUMERIC = ["detectors", "presence", "absence", "chance", "p", "p adjusted", "threshold"]
@@ -52,7 +53,7 @@ def of_dissection(
 
 def short_layers(layers: list[str]) -> tuple[dict[str, str], list[str]]:
     """Each layer's name for a column, and any line that says how long ones were shortened."""
-    if max(map(len, layers)) <= _LONG_NAME:
+    if max(map(len, layers), default=0) <= _LONG_NAME:
         return {name: name for name in layers}, []
     if len(layers) == 1:
         return {layers[0]: layers[0].rpartition(".")[2]}, [f"The layer's full name is {layers[0]}"]
@@ -137,8 +138,8 @@ def _cells(row: _Row) -> dict[str, str]:
     counts = ["detectors", "presence", "absence"]
     cells = {name: f"{row[name]:,}" for name in counts if name in row}
     cells["chance"] = "-" if np.isnan(row["chance"]) else f"{row['chance']:,.1f}"
-    star = "*" if row["p_adjusted"] <= LEVEL and row["detectors"] else " "
-    cells |= {"p": p_text(row["p_value"]), "p adjusted": p_text(row["p_adjusted"]) + star}
+    cells["p"] = p_text(row["p_value"])
+    cells["p adjusted"] = starred_p(row["p_adjusted"], row["detectors"] > 0)
     if "threshold" in row:
         cells["threshold"] = f"{row['threshold']:.3g}" if np.isfinite(row["threshold"]) else "none"
     if np.isfinite(row.get("best_score", np.nan)):
@@ -149,3 +150,43 @@ def _cells(row: _Row) -> dict[str, str]:
 def p_text(p: float) -> str:
     """A p-value for a table."""
     return "-" if np.isnan(p) else p_value(p)
+
+
+def starred_p(p: float, above_chance: bool = True) -> str:
+    """An adjusted p-value for a table, with a star if it marks a finding."""
+    return p_text(p) + ("*" if p <= LEVEL and above_chance else " ")
+
+
+def number_text(value: float, form: str = ".2f") -> str:
+    """A number for a table."""
+    return "-" if pd.isna(value) else format(value, "z" + form)
+
+
+def columns_table(names: _Columns, numbers: _Columns) -> Table:
+    """A table from its columns. The `numbers` follow the `names`, and are set to the right."""
+    rows = zip(*names.values(), *numbers.values(), strict=True)
+    return Table([*names, *numbers], [list(map(str, row)) for row in rows], list(numbers))
+
+
+def first_rows(table: pd.DataFrame, **ascending: bool) -> pd.DataFrame:
+    """A table that is short enough to print, or else its first rows when sorted by some columns."""
+    if len(table) <= MOST_ROWS:
+        return table
+    ranked = table.sort_values(list(ascending), ascending=list(ascending.values()), kind="stable")
+    return ranked.head(MOST_ROWS)
+
+
+def about_frame(table: pd.DataFrame) -> str:
+    """The remark under a summary that says what the table itself holds."""
+    return (
+        f"This is a DataFrame of {counted(len(table), 'row')}, and any selection from it prints as "
+        f"one. Its columns are {', '.join(map(str, table))}."
+    )
+
+
+def about_dataset(arrays: xr.Dataset) -> str:
+    """The remark under a summary that says what the Dataset itself holds."""
+    sizes = ", ".join(f"{dim} ({size:,})" for dim, size in arrays.sizes.items())
+    return (
+        f"This is an xarray Dataset over {sizes}. Its variables are {', '.join(map(str, arrays))}."
+    )

@@ -14,6 +14,7 @@ import ncd
 from ncd.analysis import display, format1, notes, saved
 from ncd.analysis.annotated import notes as annotated_notes
 from ncd.analysis.belonging import Allow, allowed, model_faults
+from ncd.analysis.containers import Frame
 from ncd.analysis.embedding import embed
 from ncd.analysis.steps import detector_table, usable_classes
 from ncd.analysis.subsets import stored_statistics
@@ -196,7 +197,7 @@ class Dissection(Shown):
             names = ("candidates", "threshold", "best_fdr", "best_threshold")
             columns |= {k: self.evidence[k].values for k in names if k in self.evidence}
         flat = (each.ravel() for each in np.broadcast_arrays(*columns.values()))
-        table = pd.DataFrame(dict(zip(columns, flat, strict=True)))
+        table = Frame(dict(zip(columns, flat, strict=True)))
         if by == "concept":
             table["best_unit"] = table["best_unit"].astype("Int64").mask(table["best_score"].isna())
         table.attrs["notes"] = self.notes

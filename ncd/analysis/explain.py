@@ -10,8 +10,10 @@ from scipy import sparse
 from ncd._version import __version__
 from ncd.analysis.annotated.passes import in_order
 from ncd.analysis.annotated.units import chosen_units
+from ncd.analysis.containers import Frame, summarised
 from ncd.analysis.independence import check_unit, groups_of
 from ncd.analysis.layers import Layers, matching_layers
+from ncd.analysis.summaries import of_formulas
 from ncd.concepts import Annotations, as_concepts
 from ncd.concepts.formulas import Literal, formula_text, unreadable
 from ncd.core.checks import MAX_DRAWS, as_list, share, whole_number
@@ -123,14 +125,14 @@ def explain(
     walk = BlockPass(acts, list(wanted), search, in_order(acts), search.needs(held))
     found = [each for result in walk.run(executor) for each in result.statistics]
 
-    table = pd.DataFrame(neurons, columns=["layer", "unit"])
-    table = table.join(pd.DataFrame(found, columns=list(Found._fields)))
+    rows = [(*neuron, *own) for neuron, own in zip(neurons, found, strict=True)]
+    table = Frame(rows, columns=["layer", "unit", *Found._fields])
     for column in ("formula", "concept"):
         table[column] = [_text(terms, literals.names) for terms in table[column]]
     table.attrs = {"length": length, "top": top, "by": by, "shorten": bool(shorten)}
     table.attrs |= {"permutations": draws, "seed": seed, "ncd": __version__, "held_out": held_out}
     table.attrs["notes"] = _notes(table, annotations, literals.constant, search)
-    return table
+    return summarised(table, of_formulas)
 
 
 def _wanted(acts: Activations, layers: Layers, units: Any) -> dict[str, np.ndarray]:

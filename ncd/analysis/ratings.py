@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from ncd.analysis.containers import Frame, summarised
+from ncd.analysis.summaries import of_correlations
 from ncd.core.checks import as_list, share
 from ncd.core.errors import NcdError, NcdWarning, listing, unknown
 from ncd.core.names import class_name, folded_name
@@ -73,10 +75,12 @@ def correlate(
     keys = list(dict.fromkeys(key for each, _ in series for key in each))
     counts = ["n"] if by is None else ["n", "units"]
     columns = [*keys, "rating", *counts, *_STATISTICS, "pearson_p_adjusted"]
-    result = pd.DataFrame(rows, columns=columns)
+    result = Frame(rows, columns=columns)
+    if "sign" in result:
+        result["sign"] = result["sign"].astype("Int64")
     result["pearson_p_adjusted"] = holm(result["pearson_p_adjusted"].to_numpy(float))
     result.attrs = {k: v for k, v in getattr(comparison, "attrs", {}).items() if k == "dissection"}
-    return result.astype({"sign": "Int64"}) if "sign" in result else result
+    return summarised(result, of_correlations)
 
 
 def grouped_by(comparison: Any) -> str:

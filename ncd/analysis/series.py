@@ -8,7 +8,9 @@ import numpy as np
 import xarray as xr
 
 from ncd.analysis.belonging import Allow, allowed
+from ncd.analysis.containers import Dataset, summarised
 from ncd.analysis.dissection import Dissection, require_dissection
+from ncd.analysis.summaries import of_series
 from ncd.concepts import Annotations
 from ncd.core.checks import as_list
 from ncd.core.errors import NcdError
@@ -79,7 +81,8 @@ def track(
                     values[i, j, row] = measures[name]
     dims = ("run", "other_run", "layer", "family")
     result = counts.assign({name: (dims, values) for name, values in overlaps.items()})
-    return result.assign_coords(run=list(runs), other_run=list(runs)).assign_attrs(record)
+    result = result.assign_coords(run=list(runs), other_run=list(runs))
+    return summarised(Dataset(result.data_vars, result.coords, record), of_series)
 
 
 def _same_concepts(found: Dissection, first: Dissection) -> bool:

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from ncd.analysis.containers import Frame
 from ncd.concepts import as_concepts
 from ncd.core.checks import non_negative
 from ncd.core.errors import NcdError
@@ -130,7 +131,7 @@ def score_array(
 def detector_table(detectors: DetectorSet, scores: xr.DataArray) -> pd.DataFrame:
     """A row per member of the set that `scores` gave."""
     neuron, _, concept, side = detectors.members()
-    return pd.DataFrame(
+    return Frame(
         {
             "layer": scores["layer"].values[neuron].astype(str),
             "unit": scores["unit"].values[neuron],

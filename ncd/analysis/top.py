@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from ncd.analysis.containers import Frame
 from ncd.core.checks import whole_number
 from ncd.store.activations import Activations, require_activations
 
@@ -54,7 +55,7 @@ def top_samples(
     keys, samples = np.zeros((len(wanted), n)), np.zeros((len(wanted), n), int)
     for row, each in enumerate(best):
         keys[row], samples[row] = each.ranked()
-    table = pd.DataFrame(
+    table = Frame(
         {
             "layer": layer,
             "unit": wanted.repeat(n),

@@ -194,13 +194,18 @@ def has_draws(ablation: pd.DataFrame) -> pd.Series:
     return (ablation["draws"] + 1 >= 1 / LEVEL) & ablation["p_value"].notna()
 
 
+def beats_chance(ablation: pd.DataFrame) -> pd.Series:
+    """Which rows are findings."""
+    above = ablation["damage_on"] > ablation["chance_on"].clip(lower=0)
+    return has_draws(ablation) & above & (ablation["p_adjusted"] <= LEVEL)
+
+
 def used(ablation: pd.DataFrame, quantities: Collection[str]) -> Answered:
     """Does the model use it? Zero and the mean are separate trials, and each is named."""
     metric = ablation.attrs.get("metric", "accuracy")
     harms = _HARMS | (_DEPARTURES if ablation.attrs.get("target") == "prediction" else {})
     guesses = any("guessing" in note for note in ablation.attrs.get("notes", ()))
-    above = ablation["damage_on"] > ablation["chance_on"].clip(lower=0)
-    table = ablation.assign(passes=has_draws(ablation) & above & (ablation["p_adjusted"] <= LEVEL))
+    table = ablation.assign(passes=beats_chance(ablation))
     for key, rows in table.groupby("concept", sort=False):
         name, at_floor = str(key), np.isclose(rows["p_value"] * (rows["draws"] + 1), 1)
         if rows["passes"].any():

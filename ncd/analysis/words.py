@@ -4,8 +4,22 @@ import math
 import re
 from collections.abc import Iterable
 from itertools import takewhile
+from typing import Any
+
+import pandas as pd
 
 _SHORT_NAME = 12
+# For each metric, the factor by which damage is shown, and what it then is.
+_SCALES = {
+    "accuracy": (100, "accuracy lost (percentage points)"),
+    "probability": (100, "probability of the right class lost (percentage points)"),
+    "loss": (1, "rise in the loss (nats)"),
+    "metric": (1, "fall in the metric"),
+}
+_AGAINST_ITSELF = {
+    "accuracy": "agreement with the intact model lost (percentage points)",
+    "probability": "probability of the intact model's answer lost (percentage points)",
+}
 
 
 def figure(value: float, form: str = ",.2f") -> str:
@@ -18,6 +32,18 @@ def p_value(value: float) -> str:
     if value < 1e-6:
         return "< 1e-06"
     return f"{value:.2g}" if value < 0.001 else figure(value, ".3f")
+
+
+def signed(concept: object, sign: Any) -> str:
+    """A concept with the side that is detected."""
+    return f"{'+' if sign > 0 else '−'} {concept}"
+
+
+def scale_of(table: pd.DataFrame) -> tuple[int, str]:
+    """The factor by which an ablation's damage is shown, and what it then is."""
+    factor, meaning = _SCALES[metric := table.attrs.get("metric", "accuracy")]
+    by_itself = table.attrs.get("target") == "prediction"
+    return factor, _AGAINST_ITSELF.get(metric, meaning) if by_itself else meaning
 
 
 def how_drawn(nulls: Iterable[str], unit: str) -> str:

@@ -14,6 +14,8 @@ from typing import Any
 import pandas as pd
 from torch import nn
 
+from ncd.analysis.containers import Frame, summarised
+from ncd.analysis.display import columns_table
 from ncd.capture.batches import inputs_of
 from ncd.capture.calling import Forward
 from ncd.capture.dry_run import DryRun, Seen, dry_run
@@ -22,6 +24,7 @@ from ncd.capture.model import Runner
 from ncd.capture.outputs import Path
 from ncd.capture.state import is_script
 from ncd.core.checks import as_list
+from ncd.core.display import Display
 from ncd.core.errors import NcdError, NcdWarning, listing, unknown
 
 _NAME = re.compile(r"(.*?)(?:#(\d+|\*))?(:(input|output)((?:\.[^.]+)*))?", re.DOTALL)
@@ -32,21 +35,19 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 def list_layers(model: nn.Module, batch: Any, *, forward: Forward | None = None) -> pd.DataFrame:
     """List the layers that run on one batch (or on bare inputs), in execution order.
 
-    When pandas prints a large model's table, it leaves out rows and cuts long names short.
-    `print(table.to_string())` shows them whole.
-
     Returns:
-        A row per layer: the `name` to record it by, the module's `type`, its output's `shape`,
-        the module's `calls` per pass, and whether the output is `signed` on this batch.
+        A DataFrame that prints whole, with a row per layer: the `name` to record it by, the
+        module's `type`, its output's `shape`, the module's `calls` per pass, and whether the output
+        is `signed` on this batch.
 
     Example:
         >>> import torch
         >>> model = torch.nn.Sequential()
         >>> model.fc, model.relu = torch.nn.Linear(4, 64), torch.nn.ReLU()
-        >>> print(ncd.list_layers(model, torch.randn(8, 4)).to_string())
-           name    type    shape  calls  signed
-        0    fc  Linear  (8, 64)      1    True
-        1  relu    ReLU  (8, 64)      1   False
+        >>> ncd.list_layers(model, torch.randn(8, 4))
+        name  type    shape    calls  signed
+        fc    Linear  (8, 64)  1      True
+        relu  ReLU    (8, 64)  1      False
     """
     runner = Runner(model, forward)
     _refuse_script(runner.model, "The model")
@@ -64,7 +65,12 @@ def list_layers(model: nn.Module, batch: Any, *, forward: Forward | None = None)
     if len(rows) > 1:
         rows = {step: row for step, row in rows.items() if row[0] != ":output"}
     columns = ["name", "type", "shape", "calls", "signed"]
-    return pd.DataFrame([rows[step] for step in sorted(rows)], columns=columns)
+    return summarised(Frame([rows[step] for step in sorted(rows)], columns=columns), _whole)
+
+
+def _whole(table: pd.DataFrame) -> Display:
+    """Every row, and every name in full, since those are what `record` takes."""
+    return Display((), [columns_table({str(name): table[name] for name in table}, {})])
 
 
 @dataclass(frozen=True)

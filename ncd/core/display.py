@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple
 from ncd.core.names import printable
 
 MOST_ROWS = 50
-_WIDTH = 96
+WIDTH = 96
 
 
 class Table(NamedTuple):
@@ -119,7 +119,7 @@ def _escaped(text: str) -> str:
 def _wrapped(text: str) -> str:
     return textwrap.fill(
         printable(text),
-        _WIDTH,
+        WIDTH,
         subsequent_indent="  ",
         break_long_words=False,
         break_on_hyphens=False,

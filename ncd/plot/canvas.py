@@ -57,11 +57,6 @@ def plain() -> dict[str, Any]:
     return {"parse_math": False, "usetex": False, "fontfamily": families}
 
 
-def signed(concept: object, sign: Any) -> str:
-    """A concept with the side that is detected."""
-    return f"{'+' if sign > 0 else '−'} {concept}"
-
-
 def describe(ax: Axes, title: str, x: str = "", y: str = "") -> Axes:
     """Set the title and the axis labels."""
     ax.set_title(title, fontsize="medium", **plain())

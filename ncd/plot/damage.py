@@ -7,30 +7,13 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
 from ncd.analysis.matching import require_result
+from ncd.analysis.words import scale_of, signed
 from ncd.plot import canvas
 from ncd.plot.names import short
 from ncd.plot.selection import Names, pick
 
 _MOST_ROWS = 40
 _COLUMNS = ("damage_on", "damage_off", "chance_on_low", "chance_on_high", "random_on")
-# For each metric, the factor by which damage is shown, and what it then is.
-_SCALES = {
-    "accuracy": (100, "accuracy lost (percentage points)"),
-    "probability": (100, "probability of the right class lost (percentage points)"),
-    "loss": (1, "rise in the loss (nats)"),
-    "metric": (1, "fall in the metric"),
-}
-_AGAINST_ITSELF = {
-    "accuracy": "agreement with the intact model lost (percentage points)",
-    "probability": "probability of the intact model's answer lost (percentage points)",
-}
-
-
-def scale_of(table: pd.DataFrame) -> tuple[int, str]:
-    """The factor by which an ablation's damage is shown, and what it then is."""
-    factor, meaning = _SCALES[metric := table.attrs.get("metric", "accuracy")]
-    by_itself = table.attrs.get("target") == "prediction"
-    return factor, _AGAINST_ITSELF.get(metric, meaning) if by_itself else meaning
 
 
 def ablation(table: pd.DataFrame, *, mode: Names = None, ax: Axes | None = None) -> Axes:
@@ -87,6 +70,6 @@ def ablation(table: pd.DataFrame, *, mode: Names = None, ax: Axes | None = None)
         ax.axhline(between, color=canvas.FAINT, linewidth=0.6, zorder=0)
     ax.set_ylim(len(rows) - 0.5, -0.5)
     ax.tick_params(axis="y", length=0)
-    canvas.name_rows(ax, [canvas.signed(*row) for row in rows])
+    canvas.name_rows(ax, [signed(*row) for row in rows])
     title = "Removing a concept's detectors" + canvas.part(len(rows), len(worst), "shown")
     return canvas.describe(ax, title, meaning)

@@ -5,6 +5,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from ncd.analysis.dissection import Dissection, require_dissection
+from ncd.analysis.words import signed
 from ncd.core.checks import whole_number
 from ncd.plot import canvas
 from ncd.plot.names import fitted
@@ -72,7 +73,7 @@ def tsne(
         colour, marker = canvas.style(styled.index(concept))
         for sign, face in ((1, colour), (-1, "none")):
             x, y = points[(own["concept"] == concept) & (own["sign"] == sign)].T
-            dots = ax.scatter(x, y, size, marker=marker, gid=canvas.signed(concept, sign))
+            dots = ax.scatter(x, y, size, marker=marker, gid=signed(concept, sign))
             dots.set(facecolor=face, edgecolor=colour, linewidth=0.9, zorder=2)
         entries.append((label, canvas.key(colour, marker)))
     for name, colour, rest in (

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
 from ncd.analysis.matching import require_result
+from ncd.analysis.words import signed
 from ncd.core.errors import unknown
 from ncd.plot import canvas
 from ncd.plot.names import layer_names
@@ -143,7 +144,7 @@ def anps(
     require_result(comparison, "ncd.compare", "group", "anps")
     data, label = ordered(narrow(comparison, family=family, sign=sign), order)
     data = data.isel(concept=concepts_in(comparison, family))
-    names = [canvas.signed(*row) for row in product(data["concept"].values, data["sign"].values)]
+    names = [signed(*row) for row in product(data["concept"].values, data["sign"].values)]
     values, low = (_rows(data, name, "concept", "sign") for name in ("anps", "anps_healthy_low"))
     kept = np.flatnonzero(np.isfinite(values).any(axis=1))
     if not len(kept):

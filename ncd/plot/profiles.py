@@ -11,6 +11,7 @@ from matplotlib.colors import to_rgba_array
 from matplotlib.patches import Patch
 
 from ncd.analysis.dissection import Dissection, require_dissection
+from ncd.analysis.words import signed
 from ncd.core.checks import whole_number
 from ncd.core.errors import NcdError
 from ncd.plot import annotated, canvas
@@ -204,7 +205,7 @@ def medians(
     canvas.heat_map(ax, values, label, **look)
     ax.hlines(ends[:-1], -0.5, len(columns) - 0.5, canvas.GREY if look else "white", linewidth=0.8)
     canvas.name_ticks(ax, "x", source[source.dims[1]].values[columns])
-    names = [f"{canvas.signed(*own[['concept', 'sign']].iloc[0])} ({len(own):,})" for own in blocks]
+    names = [f"{signed(*own[['concept', 'sign']].iloc[0])} ({len(own):,})" for own in blocks]
     if not is_signed(found):
         names = [name.removeprefix("+ ") for name in names]
     canvas.name_rows(ax, names, ends - height / 2)

@@ -10,11 +10,10 @@ import xarray as xr
 from ncd._version import __version__
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.losses import HEAVY_TAILS
-from ncd.analysis.words import how_drawn, own_parts, series
+from ncd.analysis.words import how_drawn, own_parts, scale_of, series
 from ncd.concepts import Concepts
 from ncd.core.display import counted
 from ncd.method.significance import LEVEL
-from ncd.plot.damage import scale_of
 from ncd.plot.selection import is_annotated
 from ncd.reduce.reducers import QuantileScale
 from ncd.report import annotated, probes

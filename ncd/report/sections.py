@@ -8,10 +8,9 @@ import pandas as pd
 import xarray as xr
 
 from ncd.analysis.dissection import Dissection
+from ncd.analysis.summaries import mean_dice
 from ncd.analysis.verdicts import NO, UNCLEAR, has_draws
-from ncd.analysis.words import figure, p_value, series
-from ncd.plot.canvas import signed
-from ncd.plot.damage import scale_of
+from ncd.analysis.words import figure, p_value, scale_of, series, signed
 from ncd.plot.selection import is_annotated, kinds_of, largest, sides
 
 MOST_ROWS = 500
@@ -104,8 +103,7 @@ def groups(comparison: xr.Dataset, marks: xr.Dataset) -> Table:
     for anps, own, judged, doubtful in zip(*facts, strict=True):
         said = ", ".join(f"{names[k]} ({anps[k]:.2f})" for k in np.argsort(anps) if own[k])
         lost.append(said or (NO if judged.any() and not doubtful.any() else UNCLEAR))
-    dice = rows[["dice", "concept_dice"]].where(rows["reference_detectors"] > 0)
-    dice = dice.mean(["layer", "family"])
+    dice = mean_dice(rows)
     columns = {
         "Group": _each(str, rows["group"].values),
         "Concepts lost (ANPS)": lost,

@@ -280,11 +280,17 @@ def test_a_causal_language_model_is_scored_as_its_own_loss_scores_it():
     assert not ncd.ablate(model, [shifted], {layer: [0]}, **ONCE).attrs["shift"]
 
 
-def test_a_narrow_terminal_shows_the_answer():
-    model, loud = nn.Sequential(nn.ReLU()), torch.arange(20) % 2
-    table = ncd.ablate(model, [(torch.eye(2)[loud], loud)], {"0": [1]}, **ONCE)
-    header = table.to_string(max_cols=8).splitlines()[0].split()
-    assert {"concept", "sign", "mode", "damage_on", "p_value", "p_adjusted"} <= set(header)
+def test_the_printed_table_has_the_answer_and_the_notes():
+    model, loud = nn.Sequential(nn.ReLU()), torch.arange(60) % 2
+    batches = [(torch.eye(2)[loud], loud, {"<loud>": loud.bool()})]
+    found = ncd.dissect(ncd.record(model, batches, "0"), ["<loud>"])
+    table = ncd.ablate(model, batches, found, modes="zero")
+    (row,) = (line.split() for line in repr(table).splitlines() if line.startswith("+ <loud>"))
+    assert [*row[2:6], *row[-2:]] == ["zero", "1", "100.0", "0.0", "0.025", "0.025*"]
+    assert "accuracy lost (percentage points)" in repr(table)
+    assert "+ &lt;loud&gt;" in table._repr_html_()
+    listed = ncd.ablate(model, batches, {"0": [1]}, **ONCE)
+    assert listed.attrs["notes"][0] in " ".join(repr(listed).split())
 
 
 def test_a_model_without_a_classifier_needs_a_metric():

@@ -4,9 +4,8 @@ from typing import Any
 
 import pandas as pd
 
-from ncd.analysis.display import STAR, p_text, short_layers, table_of
+from ncd.analysis.display import STAR, short_layers, starred_p, table_of
 from ncd.core.display import MOST_ROWS, Display, counted
-from ncd.method.significance import LEVEL
 
 
 def of_probes(
@@ -32,8 +31,7 @@ def of_probes(
                 "layer": short[row["layer"]],
                 "neurons": f"{row['size']:,}",
                 score: f"{row['metric']} {row['score']:.2f} {interval}",
-                "p adjusted": p_text(row["p_adjusted"])
-                + ("*" if row["p_adjusted"] <= LEVEL else " "),
+                "p adjusted": starred_p(row["p_adjusted"]),
                 "enough": "" if pd.isna(row["enough"]) else f"{row['enough']:,}",
                 "held out": row["held_out"],
             }

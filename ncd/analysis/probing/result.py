@@ -7,6 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from ncd.analysis.archive import Archive, Datasets, frame_of
+from ncd.analysis.containers import Frame
 from ncd.analysis.probing.display import of_probes
 from ncd.core.checks import whole_number
 from ncd.core.display import Display, Shown
@@ -85,7 +86,7 @@ class Probes(Shown):
         """
         if per not in ("size", "layer", "concept"):
             raise unknown("kind of summary", per, ("size", "layer", "concept"))
-        table = self._table
+        table = Frame(self._table)
         if per == "size":
             return table.copy()
         if per == "layer":

@@ -11,8 +11,10 @@ import pandas as pd
 from torch import nn
 
 from ncd.analysis.belonging import Allow, allowed
+from ncd.analysis.containers import summarised
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.probing.result import Probes
+from ncd.capture.ablation.display import of_ablation
 from ncd.capture.ablation.outcomes import LABEL, MEASURES, PREDICTION, Judge, Metric, Predict
 from ncd.capture.ablation.removal import MODES, check_invertible
 from ncd.capture.ablation.rivals import Rivals
@@ -185,7 +187,7 @@ def ablate(
         "notes": said,
     }
     table.attrs |= {"dissection": subject.found.fingerprint} if subject.found else {}
-    return table
+    return summarised(table, of_ablation)
 
 
 def _units_on_batches(subject: Subject, neurons: Activations) -> Activations:

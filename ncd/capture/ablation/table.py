@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ncd.analysis.containers import Frame
 from ncd.capture.ablation.outcomes import MEASURES
 from ncd.capture.ablation.rivals import Contest
 from ncd.capture.ablation.trials import Sums
@@ -18,11 +19,9 @@ from ncd.method.significance import BAND, LEVEL, adjusted_p_values
 _SLACK = 1e-9
 # Below this agreement beyond chance (Cohen's kappa), the model does no more than guess.
 _GUESSING = 0.05
-# These come last, since pandas leaves out the middle columns when it prints a wide table.
-_ANSWER = ["p_value", "damage_on", "chance_on", "p_adjusted"]
 
 
-def table_of(contests: Sequence[Contest], modes: Sequence[str], sums: Sums) -> pd.DataFrame:
+def table_of(contests: Sequence[Contest], modes: Sequence[str], sums: Sums) -> Frame:
     """A row for each contest and mode."""
     rows: list[dict[str, Any]] = []
     tested: dict[int, dict[int, np.ndarray]] = defaultdict(dict)
@@ -47,12 +46,12 @@ def table_of(contests: Sequence[Contest], modes: Sequence[str], sums: Sums) -> p
             if not np.isnan(row["p_value"]):
                 tested[len(concepts)][len(rows)] = np.nan_to_num(on[np.append(0, concepts)])
             rows.append(row)
-    table = pd.DataFrame(rows)
+    table = Frame(rows)
     if tested:
         damages = [np.maximum(np.transpose(list(each.values())), 0) for each in tested.values()]
         for own, adjusted in zip(tested.values(), adjusted_p_values(damages), strict=True):
             table.loc[list(own), "p_adjusted"] = np.maximum(adjusted, table["p_value"][list(own)])
-    return table.reindex(columns=[*table.columns.drop(_ANSWER), *_ANSWER])
+    return table
 
 
 def doubts(table: pd.DataFrame, sums: Sums, draws: int, has_labels: bool) -> Iterator[str]:
