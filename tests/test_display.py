@@ -175,7 +175,8 @@ def test_many_answers_print_a_few_sentences_and_say_where_the_rest_is(dissected,
     table["lost_answer"] = [f"Yes. Sentence {index}." for index in range(40)]
     assert repr(table).count("Sentence") == 3
     assert "`lost_answer` has the others" in repr(table)
-    assert table._repr_html_().count("Sentence") == 40
+    assert table._repr_html_().count(">Yes<") == 40
+    assert "Sentence" not in table._repr_html_()
 
 
 def test_a_note_is_said_once_for_all_layers_and_families():

@@ -23,7 +23,8 @@ QUESTIONS = {
     "lost": "Which groups have lost it?",
 }
 _HEADING_WIDTH = 15
-# Under a question with more than the most sentences, a terminal shows only a few.
+# Under a question with more than the most sentences, a terminal shows only a few, and a notebook
+# only the opening words.
 _MOST_SENTENCES, _FEW_SENTENCES = 12, 3
 
 
@@ -49,8 +50,11 @@ class Answers(pd.DataFrame):
 
     def _repr_html_(self) -> str:
         rows = self[[f"{each}_answer" for each in QUESTIONS]].to_records().tolist()
-        table = Table(["Concept", *QUESTIONS.values()], rows)
-        return Display((), [table], self.attrs["notes"]).as_html()
+        remarks = self.attrs["notes"]
+        if len(rows) > _MOST_SENTENCES:
+            rows = [(name, *(lead for _, lead, _ in own)) for name, own in cells(self)]
+            remarks = ["The columns `detected_answer` and so on say more.", *remarks]
+        return Display((), [Table(["Concept", *QUESTIONS.values()], rows)], remarks).as_html()
 
 
 def answers(
