@@ -204,7 +204,6 @@ def used(ablation: pd.DataFrame, quantities: Collection[str]) -> Answered:
     """Does the model use it? Zero and the mean are separate trials, and each is named."""
     metric = ablation.attrs.get("metric", "accuracy")
     harms = _HARMS | (_DEPARTURES if ablation.attrs.get("target") == "prediction" else {})
-    guesses = any("guessing" in note for note in ablation.attrs.get("notes", ()))
     table = ablation.assign(passes=beats_chance(ablation))
     for key, rows in table.groupby("concept", sort=False):
         name, at_floor = str(key), np.isclose(rows["p_value"] * (rows["draws"] + 1), 1)
@@ -215,7 +214,7 @@ def used(ablation: pd.DataFrame, quantities: Collection[str]) -> Answered:
         elif not has_draws(rows).all():
             drawn, needed = counted(rows["draws"].min(), "random concept"), round(1 / LEVEL) - 1
             yield name, Answer(UNCLEAR, f"The test had {drawn}, and needs at least {needed}.")
-        elif guesses:
+        elif "guessing" in rows and rows["guessing"].any():
             yield name, Answer(UNCLEAR, "The intact model does little better than guessing.")
         elif (
             metric in ("accuracy", "probability") and (rows["chance_on_high"] >= rows[metric]).all()

@@ -152,7 +152,7 @@ def test_a_measurement_is_no_independent_unit():
     assert ncd.compare(found, acts, reference=acts, draws=39).attrs["stand_ins"] == "item"
 
 
-def test_a_model_that_guesses_cannot_show_what_it_uses():
+def test_a_model_that_guesses_cannot_show_what_it_uses(tmp_path):
     import torch
 
     made = ncd.testing.simulate(samples=240, units=12, planted=4, concepts=1)
@@ -160,8 +160,16 @@ def test_a_model_that_guesses_cannot_show_what_it_uses():
     torch.nn.init.zeros_(model[1].weight)
     batches = [(torch.tensor(made.acts["layer0"].values), torch.tensor(made.acts.codes).long())]
     found = ncd.dissect(ncd.record(model, batches, "0", classes=made.acts.classes), made.concepts)
-    table = ncd.answers(found, ablation=ncd.ablate(model, batches, found, draws=19, modes="mean"))
-    assert "guessing" in table["used_answer"].item()
+    with pytest.warns(ncd.NcdWarning, match="where guessing would give"):
+        ablation = ncd.ablate(model, batches, found, draws=19, modes="mean")
+    ablation.to_csv(tmp_path / "ablation.csv")
+    for each in (ablation, pd.read_csv(tmp_path / "ablation.csv")):
+        assert "better than guessing" in ncd.answers(found, ablation=each)["used_answer"].item()
+
+
+def test_a_note_does_not_decide_an_answer(found):
+    ablation = trials(found, ("mean", 0, 1, 1), notes=["The concept 'guessing' is rare."])
+    assert ncd.answers(found, ablation=ablation.assign(guessing=False))["used"][NAMES[0]] == NO
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,8 @@ def ablate(
         `draws` counts the random concepts, and `null` says what they deal out. `random_on` with its
         band, `random_off` and `p_neurons` are for random units. `accuracy`, `loss` and
         `probability` are the intact model's on the side, each beside its `_change`. `attrs` has
-        those three for all outputs, and the `notes`.
+        those three for all outputs, and the `notes`. `guessing` is true if the intact model does
+        hardly better than chance.
 
     Example:
         This model predicts class 1 where its neuron 1 is active, which is for loud clips.
@@ -164,8 +165,8 @@ def ablate(
         trials = Trials(capture, survey, subject, judge, contests, used)
         sums = trials.run(read, values)
 
-    table = table_of(contests, modes, sums)
-    for doubt in (said := list(doubts(table, sums, draws, judge.target != PREDICTION))):
+    table = table_of(contests, modes, sums, judge.target != PREDICTION)
+    for doubt in (said := list(doubts(table, sums, draws))):
         warnings.warn(doubt, NcdWarning, stacklevel=2)
     said += [*notes(table, subject.has_traits), *dict.fromkeys(rivals.notes)]
     if target is None and judge.target == PREDICTION and not callable(metric) and not predict:

@@ -21,7 +21,9 @@ _SLACK = 1e-9
 _GUESSING = 0.05
 
 
-def table_of(contests: Sequence[Contest], modes: Sequence[str], sums: Sums) -> Frame:
+def table_of(
+    contests: Sequence[Contest], modes: Sequence[str], sums: Sums, has_labels: bool
+) -> Frame:
     """A row for each contest and mode."""
     rows: list[dict[str, Any]] = []
     tested: dict[int, dict[int, np.ndarray]] = defaultdict(dict)
@@ -46,7 +48,9 @@ def table_of(contests: Sequence[Contest], modes: Sequence[str], sums: Sums) -> F
             if not np.isnan(row["p_value"]):
                 tested[len(concepts)][len(rows)] = np.nan_to_num(on[np.append(0, concepts)])
             rows.append(row)
-    table = Frame(rows)
+    table, (accuracy, chance) = Frame(rows), _accuracy_and_chance(sums)
+    can_guess = has_labels and len(sums.classes[0]) > 1
+    table["guessing"] = can_guess and accuracy - chance < _GUESSING * (1 - chance)
     if tested:
         damages = [np.maximum(np.transpose(list(each.values())), 0) for each in tested.values()]
         for own, adjusted in zip(tested.values(), adjusted_p_values(damages), strict=True):
@@ -54,11 +58,10 @@ def table_of(contests: Sequence[Contest], modes: Sequence[str], sums: Sums) -> F
     return table
 
 
-def doubts(table: pd.DataFrame, sums: Sums, draws: int, has_labels: bool) -> Iterator[str]:
+def doubts(table: pd.DataFrame, sums: Sums, draws: int) -> Iterator[str]:
     """What keeps the table from answering the question."""
-    accuracy, (truths, guesses) = sums.whole[1, 1] / sums.whole[1, -1], sums.classes
-    chance = (truths * guesses).sum() / max(truths.sum(), 1) ** 2
-    if has_labels and len(truths) > 1 and accuracy - chance < _GUESSING * (1 - chance):
+    if table["guessing"].any():
+        accuracy, chance = _accuracy_and_chance(sums)
         yield (
             f"The whole model is only {accuracy:.0%} accurate, where guessing would give "
             f"{chance:.0%}, so there is little to damage. Check `classes`, `predict` and `shift`."
@@ -101,6 +104,13 @@ def notes(table: pd.DataFrame, has_traits: bool) -> Iterator[str]:
             "null shuffles labels between items or groups, a small `p_value` may show only that "
             "the model needs to tell the classes apart, and not that it uses this trait."
         )
+
+
+def _accuracy_and_chance(sums: Sums) -> tuple[float, float]:
+    """The intact model's accuracy, and that of its answers if they were dealt out at random."""
+    truths, guesses = sums.classes
+    chance = (truths * guesses).sum() / max(truths.sum(), 1) ** 2
+    return sums.whole[1, 1] / sums.whole[1, -1], chance
 
 
 def _band(name: str, damages: np.ndarray) -> dict[str, float]:
