@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import pandas as pd
 import xarray as xr
@@ -57,6 +58,21 @@ class Answers(pd.DataFrame):
         return Display((), [Table(["Concept", *QUESTIONS.values()], rows)], remarks).as_html()
 
 
+class Findings(NamedTuple):
+    """The `answers`, and what they rest on.
+
+    Attributes:
+        layers: The name by which each dissected or probed layer is called.
+        pattern: What those names leave out, with a `*` in their place.
+        losses: The result of `losses`, if there is a comparison.
+    """
+
+    answers: Answers
+    layers: dict[str, str]
+    pattern: str
+    losses: xr.Dataset | None
+
+
 def answers(
     dissection: Dissection,
     *,
@@ -89,7 +105,17 @@ def answers(
         >>> table.loc["concept0", ["detected", "used"]].tolist()
         ['yes', 'not tested']
     """
-    require_dissection(found := dissection)
+    return findings(dissection, probes, ablation, comparison).answers
+
+
+def findings(
+    found: Dissection,
+    probes: Probes | None,
+    ablation: pd.DataFrame | None,
+    comparison: xr.Dataset | None,
+) -> Findings:
+    """The table of `answers`, with what the report must share with it."""
+    require_dissection(found)
     names = pd.Index(found.concepts.names, name="concept")
     probed = probes.layers if isinstance(probes, Probes) else []
     layers, pattern = own_parts([*found.layers, *probed])
@@ -105,9 +131,12 @@ def answers(
         given["used"] = dict.fromkeys(bare, Answer(UNTESTED, "It has no detectors to remove."))
         given["used"] |= verdicts.used(ablation, quantities)
     groups: dict[str, list[object]] = {}
+    marks = None
     if comparison is not None:
         match_comparison(found, comparison)
-        given["lost"], groups = _lost(comparison, given["detected"], quantities)
+        real = {name for name, answer in given["detected"].items() if answer.verdict == YES}
+        marks = losses(comparison, real)
+        given["lost"], groups = _lost(comparison, marks, real, quantities)
         given["lost"] |= dict.fromkeys(bare, Answer(UNTESTED, "It has no detectors to follow."))
 
     columns = {
@@ -127,7 +156,7 @@ def answers(
     if lacking := [name for name, result in missing.items() if result is None]:
         notes.append(f"To answer the other questions, pass {series(lacking)}.")
     table.attrs = {"notes": notes, "dissection": found.fingerprint}
-    return table
+    return Findings(table, layers, pattern, marks)
 
 
 def cells(table: pd.DataFrame) -> Iterator[tuple[str, list[tuple[str, str, str]]]]:
@@ -138,11 +167,9 @@ def cells(table: pd.DataFrame) -> Iterator[tuple[str, list[tuple[str, str, str]]
 
 
 def _lost(
-    comparison: xr.Dataset, detected: dict[str, Answer], quantities: set[str]
+    comparison: xr.Dataset, marks: xr.Dataset, real: set[str], quantities: set[str]
 ) -> tuple[dict[str, Answer], dict[str, list[object]]]:
     """The answers, and the groups that have lost each concept."""
-    real = {name for name, answer in detected.items() if answer.verdict == YES}
-    marks = losses(comparison, real)
     given = dict(verdicts.lost(marks, comparison.attrs.get("by") or "group", quantities))
     if "anps_healthy" not in comparison:
         said = "There is no healthy band, as ncd.compare was not given the `reference`."

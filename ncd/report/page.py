@@ -11,12 +11,10 @@ import jinja2
 import pandas as pd
 import xarray as xr
 
-from ncd.analysis.answers import QUESTIONS, answers, cells
+from ncd.analysis.answers import QUESTIONS, cells, findings
 from ncd.analysis.dissection import Dissection, require_dissection
-from ncd.analysis.losses import losses
 from ncd.analysis.probing.result import Probes
 from ncd.analysis.verdicts import YES
-from ncd.analysis.words import own_parts
 from ncd.core.errors import NcdError
 from ncd.core.files import check_target, write_file
 from ncd.plot.selection import Order, is_annotated, is_signed, ordered
@@ -89,15 +87,13 @@ def write_report(
     listed = [controls] if isinstance(controls, pd.DataFrame) else list(controls or ())
     extras = Extras(comparison, ablation, stability, confirmation, listed, correlations, probes)
     extras.require_of(dissection)
-    answered = answers(dissection, probes=probes, ablation=ablation, comparison=comparison)
-    layers, pattern = own_parts([*dissection.layers, *(probes.layers if probes else ())])
+    answered, layers, pattern, marks = findings(dissection, probes, ablation, comparison)
     groups = None
-    if comparison is not None:
-        marks = losses(comparison, answered.index[answered["detected"] == YES])
+    if comparison is not None and marks is not None:
         groups = sections.groups(ordered(comparison, order)[0], marks)
 
     data, cuts = explorer(dissection, extras, on, show)
-    judged = verdict(dissection, extras)
+    judged = verdict(dissection, extras, layers)
     style, script = _asset("page.css"), _asset("detail.js") + _asset("page.js")
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True

@@ -29,8 +29,8 @@ class Verdict(NamedTuple):
     tests: pd.DataFrame
 
 
-def verdict(found: Dissection, extras: Extras) -> Verdict:
-    """Judge the counts, with one test per layer and family, corrected for their number."""
+def verdict(found: Dissection, extras: Extras, layers: dict[str, str]) -> Verdict:
+    """Judge the counts, with one test per layer and family. `layers` says what to call each."""
     tests, detectors = _tests(found), found.detectors
     tested, passed = tests["p_value"].count(), tests[tests["result"] == "beats chance"]
     neurons, active = found.profile.sizes["neuron"], len(detectors.groupby(["layer", "unit"]))
@@ -71,10 +71,7 @@ def verdict(found: Dissection, extras: Extras) -> Verdict:
             tone, headline = "open", "This test cannot tell the detectors from chance"
         else:
             tone, headline = "no", "No clear evidence of more detectors than chance would give"
-        sentences += [
-            _outcome(tests, passed, words.own_parts(found.layers)[0]),
-            *_limits(found, tests),
-        ]
+        sentences += [_outcome(tests, passed, layers), *_limits(found, tests)]
 
     return Verdict(tone, headline, sentences, list(_further(found, extras)), tests)
 

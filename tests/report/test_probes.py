@@ -41,3 +41,14 @@ def test_probes_of_other_concepts_or_features_are_refused(spread, tmp_path):
     ):
         with pytest.raises(ncd.NcdError, match=cause):
             found.report(tmp_path / "r.html", probes=ncd.probe(acts, names, sizes=[]))
+
+
+def test_the_verdict_calls_layers_as_the_rest_of_the_page_does(write, undrawn):
+    flag, noise = np.arange(200) % 2 == 0, np.random.default_rng(0).normal(size=(3, 200, 4))
+    noise[0] += 4 * flag[:, None]
+    layers = ["model.encoder.0.mlp", "model.encoder.1.mlp", "model.decoder.0.mlp"]
+    acts = ncd.from_arrays(dict(zip(layers, noise, strict=True)), groups={"flag": flag})
+    found = ncd.dissect(acts, ["flag"], layers="*.encoder.*", permutations=99)
+    page = write(found, probes=ncd.probe(acts, ["flag"], sizes=[]))
+    assert "In layer encoder.0." in text(page, "answers")
+    assert "beat chance in layer encoder.0." in page
