@@ -11,7 +11,13 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ncd.concepts.columns import Concept, check_concept_count, encoded_frame, number_concepts
+from ncd.concepts.columns import (
+    Concept,
+    check_concept_count,
+    encoded_frame,
+    number_concepts,
+    with_unknowns,
+)
 from ncd.concepts.keys import check_keys, key_names, keyed
 from ncd.concepts.matrices import compact, from_matrix
 from ncd.core import budget
@@ -225,15 +231,12 @@ class Annotations(Shown):
             [False, True]
         """
         budget.require(17 * len(self) * len(self.concepts), "This frame", "select fewer columns")
-        dense = self.values.toarray(order="F")
-        gaps: dict[str, Any] = {}
-        for each, values in zip(self.concepts, dense.T, strict=True):
-            gaps[each.family] = gaps.get(each.family, False) | np.isnan(values)
+        dense = with_unknowns(self.values, self.concepts, range(len(self.concepts)))
         columns = {
             each.name: values.astype(float)
             if each.kind in ("real", "share")
-            else pd.arrays.BooleanArray(values == 1, gaps[each.family].copy())
-            for each, values in zip(self.concepts, dense.T, strict=True)
+            else pd.arrays.BooleanArray(values == 1, np.isnan(values))
+            for each, values in zip(self.concepts, dense, strict=True)
         }
         frame = pd.DataFrame(columns, copy=False)
         return frame if self.on == (STORED_ROW,) else frame.set_axis(self.keys.set_names(self.on))

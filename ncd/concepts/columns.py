@@ -2,7 +2,7 @@
 
 import datetime
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from decimal import Decimal
 from numbers import Real
 from typing import Any, Literal, NamedTuple
@@ -110,6 +110,21 @@ def number_concepts(names: list[str], values: sparse.csc_array) -> list[Concept]
         )
         found.append(Concept(name, name, "real" if is_real else "binary"))
     return found
+
+
+def with_unknowns(values: Any, concepts: Sequence[Concept], places: Sequence[int]) -> np.ndarray:
+    """Some of the `concepts` in sparse `row × concept` values, as a dense `concept × row`.
+
+    One NaN in the sparse values makes a row unknown for every concept of that family.
+    """
+    families = pd.factorize(pd.Index([each.family for each in concepts]))[0]
+    dense: np.ndarray = values[:, list(places)].toarray(order="F").T.astype(float, copy=False)
+    own = families[list(places)]
+    # A concept that is a family of its own has its NaN already.
+    for family in np.intersect1d(own, np.flatnonzero(np.bincount(families) > 1)):
+        kin = values[:, families == family].tocoo()
+        dense[np.ix_(own == family, kin.row[np.isnan(kin.data)])] = np.nan
+    return dense
 
 
 def check_not_free_text(name: str, spellings: Any, counts: np.ndarray) -> None:

@@ -8,10 +8,10 @@ from ncd.analysis.annotated.reference import values_on
 from ncd.analysis.belonging import model_faults, relabelled_like
 from ncd.analysis.dissection import Dissection
 from ncd.concepts import Annotations
+from ncd.concepts.columns import with_unknowns
 from ncd.core.errors import NcdError
 from ncd.plot.selection import kinds_of
 from ncd.store.activations import Activations
-from ncd.store.joining import with_unknowns
 
 
 class ConceptValues:

@@ -9,7 +9,7 @@ from scipy import sparse
 
 from ncd.concepts import Annotations, Concepts
 from ncd.concepts.annotations import STORED_ROW
-from ncd.concepts.columns import Concept, check_not_free_text
+from ncd.concepts.columns import check_not_free_text
 from ncd.concepts.matrices import gathered
 from ncd.core.checks import as_list
 from ncd.core.errors import NcdError, listing, unknown
@@ -83,18 +83,6 @@ def joined(annotations: Annotations, acts: Activations) -> sparse.csc_array:
         _check_meant(annotations, acts)
         columns = [acts.column(name) for name in on]
     return gathered(annotations.values, _rows(keys, columns, " and ".join(on)))
-
-
-def with_unknowns(values: Any, concepts: Sequence[Concept], places: Sequence[int]) -> np.ndarray:
-    """Some of the `concepts` in sparse `sample × concept` values, as a dense `concept × sample`.
-
-    One NaN in the sparse values makes a sample unknown for every concept of that family.
-    """
-    dense: np.ndarray = values[:, places].toarray().T.astype(float)
-    for own, place in zip(dense, places, strict=True):
-        family = values[:, [each.family == concepts[place].family for each in concepts]].tocoo()
-        own[family.row[np.isnan(family.data)]] = np.nan
-    return dense
 
 
 def _of_traits(concepts: Concepts, acts: Activations) -> Annotations:

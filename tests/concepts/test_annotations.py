@@ -10,6 +10,7 @@ from scipy import sparse
 
 import ncd
 from ncd import Annotations, LimitError, NcdError
+from ncd.concepts.columns import with_unknowns
 
 NAN = np.nan
 MATRIX = np.array([[1, 0.5, 0], [0, -2, 0], [NAN, 0, 0], [1, 3, 0]])
@@ -207,3 +208,11 @@ def test_repr(people):
     assert shown.count("\n") == 3
     assert shown.replace("\n", "").isprintable()
     assert "10 more columns" in repr(Annotations(np.ones((1, 60))))
+
+
+def test_an_unknown_level_is_unknown_for_its_family_alone():
+    made = Annotations({"sex": ["f", None, "m"], "site": ["a", "b", None], "age": [NAN, 2, 3]})
+    expected = [[1, 0, 1, 0, NAN], [NAN, NAN, 0, 1, 2], [0, 1, NAN, NAN, 3]]
+    np.testing.assert_array_equal(cells(made), expected)
+    some = with_unknowns(made.values.tocsr(), made.concepts, [3, 1, 3])
+    np.testing.assert_array_equal(some.T, np.array(expected)[:, [3, 1, 3]])

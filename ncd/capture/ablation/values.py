@@ -13,10 +13,10 @@ from ncd.analysis.dissection import Dissection
 from ncd.analysis.reference import as_dissected
 from ncd.capture.ablation.subject import Subject
 from ncd.concepts import Annotations
-from ncd.concepts.columns import Concept
+from ncd.concepts.columns import Concept, with_unknowns
 from ncd.core.errors import NcdError, unknown
 from ncd.store.activations import Activations
-from ncd.store.joining import as_annotations, joined, with_unknowns
+from ncd.store.joining import as_annotations, joined
 
 
 class Values(NamedTuple):
