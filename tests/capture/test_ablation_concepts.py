@@ -49,7 +49,9 @@ def test_concepts_per_token_change_the_label_of_the_sentence(sentences, form):
     batches = [(ids, None if form == "unlabelled" else labels, marks)]
     acts = ncd.record(model, batches, "words", **options)
     found = ncd.dissect(acts, ["negation", "idle"], threshold=0.9)
-    table = ncd.ablate(model, batches, found, modes="zero", draws=19).set_index("concept")
+    target = "prediction" if form == "unlabelled" else None
+    table = ncd.ablate(model, batches, found, modes="zero", draws=19, target=target)
+    table = table.set_index("concept")
     columns = ["detectors", "accuracy", "damage_on", "damage_off", "p_value", "draws"]
     assert table.loc["negation", columns].tolist() == [2, 1, 1, 0, 0.05, 19]
     assert table.loc["idle", columns].tolist() == [2, 1, 0, 0, 1, 19]
@@ -304,6 +306,29 @@ def test_a_model_without_a_classifier_needs_a_metric():
 
     table = ncd.ablate(model, batches, {"act": [0]}, modes="zero", metric=error, target="y")
     assert table["damage_on"].tolist() == [-1]
+
+
+def test_without_labels_only_what_is_known_to_score_classes_is_read_so():
+    model, x = nn.Sequential(nn.ReLU()), torch.eye(2)[torch.arange(6) % 2] + 1
+
+    def ablated(**options):
+        return ncd.ablate(model, [(x,)], {"0": [1]}, **ONCE, **options)
+
+    for options in ({}, {"metric": "loss"}, {"classes": ["a", "b", "c"]}):
+        with pytest.raises(ncd.NcdError, match="nothing says what the model's 2 outputs are"):
+            ablated(**options)
+    for options in (
+        {"target": "prediction"},
+        {"classes": ["a", "b"]},
+        {"predict": lambda output: output.argmax(1)},
+        {"forward": lambda m, x: {"logits": m(x)}},
+        {"forward": lambda m, x: m(x).softmax(1)},
+        {"forward": lambda m, x: m(x).log_softmax(1)},
+    ):
+        assert ablated(**options)["damage_on"].item() == 0.5
+    own = ablated(metric=lambda output, intact: -(output - intact).flatten(1).norm(dim=1))
+    assert own["damage_on"].item() == 1.5
+    assert own["accuracy"].isna().all()
 
 
 def test_a_model_that_fails_after_the_layers_cannot_be_ablated():

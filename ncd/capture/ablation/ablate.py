@@ -75,8 +75,9 @@ def ablate(
             the rise in `"loss"`, or the fall in `metric(output, target)`, which gives a value for
             each item or position. For traits of classes, every class weighs the same.
         target: The right answers: `"label"`, the name of a group, or `"prediction"` for the intact
-            model's own, which is the default without labels. A function as `metric` then gets the
-            intact model's output.
+            model's own. That is the default without labels, if the output is named `logits`, holds
+            probabilities or their logarithms, or fits `classes`. A function as `metric` then gets
+            the intact model's output, whatever that is.
         draws: How many random concepts to try, and how many sets of random units.
         seed: Seeds them.
         annotations: Where the concepts are in `batches`, as for `ncd.dissect`; or the keys of their
@@ -169,11 +170,11 @@ def ablate(
     for doubt in (said := list(doubts(table, sums, draws))):
         warnings.warn(doubt, NcdWarning, stacklevel=2)
     said += [*notes(table, subject.has_traits), *dict.fromkeys(rivals.notes)]
-    if target is None and judge.target == PREDICTION and not callable(metric) and not predict:
+    if judge.is_assumed and not callable(metric) and not predict:
         said.append(
             "The batches have no labels, so the output was read as scores of classes, and the "
             "damage is against the intact model's top class. If the output is something else, such "
-            "as an embedding, pass a `metric` of your own."
+            "as a regression, pass a `metric` of your own."
         )
     weighted, plain = sums.whole[:, 1:-1] / np.maximum(sums.whole[:, -1:], 1e-30)
     table.attrs = dict(zip(MEASURES, map(float, (weighted[0], *plain[1:])), strict=True))

@@ -28,6 +28,7 @@ class Judge:
 
     Attributes:
         shift: Whether an output answers for the next position's label. None until it is known.
+        is_assumed: Whether the target is the intact model's top class only for want of labels.
     """
 
     def __init__(
@@ -48,12 +49,12 @@ class Judge:
                 "`predict` out, or pass a function as `metric` instead."
             )
         self.metric, self.target, self.predict = metric, target, predict
-        self.classes, self.shift = classes, shift
+        self.classes, self.shift, self.is_assumed = classes, shift, False
 
     def answers(self, batch: Batch) -> np.ndarray | None:
         """A batch's right answers, or None if the intact model gives them."""
         if self.target is None:
-            self.target = LABEL if batch.labelled else PREDICTION
+            self.target, self.is_assumed = (LABEL, False) if batch.labelled else (PREDICTION, True)
         if self.target == PREDICTION:
             return None
         known = batch.groups | ({LABEL: batch.labels} if batch.labelled else {})
@@ -127,6 +128,8 @@ class Exam:
             self._where = self._find_logits(intact, answers)
             logits = self._logits(intact).float()
             self._are_shares = bool((logits >= 0).all() and (abs(logits.sum(-1) - 1) < 0.01).all())
+            if judge.is_assumed:
+                self._require_classes(self._where[0], logits)
         if answers is None:
             answers = self._guesses(intact)
         elif judge.shift is None and answered(answers, batch).any():
@@ -145,6 +148,22 @@ class Exam:
         if truth.dtype.kind == "U":
             truth = class_codes(truth, judge.classes or (), indexed=True)
         self.truth = truth.astype(np.int64)
+
+    def _require_classes(self, path: Path, scores: torch.Tensor) -> None:
+        """Without labels, any tensor has a top entry. That is a class only if something says so."""
+        if not (
+            any("logit" in key for key in path)
+            or self._are_shares
+            or (scores.logsumexp(-1).abs() < 0.01).all()
+            or len(self._judge.classes or ()) == scores.shape[-1]
+        ):
+            raise NcdError(
+                f"The batches have no labels, and nothing says what the model's {scores.shape[-1]:,} "
+                "outputs are. If they are the scores of classes, pass target='prediction', which "
+                "measures the damage against the intact model's top class. For an embedding or a "
+                "regression, pass a `metric` of your own, such as "
+                "lambda output, intact: -(output - intact).flatten(1).norm(dim=1)."
+            )
 
     def _find_logits(self, output: Any, answers: np.ndarray | None) -> tuple[Path, int]:
         """The one tensor and axis that can hold the scores of the classes."""
