@@ -28,6 +28,8 @@ from ncd.report.probes import table as probe_table
 from ncd.report.verdict import verdict
 from ncd.store.activations import Activations
 
+_SCRIPTS = ("plots.js", "detail.js", "page.js")
+
 
 def write_report(
     dissection: Dissection,
@@ -94,7 +96,7 @@ def write_report(
 
     data, cuts = explorer(dissection, extras, on, show)
     judged = verdict(dissection, extras, layers)
-    style, script = _asset("page.css"), _asset("detail.js") + _asset("page.js")
+    style, script = _asset("page.css"), "".join(map(_asset, _SCRIPTS))
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )

@@ -222,6 +222,11 @@ def test_no_column_is_hidden_and_plots_can_be_read(browser, large, width, media)
         ends = "all => all.map(each => each.getBoundingClientRect().right)"
         assert max(page.eval_on_selector_all("td, th", ends)) <= width
         assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert max(page.eval_on_selector_all(".plot img", ends)) <= width
+        for plot in page.locator(".plot").all() if width == 360 else ():
+            plot.click(position={"x": 300, "y": 20})
+            assert plot.evaluate("plot => plot.scrollLeft") > 200  # the tapped place stays in view
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
         scales = "all => all.map(i => i.getBoundingClientRect().width / i.getAttribute('width'))"
         # The smallest labels are 11 pixels tall at full size.
         assert min(page.eval_on_selector_all(".plot img", scales)) > (
@@ -230,6 +235,21 @@ def test_no_column_is_hidden_and_plots_can_be_read(browser, large, width, media)
         if media == "print":
             cut = "all => all.some(each => each.scrollHeight > each.clientHeight + 1)"
             assert not page.eval_on_selector_all(".scroll", cut)
+        if width == 360:
+            plot.press("Enter")
+            assert plot.locator("img").bounding_box()["width"] <= width
+
+
+def test_the_pdf_has_every_row_and_plot(browser, large):
+    with opened(browser, large[1]) as page:
+        page.emulate_media(media="print")
+        rows = page.locator("tr:visible").count()
+        plots = page.locator(".plot img").count()
+        pdf = page.pdf(format="A4", tagged=True).decode("latin-1")
+    # A tagged PDF lists the structure of what was drawn on its pages.
+    assert len(re.findall(r"/S /TR\b", pdf)) == rows > 150
+    assert len(re.findall(r"/S /Figure\b[^>]*/Alt", pdf)) == plots == 6
+    assert 5 < len(re.findall(r"/Type /Page\b", pdf)) < 30
 
 
 def test_terms_are_explained_before_they_are_used(page):
