@@ -15,7 +15,8 @@ def progress_bar(description: str, total: int | None, unit: str) -> Any:
     from tqdm import tqdm
 
     is_off = sys.stderr is None or bool(os.environ.get("TQDM_DISABLE"))
-    if is_off or "ipykernel" in sys.modules or sys.stderr.isatty():
+    is_terminal = hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
+    if is_off or is_terminal or "ipykernel" in sys.modules:
         return tqdm(
             desc=description, total=total, unit=f" {unit}", delay=1, leave=False, disable=is_off
         )

@@ -151,16 +151,17 @@ class Exam:
 
     def _require_classes(self, path: Path, scores: torch.Tensor) -> None:
         """Without labels, any tensor has a top entry. That is a class only if something says so."""
+        width = scores.shape[-1]
         if not (
             any("logit" in key for key in path)
             or self._are_shares
             or (scores.logsumexp(-1).abs() < 0.01).all()
-            or len(self._judge.classes or ()) == scores.shape[-1]
+            or len(self._judge.classes or ()) == width
         ):
             raise NcdError(
-                f"The batches have no labels, and nothing says what the model's {scores.shape[-1]:,} "
-                "outputs are. If they are the scores of classes, pass target='prediction', which "
-                "measures the damage against the intact model's top class. For an embedding or a "
+                f"The batches have no labels, and nothing says what the model's {width:,} outputs "
+                "are. If they are the scores of classes, pass target='prediction', which measures "
+                "the damage against the intact model's top class. For an embedding or a "
                 "regression, pass a `metric` of your own, such as "
                 "lambda output, intact: -(output - intact).flatten(1).norm(dim=1)."
             )
