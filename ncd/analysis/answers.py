@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import pandas as pd
 import xarray as xr
@@ -23,10 +24,13 @@ QUESTIONS = {
     "lost": "Which groups have lost it?",
 }
 _HEADING_WIDTH = 15
+# Under a question with more than the most sentences, a terminal shows only a few, and a notebook
+# only the opening words.
+_MOST_SENTENCES, _FEW_SENTENCES = 12, 3
 
 
 class Answers(pd.DataFrame):
-    """The table of `ncd.answers`. It prints whole, and what is made from it is a plain table."""
+    """The table of `ncd.answers`. Every row prints, and what is made from it is a plain table."""
 
     def __repr__(self) -> str:
         rows = list(cells(self))
@@ -34,19 +38,39 @@ class Answers(pd.DataFrame):
         grid = [*zip(("", "concept"), *heads, strict=True)]
         grid += [(name, *(lead for _, lead, _ in own)) for name, own in rows]
         lines = []
-        for place, question in enumerate(QUESTIONS.values()):
+        for place, (column, question) in enumerate(QUESTIONS.items()):
             alike: dict[str, list[str]] = {}
             for name, own in rows:
                 if detail := own[place][2]:
                     alike.setdefault(detail, []).append(name)
-            if alike:
-                lines += [question, *(f"- {', '.join(v)}: {k}" for k, v in alike.items()), ""]
+            said = [f"- {', '.join(names)}: {detail}" for detail, names in alike.items()]
+            if len(said) > _MOST_SENTENCES:
+                said[_FEW_SENTENCES:] = [f"- The column `{column}_answer` has the others."]
+            lines += [question, *said, ""] * bool(said)
         return Display((), [Table((), grid)], [*lines, *self.attrs["notes"]]).as_text().rstrip()
 
     def _repr_html_(self) -> str:
         rows = self[[f"{each}_answer" for each in QUESTIONS]].to_records().tolist()
-        table = Table(["Concept", *QUESTIONS.values()], rows)
-        return Display((), [table], self.attrs["notes"]).as_html()
+        remarks = self.attrs["notes"]
+        if len(rows) > _MOST_SENTENCES:
+            rows = [(name, *(lead for _, lead, _ in own)) for name, own in cells(self)]
+            remarks = ["The columns `detected_answer` and so on say more.", *remarks]
+        return Display((), [Table(["Concept", *QUESTIONS.values()], rows)], remarks).as_html()
+
+
+class Findings(NamedTuple):
+    """The `answers`, and what they rest on.
+
+    Attributes:
+        layers: The name by which each dissected or probed layer is called.
+        pattern: What those names leave out, with a `*` in their place.
+        losses: The result of `losses`, if there is a comparison.
+    """
+
+    answers: Answers
+    layers: dict[str, str]
+    pattern: str
+    losses: xr.Dataset | None
 
 
 def answers(
@@ -81,7 +105,17 @@ def answers(
         >>> table.loc["concept0", ["detected", "used"]].tolist()
         ['yes', 'not tested']
     """
-    require_dissection(found := dissection)
+    return findings(dissection, probes, ablation, comparison).answers
+
+
+def findings(
+    found: Dissection,
+    probes: Probes | None,
+    ablation: pd.DataFrame | None,
+    comparison: xr.Dataset | None,
+) -> Findings:
+    """The table of `answers`, with what the report must share with it."""
+    require_dissection(found)
     names = pd.Index(found.concepts.names, name="concept")
     probed = probes.layers if isinstance(probes, Probes) else []
     layers, pattern = own_parts([*found.layers, *probed])
@@ -97,9 +131,12 @@ def answers(
         given["used"] = dict.fromkeys(bare, Answer(UNTESTED, "It has no detectors to remove."))
         given["used"] |= verdicts.used(ablation, quantities)
     groups: dict[str, list[object]] = {}
+    marks = None
     if comparison is not None:
         match_comparison(found, comparison)
-        given["lost"], groups = _lost(comparison, given["detected"], quantities)
+        real = {name for name, answer in given["detected"].items() if answer.verdict == YES}
+        marks = losses(comparison, real)
+        given["lost"], groups = _lost(comparison, marks, real, quantities)
         given["lost"] |= dict.fromkeys(bare, Answer(UNTESTED, "It has no detectors to follow."))
 
     columns = {
@@ -119,7 +156,7 @@ def answers(
     if lacking := [name for name, result in missing.items() if result is None]:
         notes.append(f"To answer the other questions, pass {series(lacking)}.")
     table.attrs = {"notes": notes, "dissection": found.fingerprint}
-    return table
+    return Findings(table, layers, pattern, marks)
 
 
 def cells(table: pd.DataFrame) -> Iterator[tuple[str, list[tuple[str, str, str]]]]:
@@ -130,11 +167,9 @@ def cells(table: pd.DataFrame) -> Iterator[tuple[str, list[tuple[str, str, str]]
 
 
 def _lost(
-    comparison: xr.Dataset, detected: dict[str, Answer], quantities: set[str]
+    comparison: xr.Dataset, marks: xr.Dataset, real: set[str], quantities: set[str]
 ) -> tuple[dict[str, Answer], dict[str, list[object]]]:
     """The answers, and the groups that have lost each concept."""
-    real = {name for name, answer in detected.items() if answer.verdict == YES}
-    marks = losses(comparison, real)
     given = dict(verdicts.lost(marks, comparison.attrs.get("by") or "group", quantities))
     if "anps_healthy" not in comparison:
         said = "There is no healthy band, as ncd.compare was not given the `reference`."

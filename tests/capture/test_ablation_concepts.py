@@ -49,7 +49,9 @@ def test_concepts_per_token_change_the_label_of_the_sentence(sentences, form):
     batches = [(ids, None if form == "unlabelled" else labels, marks)]
     acts = ncd.record(model, batches, "words", **options)
     found = ncd.dissect(acts, ["negation", "idle"], threshold=0.9)
-    table = ncd.ablate(model, batches, found, modes="zero", draws=19).set_index("concept")
+    target = "prediction" if form == "unlabelled" else None
+    table = ncd.ablate(model, batches, found, modes="zero", draws=19, target=target)
+    table = table.set_index("concept")
     columns = ["detectors", "accuracy", "damage_on", "damage_off", "p_value", "draws"]
     assert table.loc["negation", columns].tolist() == [2, 1, 1, 0, 0.05, 19]
     assert table.loc["idle", columns].tolist() == [2, 1, 0, 0, 1, 19]
@@ -280,11 +282,17 @@ def test_a_causal_language_model_is_scored_as_its_own_loss_scores_it():
     assert not ncd.ablate(model, [shifted], {layer: [0]}, **ONCE).attrs["shift"]
 
 
-def test_a_narrow_terminal_shows_the_answer():
-    model, loud = nn.Sequential(nn.ReLU()), torch.arange(20) % 2
-    table = ncd.ablate(model, [(torch.eye(2)[loud], loud)], {"0": [1]}, **ONCE)
-    header = table.to_string(max_cols=8).splitlines()[0].split()
-    assert {"concept", "sign", "mode", "damage_on", "p_value", "p_adjusted"} <= set(header)
+def test_the_printed_table_has_the_answer_and_the_notes():
+    model, loud = nn.Sequential(nn.ReLU()), torch.arange(60) % 2
+    batches = [(torch.eye(2)[loud], loud, {"<loud>": loud.bool()})]
+    found = ncd.dissect(ncd.record(model, batches, "0"), ["<loud>"])
+    table = ncd.ablate(model, batches, found, modes="zero")
+    (row,) = (line.split() for line in repr(table).splitlines() if line.startswith("+ <loud>"))
+    assert [*row[2:6], *row[-2:]] == ["zero", "1", "100.0", "0.0", "0.025", "0.025*"]
+    assert "accuracy lost (percentage points)" in repr(table)
+    assert "+ &lt;loud&gt;" in table._repr_html_()
+    listed = ncd.ablate(model, batches, {"0": [1]}, **ONCE)
+    assert listed.attrs["notes"][0] in " ".join(repr(listed).split())
 
 
 def test_a_model_without_a_classifier_needs_a_metric():
@@ -298,6 +306,29 @@ def test_a_model_without_a_classifier_needs_a_metric():
 
     table = ncd.ablate(model, batches, {"act": [0]}, modes="zero", metric=error, target="y")
     assert table["damage_on"].tolist() == [-1]
+
+
+def test_without_labels_only_what_is_known_to_score_classes_is_read_so():
+    model, x = nn.Sequential(nn.ReLU()), torch.eye(2)[torch.arange(6) % 2] + 1
+
+    def ablated(**options):
+        return ncd.ablate(model, [(x,)], {"0": [1]}, **ONCE, **options)
+
+    for options in ({}, {"metric": "loss"}, {"classes": ["a", "b", "c"]}):
+        with pytest.raises(ncd.NcdError, match="nothing says what the model's 2 outputs are"):
+            ablated(**options)
+    for options in (
+        {"target": "prediction"},
+        {"classes": ["a", "b"]},
+        {"predict": lambda output: output.argmax(1)},
+        {"forward": lambda m, x: {"logits": m(x)}},
+        {"forward": lambda m, x: m(x).softmax(1)},
+        {"forward": lambda m, x: m(x).log_softmax(1)},
+    ):
+        assert ablated(**options)["damage_on"].item() == 0.5
+    own = ablated(metric=lambda output, intact: -(output - intact).flatten(1).norm(dim=1))
+    assert own["damage_on"].item() == 1.5
+    assert own["accuracy"].isna().all()
 
 
 def test_a_model_that_fails_after_the_layers_cannot_be_ablated():

@@ -11,8 +11,10 @@ import pandas as pd
 from torch import nn
 
 from ncd.analysis.belonging import Allow, allowed
+from ncd.analysis.containers import summarised
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.probing.result import Probes
+from ncd.capture.ablation.display import of_ablation
 from ncd.capture.ablation.outcomes import LABEL, MEASURES, PREDICTION, Judge, Metric, Predict
 from ncd.capture.ablation.removal import MODES, check_invertible
 from ncd.capture.ablation.rivals import Rivals
@@ -73,8 +75,9 @@ def ablate(
             the rise in `"loss"`, or the fall in `metric(output, target)`, which gives a value for
             each item or position. For traits of classes, every class weighs the same.
         target: The right answers: `"label"`, the name of a group, or `"prediction"` for the intact
-            model's own, which is the default without labels. A function as `metric` then gets the
-            intact model's output.
+            model's own. That is the default without labels, if the output is named `logits`, holds
+            probabilities or their logarithms, or fits `classes`. A function as `metric` then gets
+            the intact model's output, whatever that is.
         draws: How many random concepts to try, and how many sets of random units.
         seed: Seeds them.
         annotations: Where the concepts are in `batches`, as for `ncd.dissect`; or the keys of their
@@ -102,7 +105,8 @@ def ablate(
         `draws` counts the random concepts, and `null` says what they deal out. `random_on` with its
         band, `random_off` and `p_neurons` are for random units. `accuracy`, `loss` and
         `probability` are the intact model's on the side, each beside its `_change`. `attrs` has
-        those three for all outputs, and the `notes`.
+        those three for all outputs, and the `notes`. `guessing` is true if the intact model does
+        hardly better than chance.
 
     Example:
         This model predicts class 1 where its neuron 1 is active, which is for loud clips.
@@ -162,15 +166,15 @@ def ablate(
         trials = Trials(capture, survey, subject, judge, contests, used)
         sums = trials.run(read, values)
 
-    table = table_of(contests, modes, sums)
-    for doubt in (said := list(doubts(table, sums, draws, judge.target != PREDICTION))):
+    table = table_of(contests, modes, sums, judge.target != PREDICTION)
+    for doubt in (said := list(doubts(table, sums, draws))):
         warnings.warn(doubt, NcdWarning, stacklevel=2)
     said += [*notes(table, subject.has_traits), *dict.fromkeys(rivals.notes)]
-    if target is None and judge.target == PREDICTION and not callable(metric) and not predict:
+    if judge.is_assumed and not callable(metric) and not predict:
         said.append(
             "The batches have no labels, so the output was read as scores of classes, and the "
             "damage is against the intact model's top class. If the output is something else, such "
-            "as an embedding, pass a `metric` of your own."
+            "as a regression, pass a `metric` of your own."
         )
     weighted, plain = sums.whole[:, 1:-1] / np.maximum(sums.whole[:, -1:], 1e-30)
     table.attrs = dict(zip(MEASURES, map(float, (weighted[0], *plain[1:])), strict=True))
@@ -185,7 +189,7 @@ def ablate(
         "notes": said,
     }
     table.attrs |= {"dissection": subject.found.fingerprint} if subject.found else {}
-    return table
+    return summarised(table, of_ablation)
 
 
 def _units_on_batches(subject: Subject, neurons: Activations) -> Activations:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ncd.analysis.containers import Frame
 from ncd.capture.ablation.outcomes import MEASURES
 from ncd.capture.ablation.rivals import Contest
 from ncd.capture.ablation.trials import Sums
@@ -18,11 +19,11 @@ from ncd.method.significance import BAND, LEVEL, adjusted_p_values
 _SLACK = 1e-9
 # Below this agreement beyond chance (Cohen's kappa), the model does no more than guess.
 _GUESSING = 0.05
-# These come last, since pandas leaves out the middle columns when it prints a wide table.
-_ANSWER = ["p_value", "damage_on", "chance_on", "p_adjusted"]
 
 
-def table_of(contests: Sequence[Contest], modes: Sequence[str], sums: Sums) -> pd.DataFrame:
+def table_of(
+    contests: Sequence[Contest], modes: Sequence[str], sums: Sums, has_labels: bool
+) -> Frame:
     """A row for each contest and mode."""
     rows: list[dict[str, Any]] = []
     tested: dict[int, dict[int, np.ndarray]] = defaultdict(dict)
@@ -47,19 +48,20 @@ def table_of(contests: Sequence[Contest], modes: Sequence[str], sums: Sums) -> p
             if not np.isnan(row["p_value"]):
                 tested[len(concepts)][len(rows)] = np.nan_to_num(on[np.append(0, concepts)])
             rows.append(row)
-    table = pd.DataFrame(rows)
+    table, (accuracy, chance) = Frame(rows), _accuracy_and_chance(sums)
+    can_guess = has_labels and len(sums.classes[0]) > 1
+    table["guessing"] = can_guess and accuracy - chance < _GUESSING * (1 - chance)
     if tested:
         damages = [np.maximum(np.transpose(list(each.values())), 0) for each in tested.values()]
         for own, adjusted in zip(tested.values(), adjusted_p_values(damages), strict=True):
             table.loc[list(own), "p_adjusted"] = np.maximum(adjusted, table["p_value"][list(own)])
-    return table.reindex(columns=[*table.columns.drop(_ANSWER), *_ANSWER])
+    return table
 
 
-def doubts(table: pd.DataFrame, sums: Sums, draws: int, has_labels: bool) -> Iterator[str]:
+def doubts(table: pd.DataFrame, sums: Sums, draws: int) -> Iterator[str]:
     """What keeps the table from answering the question."""
-    accuracy, (truths, guesses) = sums.whole[1, 1] / sums.whole[1, -1], sums.classes
-    chance = (truths * guesses).sum() / max(truths.sum(), 1) ** 2
-    if has_labels and len(truths) > 1 and accuracy - chance < _GUESSING * (1 - chance):
+    if table["guessing"].any():
+        accuracy, chance = _accuracy_and_chance(sums)
         yield (
             f"The whole model is only {accuracy:.0%} accurate, where guessing would give "
             f"{chance:.0%}, so there is little to damage. Check `classes`, `predict` and `shift`."
@@ -102,6 +104,13 @@ def notes(table: pd.DataFrame, has_traits: bool) -> Iterator[str]:
             "null shuffles labels between items or groups, a small `p_value` may show only that "
             "the model needs to tell the classes apart, and not that it uses this trait."
         )
+
+
+def _accuracy_and_chance(sums: Sums) -> tuple[float, float]:
+    """The intact model's accuracy, and that of its answers if they were dealt out at random."""
+    truths, guesses = sums.classes
+    chance = (truths * guesses).sum() / max(truths.sum(), 1) ** 2
+    return sums.whole[1, 1] / sums.whole[1, -1], chance
 
 
 def _band(name: str, damages: np.ndarray) -> dict[str, float]:
