@@ -231,12 +231,14 @@ class HealthyBand:
                 measures = running.pop(draw).measures()
                 measured.append({name: measures[name] for name in (*MAIN, "dice_chance")})
         bands = {k: healthy_range(np.array([each[k] for each in measured])) for k in measured[0]}
+        rest_and_whole = again.measures(reference.rule.families, 1)
         for name, (_, *dims) in MAIN.items():
             known = np.isfinite([each[name] for each in measured]).sum(axis=0)
+            if dims[0] == "layer":  # where the reference has no detectors, no band is missed
+                known *= rest_and_whole["reference_detectors"] > 0
             rare = ((known > 0) & (known < FEWEST)).any(axis=0).reshape(known.shape[1], -1)
             places = found.evidence[dims[0]].values[rare.any(axis=1)]
             self._sparse[dims[0]] |= dict.fromkeys(places)
-        rest_and_whole = again.measures(reference.rule.families, 1)
         self._allow_for_noise(bands, rest_and_whole, wanted.sum(axis=1) > 2 * reached)
         return {name: bands[name] for name in MAIN}
 

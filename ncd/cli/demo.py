@@ -28,10 +28,6 @@ answer. It gets {accuracy:.0%} of new images right. Four simulated concepts each
 the images: the dash, which it needs; an underline and a faint speck, which it does not; and a coin
 toss, which leaves no trace. Images come from scanners A, B and C, and C cuts off the dash.
 """
-NO_BAND = """\
-The warning about a healthy band is expected here. A mark that has no detectors in a layer has no
-healthy range for them either. The answers below rest only on marks that have detectors.
-"""
 
 Batch = tuple[torch.Tensor, torch.Tensor, dict[str, Any]]
 
@@ -53,8 +49,6 @@ def run(report: Path, *, overwrite: bool = False, seed: int = 0) -> None:
     scans = ncd.record(model, [scanned(held_out)], LAYERS, classes=CLASSES)
     found = ncd.dissect(acts, list(MARKS), by="item")
     comparison = ncd.compare(found, scans, by="scanner", reference=acts)
-    if comparison.attrs["no_band"]:
-        print(NO_BAND)
     results: dict[str, Any] = {
         "probes": ncd.probe(acts, list(MARKS), by="item"),
         "ablation": ncd.ablate(model, [held_out], found, draws=99),

@@ -68,7 +68,7 @@ class Activations(Shown):
     # These are for ncd's other modules.
     _INTERNAL = (
         *("class_counts", "describe_row", "nbytes", "require_finite"),
-        *("rows_of_samples", "source", "source_rows"),
+        *("rows_of_samples", "source", "source_rows", "stored_column"),
     )
 
     @property
@@ -264,6 +264,10 @@ class Activations(Shown):
         if self._rows is not None:
             return self._rows if samples is None else self._rows[samples]
         return np.arange(len(self), dtype=np.int32) if samples is None else samples.astype(np.int32)
+
+    def stored_column(self, name: str) -> np.ndarray:
+        """A column for all stored rows, selected or not. It must not be changed."""
+        return self._read_column(name)
 
     def describe_row(self, row: int) -> str:
         """Name the sample in a stored row, for a message."""

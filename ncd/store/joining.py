@@ -136,7 +136,7 @@ def _check_meant(annotations: Annotations, acts: Activations) -> None:
                 )
     # By sample, the keys would count the selected samples, or those of the whole recording.
     by_selected = len(keys) == len(acts) and (items != np.arange(len(acts))).any()
-    by_stored = len(keys) == len(acts._read_column("item"))
+    by_stored = len(keys) == len(acts.stored_column("item"))
     if (by_selected or by_stored) and (items != acts.source_rows()).any():
         raise NcdError(
             "The annotations have as many rows as there are samples, but would be joined on "

@@ -113,7 +113,7 @@ def _dense(layers: dict[str, _Layer], rows: np.ndarray) -> tuple[dict[str, Sourc
     steps = (Step(0, partial(compute, some)) for some in pieces)
     made = Provenance(batches=len(pieces))
     kept = keep(Stream(steps, made, length=len(rows) / len(pieces[0]), steady=lambda: True))
-    return {name: kept.source(name) for name in layers}, kept._read_column
+    return {name: kept.source(name) for name in layers}, kept
 
 
 def _sparse(layer: _Layer, rows: np.ndarray, held: int) -> SparseSource:

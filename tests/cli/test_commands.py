@@ -99,8 +99,7 @@ def test_the_demo_gives_the_known_answers_and_overwrites_nothing(run, tmp_path, 
     said = []
     monkeypatch.setattr("ncd.cli._say", lambda _, message: said.append(message))
     printed = " ".join(run("demo").split())
-    assert all("no healthy band" in message for message in said)
-    assert ("warning about a healthy band is expected" in printed) == bool(said)
+    assert not said
     for row in (
         "neurons Yes, in 2 layers Yes 1 of 3 groups underline",
         "No evidence No evidence faint speck No evidence Yes",

@@ -137,7 +137,7 @@ def _counts_other_items(annotations: Annotations, found: Dissection, acts: Activ
     if "item" not in annotations.on:
         return annotations.on == (STORED_ROW,)
     # Items that users number themselves need not begin at 0. A selection may hide the first ones.
-    items = acts._read_column("item")
+    items = acts.stored_column("item")
     return items.dtype.kind == "i" and (bool(acts.provenance.model) or items.min() == 0)
 
 
