@@ -77,7 +77,7 @@ class Dominance:
 
     def __call__(self, block: Block) -> Statistics:
         """Reduce one block."""
-        from ncd.reduce.kernels.ranks import keys_above_lowest, wins
+        from ncd.reduce.kernels.ranks import in_single, keys_above_lowest, wins
 
         counts, keys = block.counts.astype(float), np.empty(block.bounds[-1], np.int64)
         pairs = np.outer(counts, counts)
@@ -87,9 +87,9 @@ class Dominance:
             if unit % 8 == 0:  # reading one column takes as long as reading eight
                 columns = np.ascontiguousarray(block.values[:, unit : unit + 8])
             if len(keys) and block.high[unit] > block.low[unit]:
-                own = keys[: keys_above_lowest(_single(columns[:, unit % 8]), block.bounds, keys)]
+                own = keys[: keys_above_lowest(in_single(columns[:, unit % 8]), block.bounds, keys)]
                 own.sort()
-                wins(own, counts, won)
+                wins(own, block.counts, won)
             won[:] = (won - won.T) / pairs
         return {"dominance": ((*_PER_CLASS, "other_label"), dominance)}
 
@@ -152,14 +152,6 @@ class QuantileScale:
         high = np.maximum(quantile_of(block, self.quantile), 0)
         low, high = np.where(high > low, (low, high), (block.low, block.high))
         return {"low": (("unit",), low), "high": (("unit",), high)}
-
-
-def _single(values: np.ndarray) -> np.ndarray:
-    """Contiguous float32 values with the same order and ties."""
-    if values.dtype == np.float32:
-        return values.copy()
-    # Positive floats sort as their bits do. Those from 2**23 up are not denormal.
-    return (np.unique(values, return_inverse=True)[1] + 2**23).astype(np.int32).view(np.float32)
 
 
 def quantile_of(block: Block, level: float) -> np.ndarray:

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import mannwhitneyu
 
 import ncd
 from ncd.analysis import chance
@@ -27,6 +28,17 @@ def test_dominance_counts_every_pair(seed, dtype):
     by_class = values.reshape(20, 3, 3).T
     signs = np.sign(by_class[:, :, None, :, None] - by_class[:, None, :, None, :])
     np.testing.assert_allclose(own, signs.mean(axis=(3, 4), dtype=float), atol=1e-12)
+
+
+@pytest.mark.parametrize(("classes", "each"), [(2, 70_000), (130, 7)])
+def test_dominance_holds_for_more_pairs_than_32_bits_count_and_for_many_classes(classes, each):
+    random, labels = np.random.default_rng(0), np.arange(classes * each) % classes
+    values = (random.normal(size=len(labels)) + 2 * labels / classes).round(2)
+    acts = ncd.from_arrays({"a": values[:, None]}, labels)
+    (own,) = ncd.profile(acts, reducers=["dominance"], scale="max")["dominance"].values
+    by_class = values.reshape(each, classes).T
+    wins = mannwhitneyu(by_class[:, None], by_class[None], axis=2, method="asymptotic").statistic
+    np.testing.assert_allclose(own, 2 * wins / each**2 - 1, atol=1e-12)
 
 
 def test_a_score_that_reads_the_counts_gets_each_groups_own():

@@ -56,26 +56,6 @@ def mark_tops(flat: np.ndarray, width: int, cutoffs: np.ndarray, out: np.ndarray
 
 
 @kernel
-def rank_in_levels(
-    values: np.ndarray, order: np.ndarray, levels: np.ndarray, size: int, out: np.ndarray
-) -> None:
-    """Each value's rank among those of its level. `order` sorts them, and ties share a rank."""
-    below, tied = np.zeros(size), np.zeros(size)
-    start = 0
-    while start < order.size:
-        stop = start
-        while stop < order.size and values[order[stop]] == values[order[start]]:
-            tied[levels[order[stop]]] += 1
-            stop += 1
-        for row in order[start:stop]:
-            out[row] = below[levels[row]] + tied[levels[row]] / 2
-        for row in order[start:stop]:
-            below[levels[row]] += tied[levels[row]]
-            tied[levels[row]] = 0
-        start = stop
-
-
-@kernel
 def group_sums(
     flat: np.ndarray, marks: np.ndarray, rows: np.ndarray, groups: np.ndarray, out: np.ndarray
 ) -> None:

@@ -12,6 +12,8 @@ from ncd.reduce.block import Block
 from ncd.store.sources import TILE
 
 _NO_MARKS = np.zeros(0, np.int64)
+# Rows become columns several times as fast, if so few at a time stay in the cache.
+_TURNED_ROWS = 512
 # What is left of a constant after centring is rounding, far below these shares of its square.
 _UNIT_ROUNDING, _CONCEPT_ROUNDING = 1e-26, 1e-11
 
@@ -45,14 +47,17 @@ class Readings(NamedTuple):
     @classmethod
     def of_ranks(cls, block: Block, rows: np.ndarray, levels: np.ndarray) -> "Readings":
         """Each row's rank among the rows of its level."""
-        from ncd.method.annotated.kernels import rank_in_levels
-        from ncd.reduce.kernels.ranks import sort_rows
+        from ncd.reduce.kernels.ranks import in_single, rank_in_levels, sort_rows
 
-        values, size = np.ascontiguousarray(block.values[rows].T), int(levels.max()) + 1
+        values, size = np.empty((block.units, len(rows)), block.flat.dtype), int(levels.max()) + 1
+        for first in range(0, len(rows), _TURNED_ROWS):
+            some = slice(first, first + _TURNED_ROWS)
+            values[:, some] = block.values[rows[some]].T
         keys = np.empty((1, len(rows)), np.int64)
         for own in values:
-            sort_rows(own[:, None], own.min(keepdims=True), keys)
-            rank_in_levels(own.copy(), keys[0, ::-1].astype(np.int32), levels, size, own)
+            single = in_single(own)
+            sort_rows(single[:, None], single.min(keepdims=True), keys)
+            rank_in_levels(keys[0], levels, size, own)
         flat = np.zeros(values.size + TILE, values.dtype)
         flat[: values.size].reshape(len(rows), -1)[:] = values.T
         flat.flags.writeable = False

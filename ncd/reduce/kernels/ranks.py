@@ -11,6 +11,7 @@ _TAG_BITS = 32
 _TAG = (1 << _TAG_BITS) - 1
 # Up to here, one call for all units costs less than skipping their floors saves.
 _FEW_ROWS = 256
+_LARGEST_SUM = 2**31 - 1
 
 
 @inlined
@@ -18,6 +19,14 @@ def _in_order(bits: int) -> Any:
     """An integer that sorts as the float32 with these bits does."""
     size = np.int64(bits) & 0x7FFFFFFF
     return -size if bits < 0 else size
+
+
+def in_single(values: np.ndarray) -> np.ndarray:
+    """Contiguous float32 values with the same order and ties."""
+    if values.dtype == np.float32:
+        return values.copy()
+    # Positive floats sort as their bits do. Those from 2**23 up are not denormal.
+    return (np.unique(values, return_inverse=True)[1] + 2**23).astype(np.int32).view(np.float32)
 
 
 @kernel
@@ -40,24 +49,29 @@ def wins(keys: np.ndarray, counts: np.ndarray, out: np.ndarray) -> None:
 
     `keys` are those of `keys_above_lowest`, sorted. Tied pairs count for neither class.
     """
-    classes = np.uint64(counts.size)
-    below, flat = counts.copy(), out.ravel()
+    classes = counts.size
+    lowest, sums = np.zeros(classes + LANES, np.int32), np.zeros(classes * LANES, np.int32)
+    # Wherever it is read from, this has a 1 in one class's lane or in none.
+    one = np.zeros(2 * classes + LANES, np.int32)
+    one[classes], run = 1, keys.size
+    for label in range(classes):
+        lowest[label], run = counts[label], min(run, _LARGEST_SUM // max(counts[label], 1))
     for key in keys:
-        below[key & _TAG] -= 1
-    start = 0
-    while start < keys.size:
-        value, stop = keys[start] >> _TAG_BITS, start
-        while stop < keys.size and keys[stop] >> _TAG_BITS == value:
-            row = np.uint64(keys[stop] & _TAG) * classes
-            times = 1
-            while stop + times < keys.size and keys[stop + times] == keys[stop]:
-                times += 1
-            for other in range(classes):
-                flat[row + other] += times * below[other]
-            stop += times
-        for place in range(start, stop):
-            below[keys[place] & _TAG] += 1
-        start = stop
+        lowest[key & _TAG] -= 1
+    for first in range(0, classes, LANES):
+        below = passed = load(lowest, first)
+        for start in range(0, keys.size, max(run, 1)):
+            for place in range(start, min(start + run, keys.size)):
+                key = keys[np.uint64(place)]
+                if place and key >> _TAG_BITS != keys[np.uint64(place - 1)] >> _TAG_BITS:
+                    below = passed
+                label = key & _TAG
+                store(sums, label * LANES, load(sums, label * LANES) + below)
+                passed = passed + load(one, classes + first - label)
+            for label in range(classes):
+                for other in range(first, min(first + LANES, classes)):
+                    out[label, other] += sums[label * LANES + other - first]
+            sums[:] = 0
 
 
 def sort_rows(values: np.ndarray, floors: np.ndarray, out: np.ndarray) -> None:
@@ -93,6 +107,30 @@ def _descending_keys(
             place = front if rises else rows - 1 - row + front
             keys[unit, np.uint64(place)] = (-_in_order(bits[row, unit]) << _TAG_BITS) + row
             above[unit] = front + rises
+
+
+@kernel
+def rank_in_levels(keys: np.ndarray, levels: np.ndarray, size: int, out: np.ndarray) -> None:
+    """Each row's rank among those of its level, from the keys of `sort_rows`. Ties share a rank."""
+    below, tied = np.zeros(size), np.zeros(size)
+    stop = keys.size
+    while stop:
+        start = stop - 1
+        while start and keys[start - 1] >> _TAG_BITS == keys[start] >> _TAG_BITS:
+            start -= 1
+        if size == 1:  # looking each row's level up would take as long as all the rest
+            for place in range(start, stop):
+                out[np.uint64(keys[place] & _TAG)] = keys.size - (start + stop) / 2
+        else:
+            for place in range(start, stop):
+                tied[levels[keys[place] & _TAG]] += 1
+            for place in range(start, stop):
+                level = levels[keys[place] & _TAG]
+                out[keys[place] & _TAG] = below[level] + tied[level] / 2
+            for place in range(start, stop):
+                level = levels[keys[place] & _TAG]
+                below[level], tied[level] = below[level] + tied[level], 0
+        stop = start
 
 
 @kernel
