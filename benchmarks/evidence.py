@@ -30,17 +30,31 @@ def run(setup: Setup) -> Iterator[Row]:
         ncd.dissect(uneven, concepts),
         ncd.dissect(acts, concepts, method="pearson"),
     )
+    signed = ncd.from_arrays({k: v - 1 for k, v in layers.items()}, labels, groups=speakers)
+    of_signed = ncd.dissect(signed, concepts)
+    two, halves = ncd.from_arrays(layers, labels % 2), ncd.Concepts.from_sets({"t": [0]}, [0, 1])
+    columns = {"true or false": labels < 6, "real": labels + random.normal(size=len(rows))}
+    annotated = ncd.from_arrays(layers, groups=speakers | columns)
+    of_columns = ncd.dissect(annotated, list(columns))
     rivals: dict[str, Callable[[], Any]] = {
         "dissect": lambda: ncd.dissect(acts, concepts).summary(),
         "auroc": lambda: ncd.dissect(acts, concepts, method="auroc").summary(),
+        "two classes": lambda: ncd.dissect(two, halves).summary(),
         "stability": lambda: ncd.stability(found, acts),
         "stability, Pearson": lambda: ncd.stability(by_pearson, acts),
+        "stability, annotations": lambda: ncd.stability(of_columns, annotated),
         "shuffled_control": lambda: ncd.shuffled_control(found, acts),
         "compare with a band": lambda: ncd.compare(found, acts, "speaker", reference=acts),
         "the same, with rare classes": lambda: ncd.compare(
             of_uneven, uneven, "speaker", reference=uneven
         ),
         "the same, by Pearson": lambda: ncd.compare(by_pearson, acts, "speaker", reference=acts),
+        "the same, on signed values": lambda: ncd.compare(
+            of_signed, signed, "speaker", reference=signed
+        ),
+        "the same, on annotations": lambda: ncd.compare(
+            of_columns, annotated, "speaker", reference=annotated
+        ),
         f"{classes:,} classes, 200 concepts": lambda: ncd.dissect(many, wide).summary(),
         "that table by Pearson": lambda: ncd.dissect(many, wide, method="pearson").summary(),
     }

@@ -36,6 +36,13 @@ def test_medians_and_histograms_equal_numpy_bit_for_bit(seed, rows, units, class
     assert_equals_numpy(values, random.integers(classes, size=rows), classes, bins)
 
 
+@pytest.mark.parametrize(("rows", "dtype"), [(50_000, "f4"), (25_000, "f8")])
+def test_a_block_too_large_for_the_cache(rows, dtype):
+    random = np.random.default_rng(0)
+    values = mixed_units(random, rows, 65).astype(dtype)
+    assert_equals_numpy(values, random.integers(3, size=rows), 3)
+
+
 def test_every_class_size_around_the_sorting_network():
     random = np.random.default_rng(0)
     labels = random.permutation(np.arange(140).repeat(np.arange(140)))

@@ -84,6 +84,18 @@ def store(_typing: Any, array: Any, start: Any, values: Any) -> Any:
 
 
 @intrinsic
+def stream(_typing: Any, array: Any, start: Any, values: Any) -> Any:
+    """Store past the cache, without reading what is overwritten. `start` begins a cache line."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = _address(context, builder, signature, args)
+        written = builder.store(args[2], builder.bitcast(address, args[2].type.as_pointer()), 64)
+        written.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+    return (types.void(array, start, values), build) if array.dtype == values.dtype else None
+
+
+@intrinsic
 def prefetch(_typing: Any, array: Any, index: Any) -> Any:
     """Ask for the cache line of an element that will be needed soon. It cannot fault."""
 

@@ -17,9 +17,12 @@ from ncd.reduce.kernels.lanes import (
     load,
     prefetch,
     store,
+    stream,
 )
 
 _AHEAD = 16
+# A larger block would leave the cache before it is read.
+_CACHED_BYTES = 12_000_000
 # A count kept in a byte must be moved to a wider one after this many rows.
 BYTE_RUN = 255
 
@@ -48,17 +51,24 @@ def scatter(
     Rows of 64 widen `reach` as `extent` does, which is free while the copy waits for memory.
     """
     last, seen = rows.size - 1, _extent_in(reach)
-    line = 64 // out.itemsize
+    line, is_aligned = 64 // out.itemsize, out.ctypes.data % 64 == 0
+    streams = width == LANES and is_aligned and out.size * out.itemsize > _CACHED_BYTES
     for index in range(rows.size):
         ahead = index + _AHEAD if index + _AHEAD < last else last
+        prefetch(source, (rows[ahead] - first) * stride + width - 1)
         for offset in range(0, width, line):
             prefetch(source, (rows[ahead] - first) * stride + offset)
-            prefetch(out, np.int64(targets[ahead]) * width + offset)
+            if not streams:
+                prefetch(out, np.int64(targets[ahead]) * width + offset)
         start = (rows[index] - first) * stride
         target = np.int64(targets[index]) * width
         if width == LANES:
-            store(out, target, load(source, start))
-            seen = _widened(seen, load(source, start))
+            values = load(source, start)
+            seen = _widened(seen, values)
+            if streams:
+                stream(out, target, values)
+            else:
+                store(out, target, values)
         else:
             for unit in range(width):
                 out[np.uint64(target + unit)] = source[np.uint64(start + unit)]
