@@ -34,13 +34,17 @@ def run(setup: Setup) -> Iterator[Row]:
     of_signed = ncd.dissect(signed, concepts)
     two, halves = ncd.from_arrays(layers, labels % 2), ncd.Concepts.from_sets({"t": [0]}, [0, 1])
     columns = {"true or false": labels < 6, "real": labels + random.normal(size=len(rows))}
-    annotated = ncd.from_arrays(layers, groups=speakers | columns)
+    unequal = np.sort(random.choice(data.GROUPS, len(rows)))
+    annotated = ncd.from_arrays(layers, groups={"speaker": unequal} | columns)
     of_columns = ncd.dissect(annotated, list(columns))
+    # Only detectors are resampled, so this is the slowest case.
+    every = ncd.dissect(acts, concepts, threshold=0, permutations=0)
     rivals: dict[str, Callable[[], Any]] = {
         "dissect": lambda: ncd.dissect(acts, concepts).summary(),
         "auroc": lambda: ncd.dissect(acts, concepts, method="auroc").summary(),
         "two classes": lambda: ncd.dissect(two, halves).summary(),
         "stability": lambda: ncd.stability(found, acts),
+        "stability, all neurons": lambda: ncd.stability(every, acts),
         "stability, Pearson": lambda: ncd.stability(by_pearson, acts),
         "stability, annotations": lambda: ncd.stability(of_columns, annotated),
         "shuffled_control": lambda: ncd.shuffled_control(found, acts),

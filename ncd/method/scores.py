@@ -188,12 +188,15 @@ class Pearson:
         weights, means = _shares(applies), _near_zero(profile["means"])
         share = (present * weights).sum(axis=-2, keepdims=True)
         scores = (weights * (present - share) / np.sqrt(share * (1 - share))).mT @ means.mT
-        if (applies == applies[..., :1]).all():
-            weights = weights[..., :1]  # All concepts then see the same variance.
+        # A run of concepts that apply to the same classes, as a family's do, sees one variance.
+        differs = (applies[..., 1:] != applies[..., :-1]).any(axis=tuple(range(applies.ndim - 1)))
+        firsts = np.flatnonzero(np.r_[True, differs])
+        weights = weights[..., firsts]
         centres = np.square(weights.mT @ means.mT)
         means *= means
         squares = weights.mT @ np.add(means, profile["variances"], out=means).mT
-        scores /= _spread(squares, centres)
+        spread = _spread(squares, centres)
+        scores /= spread if len(firsts) == 1 else spread[..., np.cumsum(np.r_[0, differs]), :]
         return scores.clip(-1, 1, out=scores).mT
 
     many = __call__

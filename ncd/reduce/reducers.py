@@ -55,6 +55,7 @@ class Moments:
     """`means` and `variances` of each class's normalised activations."""
 
     classwise: ClassVar[bool] = True
+    follows_picks: ClassVar[bool] = True
     summary: ClassVar = "moments"
 
     def __call__(self, block: Block) -> Statistics:
@@ -62,7 +63,8 @@ class Moments:
         from ncd.reduce.kernels.rows import moments
 
         means, variances = np.full((2, len(block.counts), block.units), np.nan)
-        moments(block.values, block.bounds, means, variances)
+        picks = np.empty(0, np.int32) if block.picks is None else block.picks
+        moments(block.flat, picks, block.bounds, means, variances)
         return {
             "means": (_PER_CLASS, block.normalise(means).T),
             "variances": (_PER_CLASS, (variances / block.span / block.span).T),

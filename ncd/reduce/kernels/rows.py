@@ -136,23 +136,35 @@ def magnitudes(values: np.ndarray, out: np.ndarray) -> None:
             out[2, unit] += size > 0
 
 
+@inlined
+def picked(picks: np.ndarray, index: int) -> Any:
+    """The row at a place in a block's order. Without `picks`, the block is in order."""
+    return np.int64(picks[np.uint64(index)]) if picks.size else index
+
+
 @kernel
 def moments(
-    values: np.ndarray, bounds: np.ndarray, means: np.ndarray, variances: np.ndarray
+    flat: np.ndarray,
+    picks: np.ndarray,
+    bounds: np.ndarray,
+    means: np.ndarray,
+    variances: np.ndarray,
 ) -> None:
     """Per class and unit, the mean and the variance, in double precision."""
-    width = values.shape[1]
+    width = means.shape[1]
     origin, total, squares = np.empty(width), np.empty(width), np.empty(width)
     for label in range(bounds.size - 1):
         start, count = bounds[label], bounds[label + 1] - bounds[label]
         if count == 0:
             continue
         # Measuring from the first row keeps a constant unit's variance at exactly 0.
+        first = picked(picks, start) * width
         for unit in range(width):
-            origin[unit], total[unit], squares[unit] = values[start, unit], 0, 0
-        for row in range(start, start + count):
+            origin[unit], total[unit], squares[unit] = flat[np.uint64(first + unit)], 0, 0
+        for index in range(start + 1, start + count):
+            first = picked(picks, index) * width
             for unit in range(width):
-                step = values[np.uint64(row), unit] - origin[unit]
+                step = flat[np.uint64(first + unit)] - origin[unit]
                 total[unit] += step
                 squares[unit] += step * step
         for unit in range(width):

@@ -31,7 +31,7 @@ from ncd.reduce.kernels.lanes import (
     store,
     where,
 )
-from ncd.reduce.kernels.rows import BYTE_RUN
+from ncd.reduce.kernels.rows import BYTE_RUN, picked
 from ncd.reduce.task import aligned
 
 _SMALL_CLASS = 64
@@ -78,7 +78,7 @@ def _select(
         if count <= _SMALL_CLASS:
             if count:
                 for row in range(count):
-                    store(work, row * LANES, load(flat, _row(picks, start + row) * width))
+                    store(work, row * LANES, load(flat, picked(picks, start + row) * width))
                 for pair in range(networks[count], networks[count + 1]):
                     front, back = pairs[pair, 0], pairs[pair, 1]
                     upper, lower = load(work, front), load(work, back)
@@ -106,7 +106,7 @@ def _select(
                 while hits:
                     unit = lowest_bit(hits)
                     hits &= hits - 1
-                    value = flat[np.uint64(_row(picks, start + row) * width + unit)]
+                    value = flat[np.uint64(picked(picks, start + row) * width + unit)]
                     work[np.uint64(notes[np.uint64(_END + unit)])] = value
                     notes[np.uint64(_END + unit)] += 1
             while active:
@@ -121,11 +121,6 @@ def _select(
                 for index in range(begin, place + 1 - (second - first)):
                     if index == begin or work[index] > out[at + unit]:
                         out[at + unit] = work[index]
-
-
-@inlined
-def _row(picks: np.ndarray, index: int) -> Any:
-    return np.int64(picks[np.uint64(index)]) if picks.size else index
 
 
 @cache
@@ -155,15 +150,15 @@ def _encode(
     """Fill `codes` with order-preserving bytes, and return the values that `_FLOOR` stands for."""
     least, most = filled(flat, np.inf), filled(flat, -np.inf)
     for sample in range(_SAMPLED_ROWS):
-        row = load(flat, _row(picks, start + sample * (count - 1) // (_SAMPLED_ROWS - 1)) * width)
+        row = load(flat, picked(picks, start + sample * (count - 1) // (_SAMPLED_ROWS - 1)) * width)
         least, most = lesser(row, least), greater(row, most)
     zero, top = filled(flat, 0), filled(flat, 253)
     scale = top / lesser(greater(most - least, filled(flat, 1e-30)), filled(flat, 1e30))
     for index in range(count):
-        ahead = _row(picks, start + (index + 16 if index + 16 < count else index)) * width
+        ahead = picked(picks, start + (index + 16 if index + 16 < count else index)) * width
         for line in range(4):
             prefetch(flat, ahead + line * 16)
-        row = load(flat, _row(picks, start + index) * width)
+        row = load(flat, picked(picks, start + index) * width)
         step = as_bytes(lesser(greater((row - least) * scale, zero), top))
         above = step + filled(codes, _FLOOR + 1)
         store(codes, index * width, where(row > least, above, as_bytes(row == least)))
