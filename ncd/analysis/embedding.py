@@ -9,6 +9,9 @@ from ncd.reduce.block import span_of
 from ncd.store.activations import Activations
 from ncd.store.sources import read_cells
 
+# So many rows stay in the cache while they are normalised.
+_ROWS_AT_ONCE = 1024
+
 
 def embed(acts: Activations, scales: xr.Dataset) -> xr.DataArray:
     """`sample × neuron`, for the neurons that `scales` lists in order, with `low` and `high`."""
@@ -21,11 +24,14 @@ def embed(acts: Activations, scales: xr.Dataset) -> xr.DataArray:
     )
     values, rows = np.empty((len(acts), len(units)), f"f{itemsize}"), acts.source_rows()
     for layer in pd.unique(layers):
-        source, columns = acts.source(layer), np.flatnonzero(layers == layer)
-        tiles = units[columns] // source.tile
-        for own in (columns[tiles == tile] for tile in np.unique(tiles)):
+        source, places = acts.source(layer), np.flatnonzero(layers == layer)
+        tiles = units[places] // source.tile
+        for own in (places[tiles == tile] for tile in np.unique(tiles)):
             raw = read_cells(source, rows, units[own])
             acts.require_finite(layer, raw, rows)
-            values[:, own[0] : own[-1] + 1] = (raw - low[own]) / span_of(low[own], high[own])
+            columns, span = slice(own[0], own[-1] + 1), span_of(low[own], high[own])
+            for first in range(0, len(rows), _ROWS_AT_ONCE):
+                some = slice(first, first + _ROWS_AT_ONCE)
+                values[some, columns] = (raw[some] - low[own]) / span
     labels = {"layer": ("neuron", layers), "unit": ("neuron", units)}
     return xr.DataArray(values, labels, ("sample", "neuron"), "embedding")
