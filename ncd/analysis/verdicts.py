@@ -173,7 +173,8 @@ def encoded(probes: Probes, layers: Mapping[str, str]) -> Answered:
         if name in where:
             several, enough = len(where[name]) > 1, best["enough"]
             detail = f"In {_layers(where[name], layers)}"
-            detail += f", and best in {layers[best['layer']]}" * several
+            top = layers[best["layer"]]
+            detail += f", and best in {'layer ' * top[:1].isdigit()}{top}" * several
             detail += f": {score}. It can be read from {counted(enough, 'neuron')}."
             if facts["kind"][name] == "trait" and not best["held_out"].startswith("classes"):
                 detail += " No class could be held out, so any split of them may do as well."

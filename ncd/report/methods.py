@@ -219,10 +219,13 @@ def _checks(found: Dissection, extras: Extras) -> Iterator[str]:
             damage += " against the intact model's predictions"
         if not is_annotated(found) and not ablation.attrs.get("shift"):
             damage += ", with every class weighing the same,"
+        # The data may allow fewer random concepts than were asked for.
+        fewest, most = ablation["draws"].min(), ablation["draws"].max()
+        draws = f"{fewest:,} to " * bool(fewest < most) + counted(most, "random concept")
         yield (
             f"Detectors of a concept were set to {modes}, and the {damage} was measured on their "
-            "side of the concept. It was compared with that for the best units of random concepts, "
-            f"as many per layer, on those concepts' own sides{_given(ablation, 'draws', 'seed')}. "
+            f"side of the concept. It was compared with that for the best units of {draws}, "
+            f"as many per layer, on those concepts' own sides{_given(ablation, 'seed')}. "
             "These p-values were corrected by Westfall and Young's step-down method."
         )
 

@@ -158,6 +158,7 @@ def test_a_model_that_guesses_cannot_show_what_it_uses(tmp_path):
     made = ncd.testing.simulate(samples=240, units=12, planted=4, concepts=1)
     model = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Linear(12, 12))
     torch.nn.init.zeros_(model[1].weight)
+    torch.nn.init.zeros_(model[1].bias)
     batches = [(torch.tensor(made.acts["layer0"].values), torch.tensor(made.acts.codes).long())]
     found = ncd.dissect(ncd.record(model, batches, "0", classes=made.acts.classes), made.concepts)
     with pytest.warns(ncd.NcdWarning, match="where guessing would give"):

@@ -181,6 +181,7 @@ def test_directions_are_projected_out_of_every_position(pooling, kind, tmp_path)
     basis = torch.randn(6, 9).numpy() if kind == "matrix" else PCA(4, whiten=True).fit(acts["act"])
     found = ncd.dissect(acts.project({"act": basis}), ["high"], permutations=0, threshold=0.3)
     table = ncd.ablate(model, batches, found, **ONCE)
+    assert len(table)
     for row in table.itertuples():
         units = found.detectors.query("sign == @row.sign")["unit"].to_numpy()
         columns, centre = (basis, 0) if kind == "matrix" else (basis.components_.T, basis.mean_)

@@ -140,7 +140,9 @@ def test_another_recording_needs_its_own_annotations(write, scenes):
     with pytest.raises(ncd.NcdError, match="Pass its own as `annotations`"):
         write(found, acts=other)
     theirs = ncd.Annotations({"first": np.arange(30) >= 15})
-    for own in data(write(found, acts=other, annotations=theirs))["top"]["samples"]:
+    samples = data(write(found, acts=other, annotations=theirs))["top"]["samples"]
+    assert samples
+    for own in samples:
         assert bool(own["values"]) == (int(own["item"]) >= 15)
 
 

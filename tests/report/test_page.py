@@ -158,8 +158,10 @@ def test_further_results(write):
     assert "cannot tell" in text(page, "ablation")
     assert "Cannot tell The test had 3 random concepts" in text(page, "answers")
     assert f"{related['pearson'].abs().max():.2f}" in text(page, "ratings")
-    for phrase in ("set to their mean,", "(3 draws, seed 0)", "(4 repeats", "5 groups", "(2024)"):
+    for phrase in ("to their mean,", "of 3 random concepts,", "(4 repeats", "5 groups", "(2024)"):
         assert phrase in text(page, "methods")
+    fewer = ablation.assign(draws=[2] + [3] * (len(ablation) - 1))
+    assert "of 2 to 3 random concepts," in text(write(found, ablation=fewer), "methods")
     assert "healthy" not in text(page, "methods")
     assert "explicitly allowed: overlap" in text(page, "left-out")
 

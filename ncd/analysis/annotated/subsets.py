@@ -54,8 +54,7 @@ class AnnotatedSubsets:
         self._sample_bytes = 2 * (4 + annotated.itemsize) * entries + 64 * sheets
         self._sample_bytes += 3 * 64 * annotated.itemsize * ranks
         # Ranks change with the resample, so they are no weighted sums.
-        is_quick = not ranks and self._resample_room(0) > 0
-        self.resample_bytes = 16 * profile["contrasts"].size if is_quick else None
+        self.resample_bytes = None if ranks else 16 * profile["contrasts"].size
 
     def of(self, samples: np.ndarray | None = None) -> Subset:
         """Some samples, or all."""
@@ -91,7 +90,8 @@ class AnnotatedSubsets:
         known = list(annotated.aligned.by_known_samples())
         levels = (annotated.levels.max() + 1) * (len(self._unscored) + len(known))
         each = (4 + len(known)) * len(self.codes) + _BYTES_PER_LEVEL * levels
-        most = min(self._resample_room(held) // each, _SCORES_PER_UNIT // len(self._unscored))
+        room = annotated.room - held / 2 - 2 * len(self.codes) * self._sample_bytes
+        most = min(room // (2 * each), _SCORES_PER_UNIT // len(self._unscored))
         while batch := list(islice(draws, max(1, int(min(most, MOST_RESAMPLES))))):
             times, numbers = np.column_stack(batch), range(done, done + len(batch))
             sizes = [own.sum() for own in batch]
@@ -106,10 +106,6 @@ class AnnotatedSubsets:
             del batch, times
             yield from self._one_pass(sheets, sizes, numbers, held)
             done = numbers.stop
-
-    def _resample_room(self, held: int) -> float:
-        """The bytes for the weights of resamples, beside the sheets of all samples."""
-        return (self.annotated.room - held / 2) / 2 - 3 * len(self.codes) * self._sample_bytes
 
     def _of_subsets(self, draws: list[Sequence[Subset]], first: int, held: int) -> Iterator[Piece]:
         subsets = [each.samples for draw in draws for each in draw]

@@ -38,14 +38,10 @@ class ResampledSheet(Sheet):
         weights = aligned.weights(concepts, samples, itemsize)
         weights.sort_indices()
         members = membership(levels, levels[-1] + 1).T.astype(weights.dtype)
-        self._members, self._concepts = (
-            _Columns(each, self._bunches) for each in (members, weights)
-        )
-        rows, whole = (
-            Rows(samples, levels, np.array([0, len(samples)])),
-            np.zeros(len(concepts), bool),
-        )
-        super().__init__(aligned, concepts, rows, weights, whole, min_count)
+        self._members = _Columns(members, self._bunches)
+        self._concepts = _Columns(weights, self._bunches)
+        rows = Rows(samples, levels, np.array([0, len(samples)]))
+        super().__init__(aligned, concepts, rows, weights, np.zeros(len(concepts), bool), min_count)
 
     @property
     def nbytes(self) -> int:
