@@ -131,13 +131,16 @@ class Reference:
         """The classes of which both a subset and the dissection have enough samples."""
         return (counts >= self.found.settings["min_count"]) & self.usable
 
-    def progress(self, title: str, draws: int) -> Any:
-        """A bar for every neuron of so many draws."""
-        return progress_bar(title, draws * self.found.profile.sizes["neuron"], "neurons")
+    def progress(self, title: str, draws: int, neurons: int | None = None) -> Any:
+        """A bar for so many draws of so many neurons, or of all."""
+        neurons = self.found.profile.sizes["neuron"] if neurons is None else neurons
+        return progress_bar(title, draws * neurons, "neurons")
 
-    def watched(self, title: str, pieces: Iterable[Piece], draws: int = 1) -> Iterator[Piece]:
+    def watched(
+        self, title: str, pieces: Iterable[Piece], draws: int = 1, neurons: int | None = None
+    ) -> Iterator[Piece]:
         """The pieces of so many draws, with a progress bar."""
-        with self.progress(title, draws) as bar:
+        with self.progress(title, draws, neurons) as bar:
             for piece in pieces:
                 yield piece
                 bar.update(len(piece.draws) * (piece.neurons.stop - piece.neurons.start))

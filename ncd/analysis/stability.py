@@ -14,7 +14,6 @@ from ncd.analysis.reference import Reference
 from ncd.analysis.references import beside, dissected
 from ncd.core.checks import MAX_DRAWS, whole_number
 from ncd.core.errors import NcdError
-from ncd.core.progress import progress_bar
 from ncd.store.activations import Activations
 
 
@@ -81,13 +80,11 @@ def _chosen_again(
     found, first = reference.found, reference.detectors.choices[:, neurons]
     again, layers = np.zeros(first.shape, int), found._layer_numbers[neurons]
     pieces = reference.subsets.of_neurons(neurons).resample(draws) if len(neurons) else ()
-    with progress_bar("Resampling", count * len(neurons), "neurons") as bar:
-        for whole in pieces:
-            for numbers, _, own, stack in whole.in_runs(found.scores.sizes["concept"]):
-                usable = reference.usable_in(stack.take("counts"))
-                choices = reference.detect(stack, usable, layers[own.start]).choices
-                again[:, own] += (choices == first[:, own]).sum(axis=0)
-                bar.update(len(numbers) * (own.stop - own.start))
+    for whole in reference.watched("Resampling", pieces, count, len(neurons)):
+        for _, _, own, stack in whole.in_runs(found.scores.sizes["concept"]):
+            usable = reference.usable_in(stack.take("counts"))
+            choices = reference.detect(stack, usable, layers[own.start]).choices
+            again[:, own] += (choices == first[:, own]).sum(axis=0)
     return again
 
 

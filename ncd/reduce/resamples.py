@@ -19,6 +19,7 @@ from ncd.reduce.task import on_own_extent, read_only
 from ncd.store.sources import TILE
 
 _ROWS_PER_PRODUCT = 2048
+_LONGEST_STRIDE = 16
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Resamples:
         sizes, counts = arrangement.counts[0], np.zeros((len(times), arrangement.classes), int)
         starts = (np.cumsum(sizes) - sizes)[sizes > 0]
         counts[:, sizes > 0] = [np.add.reduceat(each, starts, dtype=int) for each in times]
-        return cls(flat, counts, min(16, 255 // max(int(flat.max()), 1)))
+        return cls(flat, counts, min(_LONGEST_STRIDE, 255 // max(int(flat.max()), 1)))
 
     @classmethod
     def dealing(cls, labels: np.ndarray, classes: int) -> "Resamples":
@@ -53,15 +54,13 @@ class Resamples:
         flat = np.zeros(labels.size * classes + TILE, np.uint8)
         weights = flat[:-TILE].reshape(*labels.T.shape, classes)
         np.put_along_axis(weights, labels.T[..., None], 1, axis=2)
-        return cls(flat, weights.sum(axis=0, dtype=int), 16)
+        return cls(flat, weights.sum(axis=0, dtype=int), _LONGEST_STRIDE)
 
     def added_to(self, needs: Needs, arrangement: Arrangement) -> Needs:
         """The memory of a reduction, with that of the weights and of sorting the largest class."""
         largest = int(arrangement.counts.max())
-        parts, product = (
-            self.counts.size // arrangement.classes,
-            8 * min(largest, _ROWS_PER_PRODUCT),
-        )
+        parts = self.counts.size // arrangement.classes
+        product = 8 * min(largest, _ROWS_PER_PRODUCT)
         totals = 4 * (largest // self.stride + 2) * (parts + TILE)
         return needs._replace(
             work=needs.work + self.flat.nbytes + self.counts.nbytes,

@@ -158,7 +158,8 @@ def test_further_results(write):
     assert "cannot tell" in text(page, "ablation")
     assert "Cannot tell The test had 3 random concepts" in text(page, "answers")
     assert f"{related['pearson'].abs().max():.2f}" in text(page, "ratings")
-    for phrase in ("to their mean,", "of 3 random concepts,", "(4 repeats", "5 groups", "(2024)"):
+    drawn = "of 3 random concepts, as many per layer, on those concepts' own sides (seed 0)"
+    for phrase in ("set to their mean,", drawn, "(4 repeats", "5 groups", "(2024)"):
         assert phrase in text(page, "methods")
     fewer = ablation.assign(draws=[2] + [3] * (len(ablation) - 1))
     assert "of 2 to 3 random concepts," in text(write(found, ablation=fewer), "methods")

@@ -226,15 +226,14 @@ def _not_filler(path: Path, items: int, along: int, batch: Batch) -> torch.Tenso
     # The first and last values of the end frames nearly always tell that those are no filler.
     array = tensor.numpy(force=True) if tensor.is_cpu and tensor.element_size() > 2 else tensor
     kept = {items: slice(None), along: slice(None, None, size - 1)}
-
-    def corner(end: int) -> np.ndarray:
-        return as_array(array[tuple([kept.get(axis, end) for axis in range(array.ndim)])])
-
-    first = corner(0)
-    if tensor.numel() == first.size // 2 * size or not tensor.is_floating_point():
-        values = [] if np.count_nonzero(first) == first.size else [0]
+    first, last = (
+        as_array(array[tuple([kept.get(axis, end) for axis in range(tensor.ndim)])])
+        for end in (0, -1)
+    )
+    if tensor.numel() == tensor.shape[items] * size or not tensor.is_floating_point():
+        values = [] if first.all() else [0]
     else:
-        alike = (first == corner(-1)) | np.isnan(first)
+        alike = (first == last) | np.isnan(first)
         values = np.unique(np.nan_to_num(first[alike]))[:4].tolist() if alike.any() else []
     for value in values:
         frames = tensor.movedim((items, along), (0, 1))
