@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 import transformers
 
 import ncd
-from benchmarks.architectures.judge import OUTCOMES, judge
+from benchmarks.architectures.judge import OUTCOMES, ROUNDING, judge
 from benchmarks.architectures.models import ARCHITECTURES
 
 
@@ -23,6 +23,8 @@ def main() -> int:
         "--only", nargs="+", choices=ARCHITECTURES, metavar="NAME", help="any of: %(choices)s"
     )
     parser.add_argument("--verbose", action="store_true", help="list each layer that is not right")
+    parser.add_argument("--device", default="cpu", help="where the models run, such as cuda")
+    parser.add_argument("--dtype", default="float32", choices=ROUNDING, help="their precision")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore", ncd.NcdWarning)  # a warning excuses no row
@@ -30,7 +32,7 @@ def main() -> int:
     modalities: dict[str, Counter[str]] = defaultdict(Counter)
     _line("", [*OUTCOMES])
     for name in options.only or ARCHITECTURES:
-        verdicts = judge(ARCHITECTURES[name])
+        verdicts = judge(ARCHITECTURES[name], None, options.device, options.dtype)
         counts = Counter(verdict.outcome for verdict in verdicts)
         modalities[ARCHITECTURES[name].modality].update(counts)
         _line(name, [counts[outcome] for outcome in OUTCOMES])

@@ -13,7 +13,9 @@ from benchmarks.architectures.inputs import Inputs, collate
 from benchmarks.architectures.models import Architecture
 
 OUTCOMES = ("right", "refused", "wrong", "crashed")
-_ROUNDING = 1e-4  # as a share of the largest value in the item's tensor
+# As a share of the largest value in the item's tensor.
+ROUNDING = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
+_ROUNDING_OF_CUDA = 2e-3  # whose convolutions have the mantissa of float16
 
 Calls = dict[str, list[torch.Tensor | None]]
 
@@ -26,10 +28,17 @@ class Verdict(NamedTuple):
     reason: str = ""
 
 
-def judge(architecture: Architecture, layers: list[str] | None = None) -> list[Verdict]:
+def judge(
+    architecture: Architecture,
+    layers: list[str] | None = None,
+    device: str = "cpu",
+    dtype: str = "float32",
+) -> list[Verdict]:
     """A verdict for each of some layers; by default, of all that `ncd.list_layers` names."""
     torch.manual_seed(0)
     model, groups = architecture.build(), architecture.batches()
+    model.to(device, getattr(torch, dtype))
+    rounding = max(ROUNDING[dtype], 0 if device == "cpu" else _ROUNDING_OF_CUDA)
     batches = [
         (collate(items, architecture.side), torch.arange(len(items)) % 2) for items in groups
     ]
@@ -47,7 +56,7 @@ def judge(architecture: Architecture, layers: list[str] | None = None) -> list[V
         elif isinstance(result, Exception):
             verdicts.append(Verdict(layer, "crashed", repr(result)))
         else:
-            fault = _fault(result, layer, alone, architecture.units)
+            fault = _fault(result, layer, alone, architecture.units, rounding)
             verdicts.append(Verdict(layer, "wrong" if fault else "right", fault))
     return verdicts
 
@@ -87,20 +96,27 @@ def _run_alone(model: torch.nn.Module, item: Inputs, pads_to: int) -> Calls:
         tensor = next(_tensors(output), None)
         if tensor is not None:
             real = tuple(slice(length if size == padded else size) for size in tensor.shape)
-            tensor = tensor[real].to(torch.float64, copy=True)
+            tensor = tensor[real].to("cpu", torch.float64, copy=True)
         calls[name].append(tensor)
 
     hooks = [
         module.register_forward_hook(partial(keep, name)) for name, module in model.named_modules()
     ]
+    weight = next(model.parameters())
+    inputs = {
+        key: each.to(weight if each.is_floating_point() else weight.device)
+        for key, each in collate([item]).items()
+    }
     with torch.no_grad():
-        model(**collate([item]))
+        model(**inputs)
     for hook in hooks:
         hook.remove()
     return calls
 
 
-def _fault(rows: np.ndarray, layer: str, alone: list[Calls], units: set[int]) -> str:
+def _fault(
+    rows: np.ndarray, layer: str, alone: list[Calls], units: set[int], rounding: float
+) -> str:
     """What is wrong with a layer's rows, if anything.
 
     An axis's size tells whether it holds units, so each item has one right row: its mean over the
@@ -120,4 +136,4 @@ def _fault(rows: np.ndarray, layer: str, alone: list[Calls], units: set[int]) ->
             return f"{row.size} units, where an item's {values.shape} has {expected.size}"
         errors.append(np.abs(row - expected).max() / (np.abs(values).max() or 1))
     worst = np.max(errors)
-    return "" if worst <= _ROUNDING else f"off by {worst:.2%} of the largest value"
+    return "" if worst <= rounding else f"off by {worst:.2%} of the largest value"
