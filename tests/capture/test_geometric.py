@@ -48,3 +48,19 @@ def test_a_layer_that_has_cached_its_graph():
     data, net = graphs(per_node=True)[5], model(cached=True)
     expected = by_hand(net, "conv", data)
     assert_rows(ncd.record(net, [data], "conv"), expected)
+
+
+@pytest.mark.parametrize(("shape", "unit"), [((2, 3), 1), ((2, 3), 4), ((), 0)])
+def test_the_unit_that_is_ablated_is_the_one_that_is_recorded(shape, unit):
+    units, seen = torch.Size(shape).numel(), []
+
+    def run(net, data):
+        seen.append(net.act(net.fc(data.x).view(-1, *shape)).reshape(-1, units))
+        return net.head(geometric.nn.global_add_pool(seen[-1], data.batch, data.num_graphs))
+
+    net = Net(run, fc=nn.Linear(3, units), act=nn.Tanh(), head=nn.Linear(units, 2))
+    batch = geometric.data.Batch.from_data_list(graphs(per_node=False))
+    ncd.ablate(net, [batch], {"act": [unit]}, modes=["zero"], draws=1)
+    removed = {tuple((rows == 0).all(0).nonzero()[:, 0].tolist()) for rows in seen}
+    assert (unit,) in removed
+    assert max(map(len, removed)) == 1  # the others are a random unit's, or none

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence
 
 import ncd
 from tests.capture.nets import LABELS, assert_same_rows
@@ -183,6 +183,20 @@ def test_packed_and_nested_tensors(kind):
         acts = ncd.record(model, [(inputs, labels)], "0")
         assert_same_rows(acts, torch.cat(rows), "0")
         assert acts.codes.tolist() == acts.samples["position"].tolist()
+
+
+@pytest.mark.parametrize(
+    "pack", [pack_sequence, lambda items: torch.nested.nested_tensor(items, layout=torch.jagged)]
+)
+def test_ragged_positions_are_never_taken_for_units(pack):
+    model, items = nn.Sequential(nn.Identity()), [torch.rand(size) for size in (4, 3, 2, 2)]
+    means = torch.stack([item.mean(0, keepdim=True) for item in items])
+    assert_same_rows(ncd.record(model, [(pack(items), LABELS)], "0"), means)
+    acts = ncd.record(model, [(pack(items), LABELS)], "0", view="positions")
+    assert_same_rows(acts, torch.cat(items)[:, None])
+    blocks = [torch.rand(len(item), 4, 5) for item in items]
+    with pytest.raises(ncd.NcdError, match=r"has the shape \(4, 5\).*which axes hold units"):
+        ncd.record(model, [(pack(blocks), LABELS)], "0", view="max")
 
 
 @pytest.mark.parametrize("masked", [False, True])

@@ -91,8 +91,12 @@ class Remover:
         tensor = value.data if isinstance(value, PackedSequence) else value
         lengths = [len(item) for item in tensor.unbind()] if tensor.is_nested else []
         result = torch.cat(tensor.unbind()) if lengths else tensor.clone()
-        view = layout.units_last(tap.name, result, self._items) if layout.fold else result
-        sizes = view.shape[-max(len(layout.unit_axes), 1) :]
+        if layout.fold:
+            view = layout.units_last(tap.name, result, self._items)
+            sizes = view.shape[-max(len(layout.unit_axes), 1) :]
+        else:  # a row for each position or node, all of whose values are units
+            view = result if result.ndim > 1 else result[:, None]
+            sizes = view.shape[1:]
         if basis is None:
             where: Any = (..., *map(torch.from_numpy, np.unravel_index(chosen, sizes)))
             new = torch.from_numpy(values).to(result)

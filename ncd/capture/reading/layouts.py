@@ -81,7 +81,13 @@ class Layout:
         part = slice(None) if only is None else slice(only, only + 1)
         if self.fold is None:
             values, mask = padded(self._ragged(name, value, items))
-            return Arranged(values[part], mask[part])
+            if values.ndim > 3:
+                raise NcdError(
+                    f"Layer {name!r} is packed or nested, and each of its positions has the shape "
+                    f"{tuple(values.shape[2:])}, so it is not known which axes hold units. Record "
+                    "a layer that has one vector for each position."
+                )
+            return Arranged(torch.atleast_3d(values)[part], mask[part])
         assert isinstance(value, torch.Tensor)
         axes = self._plain_axes
         if axes and value.ndim == self.rank and value.shape[axes[0]] == items.size:
