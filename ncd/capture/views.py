@@ -23,8 +23,8 @@ class Mean:
         """Pool."""
         axes = tuple(range(1, values.ndim - 1))
         if mask is None:
-            return values[:, 0] if values.shape[1:-1] == (1,) else values.mean(axes)
-        return values.masked_fill(~mask[..., None], 0).sum(axes) / mask.sum(axes)[:, None]
+            return values.mean(axes)
+        return values.where(real := mask.unsqueeze(-1), 0).sum(axes) / real.sum(axes)
 
 
 @dataclass(frozen=True)
@@ -75,3 +75,7 @@ class Pixels(Positions):
     """One sample per position, with the label at its centre and its share of each annotation."""
 
     resamples_labels: ClassVar[bool] = True
+
+
+# The views that leave a layer without positions as it is.
+POOLING = (Mean, Max, First, Last)

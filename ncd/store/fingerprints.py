@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from fastcrc import crc64
 
+_SINGLE = str | bytes | int | float | np.generic | PurePath | Enum
 _DATA = np.ndarray | str | int | float | PurePath | list | tuple | dict
 
 
@@ -17,7 +18,7 @@ def nested_checksum(value: Any, readable: Callable[[Any], Any], start: int = 0) 
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         data: Any = value.ravel().view(np.uint8)
         return crc64.xz(data, start ^ value.size)
-    if isinstance(value, str | bytes | int | float | np.generic | PurePath | Enum):
+    if isinstance(value, _SINGLE):
         return crc64.xz(repr(value).encode(), start)
     for part in _parts(value, readable):
         if part is not None:

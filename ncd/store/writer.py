@@ -47,13 +47,15 @@ class _LayerBuffer:
     def add(self, values: np.ndarray) -> None:
         tile, height = self.geometry.tile, self.geometry.shard_rows
         whole, rest = divmod(self.geometry.units, tile)
-        while len(values):
-            part, values = values[: height - self.filled], values[height - self.filled :]
-            room = self.tiles[:, self.filled : self.filled + len(part)]
-            room[:whole] = part[:, : whole * tile].reshape(-1, whole, tile).swapaxes(0, 1)
+        done = 0
+        while done < len(values):
+            part = values[done : done + height - self.filled]
+            rows = slice(self.filled, self.filled + len(part))
+            done, self.filled = done + len(part), rows.stop
             if rest:
-                room[whole, :, :rest], room[whole, :, rest:] = part[:, -rest:], np.nan
-            self.filled += len(part)
+                last = self.tiles[whole, rows]
+                last[:, :rest], last[:, rest:], part = part[:, -rest:], np.nan, part[:, :-rest]
+            self.tiles[:whole, rows] = part.reshape(-1, whole, tile).swapaxes(0, 1)
             if self.filled == height:
                 self.flush()
 

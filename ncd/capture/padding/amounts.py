@@ -17,12 +17,15 @@ class Amounts:
         """The items that would show something new. They then count as tried."""
         chosen = []
         for index, (key, mask) in enumerate(masks.items()):
-            real = mask.flatten(1)
-            missing = (~real).sum(1) * real.any(1)
+            real = mask.numpy().reshape(len(mask), -1)  # NumPy is quicker with small arrays
+            lengths = real.sum(1)
+            missing = (real.shape[1] - lengths) * (lengths > 0)
             sides = {"right": missing * real[:, 0], "left": missing * ~real[:, 0]}
             for other, rival in islice(masks.items(), index):
                 if rival.shape == mask.shape:
-                    sides[other] = ((rival.flatten(1) != real).any(1) & real.any(1)).int()
+                    sides[other] = (rival.numpy().reshape(real.shape) != real).any(1) & (
+                        lengths > 0
+                    )
             for side, amounts in sides.items():
                 # One missing position does not yet tell a stride from a shorter output.
                 tried = self._tried.get((key, side), 0)

@@ -70,7 +70,7 @@ class Fit(NamedTuple):
 
     def __call__(self, mask: torch.Tensor, grid: tuple[int, ...]) -> torch.Tensor | None:
         """The layer's mask, or None if the sizes do not allow this way."""
-        fits = self.extra in (None, math.prod(grid) - mask[0].numel())
+        fits = self.extra in (None, math.prod(grid) - math.prod(mask.shape[1:]))
         return self.way(mask, grid) if fits else None
 
 

@@ -129,7 +129,10 @@ def _is_binary(tensor: torch.Tensor) -> bool:
 
 
 def _if_padded(mask: torch.Tensor | None) -> torch.Tensor | None:
-    return None if mask is None or mask.all() or not mask.any() else mask.cpu()
+    if mask is None:
+        return None
+    mask = mask.cpu()
+    return mask if 0 < np.count_nonzero(mask.numpy()) < mask.numel() else None
 
 
 def _mask(path: Path, axis: int, real: bool, batch: Batch) -> torch.Tensor | None:
@@ -221,19 +224,21 @@ def _ids(path: Path, axis: int, pad: int, batch: Batch) -> torch.Tensor | None:
 def _not_filler(path: Path, items: int, along: int, batch: Batch) -> torch.Tensor | None:
     """All but the frames at either end that hold one value throughout."""
     tensor = input_at(batch.inputs, path)
-    if tensor is None or not tensor.numel() or (size := tensor.shape[along]) < 3:
+    if tensor is None or 0 in (shape := tensor.shape) or (size := shape[along]) < 3:
         return None
     # The first and last values of the end frames nearly always tell that those are no filler.
     array = tensor.numpy(force=True) if tensor.is_cpu and tensor.element_size() > 2 else tensor
-    kept = {items: slice(None), along: slice(None, None, size - 1)}
-    first, last = (
-        as_array(array[tuple([kept.get(axis, end) for axis in range(tensor.ndim)])])
-        for end in (0, -1)
-    )
-    if tensor.numel() == tensor.shape[items] * size or not tensor.is_floating_point():
-        values = [] if first.all() else [0]
+
+    def corner(end: int) -> np.ndarray:
+        where: list[Any] = [end] * len(shape)
+        where[items], where[along] = slice(None), slice(None, None, size - 1)
+        return as_array(array[tuple(where)])
+
+    first = corner(0)
+    if shape.numel() == shape[items] * size or not tensor.is_floating_point():
+        values = [] if np.count_nonzero(first) == first.size else [0]
     else:
-        alike = (first == last) | np.isnan(first)
+        alike = (first == corner(-1)) | np.isnan(first)
         values = np.unique(np.nan_to_num(first[alike]))[:4].tolist() if alike.any() else []
     for value in values:
         frames = tensor.movedim((items, along), (0, 1))

@@ -13,6 +13,7 @@ from ncd.capture.checks.trials import UNCHECKED
 from ncd.capture.reading.layouts import Arranged
 from ncd.capture.reading.reader import LayerReader
 from ncd.capture.taps import Tap
+from ncd.capture.views import POOLING
 from ncd.core.errors import NcdError
 from ncd.store.columns import ALL, ANNOTATIONS, Columns, labelled
 from ncd.store.masks import side_by_side
@@ -46,7 +47,9 @@ class Samples:
             if found.values.is_complex():
                 raise NcdError(f"Layer {tap.name!r} is complex. Record a real-valued layer.")
             found = found._replace(values=as_real(found.values))
-        values, mask = self._viewed(tap, self._on_grid_of_labels(found, ragged=not layout.fold))
+        if self._described:
+            found = self._on_grid_of_labels(found, ragged=not layout.fold)
+        values, mask = self._viewed(tap, found)
         grid = tuple(values.shape[1:-1])
         if checks and grid and not reader.in_order and self._varies_within_items():
             raise NcdError(
@@ -106,12 +109,10 @@ class Samples:
         if ragged and len(grid) == 1 and mask is not None:
             # A ragged tensor is only as long as its longest item, and labels may be longer.
             extra, pad = max(0, grid[0] - values.shape[1]), torch.nn.functional.pad
-            return Arranged(
-                pad(values, (0, 0) * (values.ndim - 2) + (0, extra)), pad(mask, (0, extra))
-            )
+            return Arranged(pad(values, (0, 0, 0, extra)), pad(mask, (0, extra)))
         in_windows = len(grid) == 1 < len(found.grid) and grid[0] == math.prod(found.grid) > 1
         same_sizes = [n for n in grid if n > 1] == [n for n in found.grid if n > 1]
-        if grid and found.grid and (in_windows or same_sizes) and self._varies_within_items():
+        if found.grid and (in_windows or same_sizes) and self._varies_within_items():
             shape = (self.items, *grid)
             return Arranged(
                 values.reshape(*shape, -1), None if mask is None else mask.reshape(shape)
@@ -121,6 +122,8 @@ class Samples:
     def _viewed(self, tap: Tap, found: Arranged) -> Arranged:
         """The view's result, with the mask of its positions if it keeps them."""
         values, mask = found
+        if values.ndim == 2 and type(tap.view) in POOLING:
+            return found
         given = values if found.grid else values[:, None]
         result = tap.view(given, None if mask is None else mask.to(values.device))
         if not isinstance(result, torch.Tensor) or result.ndim < 2 or len(result) != self.items:
@@ -130,7 +133,8 @@ class Samples:
             )
         if result.ndim == 2:
             if mask is not None and not self._varies_within_items():
-                empty = ~mask.flatten(1).any(1).cpu().numpy() & labelled(self.batch.labels).ravel()
+                has_any = mask.cpu().numpy().reshape(self.items, -1).any(1)
+                empty = ~has_any & labelled(self.batch.labels).ravel()
                 if empty.any():
                     raise NcdError(
                         f"Item {empty.argmax()} of a batch is all padding, but has a label. "
@@ -173,7 +177,7 @@ class Samples:
             raise _mismatch(tap, "The labels have", labels.shape, grid)
         self.labels, keep = labels, labelled(labels)
         keep = keep if mask is None else keep & mask.cpu().numpy()
-        self.keep = None if keep.all() else keep.ravel()
+        self.keep = None if np.count_nonzero(keep) == keep.size else keep.ravel()
 
     def _check_others(self, tap: Tap, grid: tuple[int, ...], *, resampled: bool) -> None:
         for name, values in self.batch.groups.items():
