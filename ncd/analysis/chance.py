@@ -21,8 +21,8 @@ from ncd.core.threads import in_threads, one_blas_thread
 from ncd.method.design import Design
 from ncd.method.detectors import top_scores
 from ncd.method.nulls import Draws, Null, default_null, signs
-from ncd.method.scores import Arrays
 from ncd.method.scoring import Scoring, Traits
+from ncd.method.stack import Arrays
 
 _CELLS_PER_TASK = 10_000_000
 

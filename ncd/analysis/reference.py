@@ -16,8 +16,8 @@ from ncd.core.errors import NcdError
 from ncd.core.progress import progress_bar
 from ncd.method.detectors import DetectorSet
 from ncd.method.overlap import Response, Slopes
-from ncd.method.scores import Arrays, compares_medians
-from ncd.method.stack import Stack
+from ncd.method.scores import compares_medians
+from ncd.method.stack import Arrays, Stack
 from ncd.reduce.block import span_of
 from ncd.reduce.extremes import extreme_samples
 from ncd.reduce.job import Job

@@ -9,7 +9,7 @@ from ncd.analysis.reference import Reference
 from ncd.analysis.subsets import Piece, Subset
 from ncd.core import budget
 from ncd.method.cells import ranks_within
-from ncd.method.scores import Arrays
+from ncd.method.stack import Arrays
 
 # A draw's stand-ins, their class counts, and the statistics of its rest.
 Reduced = tuple[Piece, np.ndarray, Arrays]

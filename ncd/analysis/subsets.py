@@ -13,8 +13,7 @@ from ncd.analysis.layers import only_neurons
 from ncd.core import budget
 from ncd.core.errors import NcdError, listing
 from ncd.core.names import unmatched
-from ncd.method.scores import Arrays
-from ncd.method.stack import Stack
+from ncd.method.stack import Arrays, Stack
 from ncd.reduce.arrangement import Arrangement
 from ncd.reduce.job import Job
 from ncd.reduce.profile import layer_runs

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ncd.method.detectors import DetectorSet, Families
-from ncd.method.scores import Arrays
-from ncd.method.stack import Stack
+from ncd.method.stack import Arrays, Stack
 
 _SUMS_AT_ONCE = 200_000
 

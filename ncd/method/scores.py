@@ -1,6 +1,6 @@
 """Scores: how strongly each neuron tells a concept's presence from its absence."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
@@ -10,8 +10,8 @@ from ncd.core import plugins
 from ncd.core.checks import share
 from ncd.core.errors import NcdError
 from ncd.core.specs import describe
+from ncd.method.stack import Arrays
 
-Arrays = Mapping[str, np.ndarray]
 THRESHOLD = 0.25
 
 
@@ -184,48 +184,23 @@ class Pearson:
 
     def __call__(self, profile: Arrays, present: np.ndarray, absent: np.ndarray) -> np.ndarray:
         """Score some neurons for some concepts."""
-        applies = present + absent
-        weights, means = _shares(applies), _near_zero(profile["means"])
-        share = (present * weights).sum(axis=-2, keepdims=True)
-        scores = (weights * (present - share) / np.sqrt(share * (1 - share))).mT @ means.mT
-        # A run of concepts that apply to the same classes, as a family's do, sees one variance.
-        differs = (applies[..., 1:] != applies[..., :-1]).any(axis=tuple(range(applies.ndim - 1)))
-        firsts = np.flatnonzero(np.r_[True, differs])
-        weights = weights[..., firsts]
-        centres = np.square(weights.mT @ means.mT)
-        means *= means
-        squares = weights.mT @ np.add(means, profile["variances"], out=means).mT
-        spread = _spread(squares, centres)
-        scores /= spread if len(firsts) == 1 else spread[..., np.cumsum(np.r_[0, differs]), :]
-        return scores.clip(-1, 1, out=scores).mT
+        from ncd.method.pearson import correlations
+
+        scores = correlations(profile, present, absent)
+        return scores.mT if present.ndim > 2 else scores[0].T
 
     many = __call__
 
     def summed(self, profile: Arrays) -> tuple[np.ndarray, float]:
         """See `Score`."""
-        means = _near_zero(profile["means"])
-        squares = (profile["variances"] + means**2).mean(axis=1, keepdims=True)
-        centre = means.mean(axis=1, keepdims=True)
-        return (means - centre) / _spread(squares, centre**2), 1 / 2
+        means = profile["means"] - profile["means"][:, :1]  # exactly 0 for a constant neuron
+        means -= means.mean(axis=1, keepdims=True)
+        variance = (profile["variances"] + means**2).mean(axis=1, keepdims=True)
+        return means / np.sqrt(np.where(variance > 0, variance, np.inf)), 1 / 2
 
 
 def _shares(side: np.ndarray) -> np.ndarray:
     return side / side.sum(axis=-2, keepdims=True)
-
-
-def _near_zero(means: np.ndarray) -> np.ndarray:
-    """Less the median of three classes, to keep a nearly constant neuron's variance accurate."""
-    first, middle, last = (means[..., index] for index in (0, means.shape[-1] // 2, -1))
-    centre = np.clip(middle, np.minimum(first, last), np.maximum(first, last))
-    return means - centre[..., None]
-
-
-def _spread(squares: np.ndarray, centres: np.ndarray) -> np.ndarray:
-    """From a mean square and a squared mean, which are used up. Infinite for a constant."""
-    variance = np.subtract(squares, centres, out=centres)
-    squares *= 1e-13
-    variance[variance <= squares] = np.inf
-    return np.sqrt(variance, out=variance)
 
 
 @dataclass(frozen=True)

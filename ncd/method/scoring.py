@@ -13,8 +13,8 @@ from ncd.core.names import unmatched
 from ncd.core.plugins import declared
 from ncd.core.specs import describe
 from ncd.method.detectors import Families
-from ncd.method.scores import Arrays, resolve_score
-from ncd.method.stack import Dims, Narrowed, Stack
+from ncd.method.scores import resolve_score
+from ncd.method.stack import Arrays, Dims, Narrowed, Stack
 
 # Scores are made about this many at a time, so that they stay in the cache.
 SCORES_AT_ONCE = 200_000

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ncd.method.scores import Arrays
 from ncd.reduce.block import CLASS_DIMS
 
+Arrays = Mapping[str, np.ndarray]
 Dims = Mapping[Any, Sequence[Any]]
 
 
@@ -52,12 +52,17 @@ class Stack:
         run = slice(first, first + parts.max() + 1)
         return Stack({name: array[run] for name, array in self.arrays.items()}, parts)
 
+    def parts_of(self, classes: np.ndarray) -> np.ndarray:
+        """The part that each subset takes each of its `classes` from, or its one part."""
+        parts = self.parts
+        return parts[np.arange(len(parts))[:, None], classes] if parts.shape[1] > 1 else parts
+
     def take(self, name: str, dims: Sequence[Any] = (), classes: Any = None) -> np.ndarray:
         """A statistic of each subset. Its `dims` of classes get `classes`, a row per subset."""
         array, parts = self.arrays[name], self.parts
         axes = [axis for axis, dim in enumerate(dims) if dim in CLASS_DIMS]
-        if axes and parts.shape[1] > 1:
-            parts = parts[np.arange(len(parts))[:, None], classes]
+        if axes:
+            parts = self.parts_of(classes)
         if axes and axes[0] < 2:
             # Each class's run of neurons is copied whole, which is how the kernels lay them out.
             first = axes.pop(0) + 1
@@ -87,8 +92,26 @@ class Narrowed(Mapping[str, np.ndarray]):
             self._made[name] = taken[self._axis]
         return self._made[name]
 
+    def in_place(self, name: str) -> tuple[np.ndarray, np.ndarray] | None:
+        """See `class_rows`. None, unless the statistic is laid out as the kernels leave it."""
+        array = self._stack.arrays[name].mT
+        if not array.flags.c_contiguous:
+            return None
+        return array, self._stack.parts_of(self._classes) * array.shape[1] + self._classes
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._stack.arrays)
 
     def __len__(self) -> int:
         return len(self._stack.arrays)
+
+
+def class_rows(profile: Arrays, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """A statistic as `row × neuron`, and each subset's row for each class.
+
+    Subsets that have a class in common then share its row, where `profile[name]` would copy it.
+    """
+    found = profile.in_place(name) if isinstance(profile, Narrowed) else None
+    array, rows = found or (profile[name].mT, None)
+    table = array.reshape(-1, array.shape[-1])
+    return table, np.arange(len(table)).reshape(-1, array.shape[-2]) if rows is None else rows

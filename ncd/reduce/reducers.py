@@ -62,13 +62,10 @@ class Moments:
         """Reduce one block."""
         from ncd.reduce.kernels.rows import moments
 
-        means, variances = np.full((2, len(block.counts), block.units), np.nan)
+        means, variances = np.empty((2, len(block.counts), block.units))
         picks = np.empty(0, np.int32) if block.picks is None else block.picks
-        moments(block.flat, picks, block.bounds, means, variances)
-        return {
-            "means": (_PER_CLASS, block.normalise(means).T),
-            "variances": (_PER_CLASS, (variances / block.span / block.span).T),
-        }
+        moments(block.flat, picks, block.bounds, block.low, block.span, means, variances)
+        return {"means": (_PER_CLASS, means.T), "variances": (_PER_CLASS, variances.T)}
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ them. Those rows are made for every resample at once:
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from ncd.reduce.plan import Needs
 from ncd.reduce.task import on_own_extent, read_only
 from ncd.store.sources import TILE
 
-_ROWS_PER_PRODUCT = 2048
+_BUNCHES_PER_PRODUCT = 2048
 _LONGEST_STRIDE = 16
 
 
@@ -31,11 +32,13 @@ class Resamples:
     Attributes:
         flat: `row × part` bytes, followed by the slack that the kernels may read.
         counts: `part × class`: the sums of those weights.
+        sizes: How many rows each class of the block has.
         stride: So many weights in a row add up to a byte at most.
     """
 
     flat: np.ndarray
     counts: np.ndarray
+    sizes: np.ndarray
     stride: int
 
     @classmethod
@@ -46,7 +49,7 @@ class Resamples:
         sizes, counts = arrangement.counts[0], np.zeros((len(times), arrangement.classes), int)
         starts = (np.cumsum(sizes) - sizes)[sizes > 0]
         counts[:, sizes > 0] = [np.add.reduceat(each, starts, dtype=int) for each in times]
-        return cls(flat, counts, min(_LONGEST_STRIDE, 255 // max(int(flat.max()), 1)))
+        return cls(flat, counts, sizes, min(_LONGEST_STRIDE, 255 // max(int(flat.max()), 1)))
 
     @classmethod
     def dealing(cls, labels: np.ndarray, classes: int) -> "Resamples":
@@ -54,19 +57,21 @@ class Resamples:
         flat = np.zeros(labels.size * classes + TILE, np.uint8)
         weights = flat[:-TILE].reshape(*labels.T.shape, classes)
         np.put_along_axis(weights, labels.T[..., None], 1, axis=2)
-        return cls(flat, weights.sum(axis=0, dtype=int), _LONGEST_STRIDE)
+        return cls(
+            flat, weights.sum(axis=0, dtype=int), np.array(labels.shape[1:]), _LONGEST_STRIDE
+        )
 
     def added_to(self, needs: Needs, arrangement: Arrangement) -> Needs:
         """The memory of a reduction, with that of the weights and of sorting the largest class."""
         largest = int(arrangement.counts.max())
         parts = self.counts.size // arrangement.classes
-        product = 8 * min(largest, _ROWS_PER_PRODUCT)
+        product = 8 * min(largest, _BUNCHES_PER_PRODUCT)
         totals = 4 * (largest // self.stride + 2) * (parts + TILE)
         return needs._replace(
-            work=needs.work + self.flat.nbytes + self.counts.nbytes,
+            work=needs.work + self.flat.nbytes + self.counts.nbytes + 12 * arrangement.rows.size,
             scratch=needs.scratch + totals + product * parts,
             scratch_per_unit=needs.scratch_per_unit
-            + (8 * largest + 2 * product + 96 * self.counts.size),
+            + (8 * largest + 3 * product + 96 * self.counts.size),
         )
 
     def summary(self, kind: str, block: Block) -> Block:
@@ -93,22 +98,48 @@ class Resamples:
             weighted_ranks(values, order, weights, counts[label], self.stride, totals, found[label])
         return found.transpose(2, 0, 3, 1)
 
+    @cached_property
+    def _bunches(self) -> tuple[np.ndarray, np.ndarray]:
+        """The rows, bunch after bunch, and the bounds of the bunches among them."""
+        levels = np.arange(len(self.sizes), dtype=np.int16).repeat(self.sizes)
+        order, opens = bunched(self.flat[:-TILE].reshape(len(levels), -1), levels)
+        return order.astype(np.int32), np.flatnonzero(np.append(opens, True))
+
     def _moments(self, block: Block, counts: np.ndarray) -> np.ndarray:
+        from ncd.reduce.kernels.rows import moments
+
         parts, classes = counts.shape
-        weights, found = (
-            self.flat[:-TILE].reshape(-1, parts),
+        weights, (order, bounds) = self.flat[:-TILE].reshape(-1, parts), self._bunches
+        found, firsts = (
             np.empty((parts, classes, 2, block.units)),
+            bounds.searchsorted(block.bounds),
         )
         for label in np.flatnonzero(block.counts):
-            first, stop = block.bounds[label : label + 2]
             # Measuring from the first row keeps a constant unit's variance at exactly 0.
-            origin, sums = block.values[first].astype(float), np.zeros((2, parts, block.units))
-            for start in range(first, stop, _ROWS_PER_PRODUCT):
-                rows = slice(start, min(start + _ROWS_PER_PRODUCT, stop))
-                steps, own = block.values[rows] - origin, weights[rows].astype(float).T
-                sums[0] += own @ steps
-                sums[1] += own @ np.square(steps, out=steps)
+            origin = block.values[block.bounds[label]].astype(float)
+            sums = np.zeros((2, parts, block.units))
+            for start in range(firsts[label], firsts[label + 1], _BUNCHES_PER_PRODUCT):
+                edges = bounds[start : min(start + _BUNCHES_PER_PRODUCT, firsts[label + 1]) + 1]
+                steps, squares = own_moments = np.empty((2, len(edges) - 1, block.units))
+                moments(block.flat, order, edges, origin, np.ones(block.units), steps, squares)
+                squares += steps * steps
+                sums += (weights[order[edges[:-1]]].T * np.diff(edges).astype(float)) @ own_moments
             mean, square = sums / np.maximum(counts[:, label, None], 1)
             spread = np.sqrt(np.maximum(square - mean**2, 0))
             found[:, label, 0], found[:, label, 1] = origin + mean - spread, origin + mean + spread
         return found
+
+
+def bunched(times: np.ndarray, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Order `row × part` weights by level and then by bunch, and mark the rows that open a bunch.
+
+    Rows of one level that every part takes equally often, as it does those of one speaker, are a
+    bunch. A bunch need be summed only once, and the parts then weigh those sums.
+    """
+    keys = np.random.default_rng(0).integers(2**63, size=times.shape[1], dtype=np.uint64)
+    order = np.lexsort((np.einsum("rp,p->r", times, keys), levels))
+    opens = np.diff(levels[order], prepend=-1) != 0
+    for start in range(1, len(order), _BUNCHES_PER_PRODUCT):  # so as not to copy all the weights
+        own = times[order[start - 1 : start + _BUNCHES_PER_PRODUCT]]
+        opens[start : start + _BUNCHES_PER_PRODUCT] |= (own[1:] != own[:-1]).any(axis=1)
+    return order, opens

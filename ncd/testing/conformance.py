@@ -12,9 +12,9 @@ from ncd.concepts import Concepts
 from ncd.core import plugins
 from ncd.core.errors import NcdError
 from ncd.method.design import Design
-from ncd.method.scores import Arrays, Sums, resolve_sample_score, resolve_score, scores_classes
+from ncd.method.scores import Sums, resolve_sample_score, resolve_score, scores_classes
 from ncd.method.scoring import Scoring, Traits
-from ncd.method.stack import Stack
+from ncd.method.stack import Arrays, Stack
 from ncd.reduce.block import CLASS_DIMS, Block
 from ncd.reduce.job import Job
 from ncd.reduce.profile import dims_of, profile

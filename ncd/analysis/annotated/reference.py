@@ -17,8 +17,7 @@ from ncd.concepts.annotations import STORED_ROW
 from ncd.core.errors import NcdError, listing
 from ncd.method.detectors import DetectorSet
 from ncd.method.overlap import Slopes
-from ncd.method.scores import Arrays
-from ncd.method.stack import Stack
+from ncd.method.stack import Arrays, Stack
 from ncd.reduce.block import span_of
 from ncd.store.activations import Activations
 from ncd.store.joining import as_annotations, joined, of_columns

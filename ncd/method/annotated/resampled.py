@@ -5,6 +5,7 @@ from scipy import sparse
 
 from ncd.method.annotated.aligned import Aligned, Totals, parts_of
 from ncd.method.annotated.sheet import Measured, Readings, Rows, Sheet, membership
+from ncd.reduce.resamples import bunched
 
 _STRETCHES_PER_PRODUCT = 512
 # What is left of a constant, once its sum is taken from its squares, is far below this share.
@@ -12,11 +13,7 @@ _ROUNDING = 1e-12
 
 
 class ResampledSheet(Sheet):
-    """A sheet whose parts take each of some samples so many `times`, as `sample × part` bytes.
-
-    Samples of one level that every part takes equally often, as it does those of one speaker, are
-    a bunch. A bunch is summed once, and the parts weigh those sums.
-    """
+    """A sheet whose parts take each of some samples so many `times`, as `sample × part` bytes."""
 
     def __init__(
         self,
@@ -29,11 +26,9 @@ class ResampledSheet(Sheet):
         min_count: int,
     ) -> None:
         levels = np.unique(levels, return_inverse=True)[1].astype(np.int32)
-        keys = np.random.default_rng(0).integers(2**63, size=times.shape[1], dtype=np.uint64)
-        order = np.lexsort((np.einsum("sp,p->s", times, keys), levels))
-        samples, levels, times = samples[order].astype(np.int32), levels[order], times[order]
-        opens = np.r_[True, (times[1:] != times[:-1]).any(axis=1) | (levels[1:] != levels[:-1])]
-        self._bunches, self._times = np.cumsum(opens, dtype=np.int32) - 1, times[opens]
+        order, opens = bunched(times, levels)
+        samples, levels = samples[order].astype(np.int32), levels[order]
+        self._bunches, self._times = np.cumsum(opens, dtype=np.int32) - 1, times[order[opens]]
         self._bunch_levels = levels[opens]
         weights = aligned.weights(concepts, samples, itemsize)
         weights.sort_indices()
@@ -101,15 +96,15 @@ class ResampledSheet(Sheet):
     def _levels(self) -> tuple[int, np.ndarray, np.ndarray, Totals]:
         """Each part has all the levels, some of which may be empty."""
         levels, parts = self._bunch_levels[-1] + 1, self._times.shape[1]
-        bunched, members = Totals.of(self.weights, self._bunches), np.bincount(self._bunches)
+        summed, members = Totals.of(self.weights, self._bunches), np.bincount(self._bunches)
         cells, own = np.unique(
-            bunched.columns * levels + self._bunch_levels[bunched.groups], return_inverse=True
+            summed.columns * levels + self._bunch_levels[summed.groups], return_inverse=True
         )
         sizes, totals = [], []
         for part, times in enumerate(np.ascontiguousarray(self._times.T)):
             sizes.append(np.bincount(self._bunch_levels, members * times).astype(int))
-            taken = times[bunched.groups]
-            sums = [np.bincount(own, each * taken, len(cells)) for each in bunched[2:]]
+            taken = times[summed.groups]
+            sums = [np.bincount(own, each * taken, len(cells)) for each in summed[2:]]
             found = (cells // levels, part * levels + cells % levels, *sums)
             totals.append([each[sums[0] > 0] for each in found])
         joined = Totals(*map(np.concatenate, zip(*totals, strict=True)))

@@ -147,15 +147,19 @@ def moments(
     flat: np.ndarray,
     picks: np.ndarray,
     bounds: np.ndarray,
+    low: np.ndarray,
+    span: np.ndarray,
     means: np.ndarray,
     variances: np.ndarray,
 ) -> None:
-    """Per class and unit, the mean and the variance, in double precision."""
+    """Per class and unit, the normalised mean and variance; NaN for a class without rows."""
     width = means.shape[1]
     origin, total, squares = np.empty(width), np.empty(width), np.empty(width)
     for label in range(bounds.size - 1):
         start, count = bounds[label], bounds[label + 1] - bounds[label]
         if count == 0:
+            for unit in range(width):
+                means[label, unit] = variances[label, unit] = np.nan
             continue
         # Measuring from the first row keeps a constant unit's variance at exactly 0.
         first = picked(picks, start) * width
@@ -168,5 +172,7 @@ def moments(
                 total[unit] += step
                 squares[unit] += step * step
         for unit in range(width):
-            means[label, unit] = origin[unit] + total[unit] / count
-            variances[label, unit] = max(squares[unit] / count - (total[unit] / count) ** 2, 0)
+            mean = total[unit] / count
+            means[label, unit] = (origin[unit] + mean - low[unit]) / span[unit]
+            variance = max(squares[unit] / count - mean * mean, 0)
+            variances[label, unit] = variance / span[unit] / span[unit]
