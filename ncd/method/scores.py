@@ -121,8 +121,11 @@ class MedianContrast:
         return medians @ present / present.sum(axis=0) - medians @ absent / absent.sum(axis=0)
 
     def many(self, profile: Arrays, present: np.ndarray, absent: np.ndarray) -> np.ndarray:
-        """The same as one product."""
-        return ((_shares(present) - _shares(absent)).mT @ profile["medians"].mT).mT
+        """The same as one sum."""
+        from ncd.method.class_sums import class_sums
+
+        first, second = (side / side.sum(axis=-2, keepdims=True) for side in (present, absent))
+        return class_sums(profile, "medians", first - second).mT
 
     def summed(self, profile: Arrays) -> tuple[np.ndarray, float]:
         """See `Score`."""
@@ -184,7 +187,7 @@ class Pearson:
 
     def __call__(self, profile: Arrays, present: np.ndarray, absent: np.ndarray) -> np.ndarray:
         """Score some neurons for some concepts."""
-        from ncd.method.pearson import correlations
+        from ncd.method.class_sums import correlations
 
         scores = correlations(profile, present, absent)
         return scores.mT if present.ndim > 2 else scores[0].T
@@ -197,10 +200,6 @@ class Pearson:
         means -= means.mean(axis=1, keepdims=True)
         variance = (profile["variances"] + means**2).mean(axis=1, keepdims=True)
         return means / np.sqrt(np.where(variance > 0, variance, np.inf)), 1 / 2
-
-
-def _shares(side: np.ndarray) -> np.ndarray:
-    return side / side.sum(axis=-2, keepdims=True)
 
 
 @dataclass(frozen=True)

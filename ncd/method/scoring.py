@@ -20,7 +20,7 @@ from ncd.method.stack import Arrays, Dims, Narrowed, Stack
 SCORES_AT_ONCE = 200_000
 _CELLS_AT_ONCE = 1_000_000
 # From here on, the test against chance spends its time in the matrix product.
-_MANY_CLASSES = 128
+_MANY_CLASSES = 40
 
 
 class Traits(NamedTuple):

@@ -53,6 +53,33 @@ def test_a_score_that_reads_the_counts_gets_each_groups_own():
     assert scoring.of_subsets(groups, np.ones(2, bool)).ravel().tolist() == [4, -7, 4]
 
 
+@pytest.mark.parametrize("neurons", [1, 63, 64, 130])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_subsets_that_share_classes_are_scored_as_numpy_would(neurons, in_place):
+    random = np.random.default_rng(neurons)
+    values = random.normal(size=(3, 6, 8, neurons)) + random.normal(size=(6, 1, neurons))
+    table = np.array([[1, 0, 1, 0, 1, 0], [0, 0, 1, 1, 1, 0], [1, np.nan, 0, np.nan, 0, 1]]).T
+    parts, usable = random.integers(3, size=(5, 6)), np.ones((5, 6), bool)
+    usable[1, 0] = usable[3, 4] = False
+    arrays = {"means": values.mean(2), "variances": values.var(2), "medians": np.median(values, 2)}
+    arrays = {name: each.mT if in_place else each.mT.copy() for name, each in arrays.items()}
+    stack = Stack(arrays | {"dead": np.zeros((3, neurons), bool)}, parts)
+    traits = Traits.of(ncd.Concepts(range(6), list("abc"), table), range(6))
+    dims = dict.fromkeys(arrays, ("unit", "label"))
+    pearson, contrast = (
+        Scoring(score, traits, dims).of_subsets(stack, usable)
+        for score in (Pearson, MedianContrast)
+    )
+    for subset, concept in np.ndindex(5, 3):
+        classes = np.flatnonzero(usable[subset] & ~np.isnan(table[:, concept]))
+        own, present = values[parts[subset, classes], classes], table[classes, concept] == 1
+        expected = np.corrcoef(present.repeat(8), own.reshape(-1, neurons).T)[0, 1:]
+        np.testing.assert_allclose(pearson[subset, concept], expected, atol=1e-12)
+        medians = np.median(own, 1)
+        expected = medians[present].mean(0) - medians[~present].mean(0)
+        np.testing.assert_allclose(contrast[subset, concept], expected, atol=1e-12)
+
+
 @pytest.mark.parametrize("fdr", [None, 0.1])
 def test_sharing_out_the_draws_changes_no_evidence(simulated, monkeypatch, fdr):
     whole = ncd.dissect(simulated.acts, simulated.concepts, fdr=fdr, permutations=99)

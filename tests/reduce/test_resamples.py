@@ -48,6 +48,19 @@ def test_resamples_equal_numpy(seed, size, units, dtype, scale, parts):
             np.testing.assert_allclose(found, expected, atol=1e-12)
 
 
+@pytest.mark.parametrize("speakers", [1, 9, 4000])
+def test_resamples_of_scattered_speakers_equal_numpy(speakers):
+    random, values, labels, acts = made(0, 9000, 5, "f")
+    draws = random.poisson(1.5, (30, speakers)).astype("u1")[
+        :, random.integers(speakers, size=9000)
+    ]
+    subsets = Subsets(acts, ncd.profile(acts, scale="max"), Job.of(["moments"]), None)
+    pieces = list(subsets.resample(draws))
+    for name, reduce in {"means": np.mean, "variances": np.var}.items():
+        expected = [plain(reduce, values.repeat(t, 0), labels.repeat(t), values) for t in draws]
+        np.testing.assert_allclose(joined(pieces, name), expected, atol=1e-12)
+
+
 @given(*CASES, st.sampled_from([3, 40, 1100]), st.booleans())
 def test_dealt_labels_equal_numpy(seed, size, units, dtype, draws, repeats):
     random, values, _, acts = made(seed, size, units, dtype)

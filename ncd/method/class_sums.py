@@ -1,4 +1,8 @@
-"""Pearson's score for traits of classes, from the classes' means and variances."""
+"""The weighted sums over classes that scores are made of, for many subsets at once.
+
+Statistics are read where they lie, 64 neurons at a time, and classes without weight are skipped.
+Results are `subset × concept × neuron`. What all subsets share may be given once.
+"""
 
 import math
 from typing import Any
@@ -17,18 +21,32 @@ _Rows = tuple[np.ndarray, np.ndarray]
 _Terms = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
+def class_sums(profile: Arrays, name: str, weights: np.ndarray) -> np.ndarray:
+    """The sums of a statistic, with `subset × class × concept` weights."""
+    statistic = class_rows(profile, name)
+    if len(weights) == len(statistic[1]) == 1:  # one large product, at which BLAS is better
+        return weights.mT @ profile[name].mT
+    return _run(_sum, statistic, weights)
+
+
 def correlations(profile: Arrays, present: np.ndarray, absent: np.ndarray) -> np.ndarray:
-    """`subset × concept × neuron` scores. The arguments are those of a score, or of its `many`."""
+    """Pearson's scores. The arguments are those of a score, or of its `many`."""
     applies = present + absent
     weights = applies / applies.sum(axis=-2, keepdims=True)
     share = (present * weights).sum(axis=-2, keepdims=True)
     contrasts = weights * (present - share) / np.sqrt(share * (1 - share))
     # A run of concepts that apply to the same classes, as a family's do, sees one variance.
     differs = (applies[..., 1:] != applies[..., :-1]).any(axis=tuple(range(applies.ndim - 1)))
-    (means, rows), variances = (class_rows(profile, name) for name in ("means", "variances"))
-    shape = (max(len(rows), math.prod(present.shape[:-2])), present.shape[-1], means.shape[1])
-    out, terms = np.empty(math.prod(shape) + LANES), (_terms(contrasts), _terms(weights))
-    _correlate(_flat(means, rows), _flat(*variances), *terms, np.r_[True, differs], shape, out)
+    means, variances = (class_rows(profile, name) for name in ("means", "variances"))
+    others = _flat(*variances), _terms(weights), np.r_[True, differs]
+    return _run(_correlate, means, contrasts, *others)
+
+
+def _run(compiled: Any, statistic: Any, weights: np.ndarray, *others: Any) -> np.ndarray:
+    table, rows = statistic
+    shape = (max(len(rows), math.prod(weights.shape[:-2])), weights.shape[-1], table.shape[1])
+    out = np.empty(math.prod(shape) + LANES)
+    compiled(out, shape, _flat(table, rows), _terms(weights), *others)
     return out[:-LANES].reshape(shape)
 
 
@@ -46,22 +64,34 @@ def _terms(weights: np.ndarray) -> _Terms:
 
 
 @kernel
+def _sum(out: np.ndarray, shape: tuple[int, int, int], rows: _Rows, weights: _Terms) -> None:
+    (values, starts), (subsets, concepts, neurons) = rows, shape
+    for tile in range(0, neurons, LANES):
+        first = _first(tile, neurons)
+        for subset in range(subsets):
+            own, column = starts[subset % len(starts)], subset * concepts % (len(weights[0]) - 1)
+            for concept in range(concepts):
+                place = (subset * concepts + concept) * neurons + first
+                store(out, place, _weighed(values, own, first, weights, column + concept))
+
+
+@kernel
 def _correlate(
+    out: np.ndarray,
+    shape: tuple[int, int, int],
     mean_rows: _Rows,
-    variance_rows: _Rows,
     contrasts: _Terms,
+    variance_rows: _Rows,
     weights: _Terms,
     opens_run: np.ndarray,
-    shape: tuple[int, int, int],
-    out: np.ndarray,
 ) -> None:
-    """Divide each concept's contrast by its spread. What all subsets share may be given once."""
     (means, starts), (variances, variance_starts) = mean_rows, variance_rows
     (subsets, concepts, neurons), classes = shape, starts.shape[1]
     steps, squares = np.empty(classes * LANES), np.empty(classes * LANES)
+    places = np.arange(classes) * LANES
     total, scale, one = np.empty(LANES), np.empty(LANES), filled(out, 1)
     for tile in range(0, neurons, LANES):
-        first = max(0, min(tile, neurons - LANES))  # the last tile overlaps the one before it
+        first = _first(tile, neurons)
         for subset in range(subsets):
             own, column = subset % len(starts), subset * concepts % (len(weights[0]) - 1)
             # From the median of three classes, a nearly constant neuron's variance is accurate.
@@ -71,24 +101,32 @@ def _correlate(
             for label in range(classes):
                 step = load(means, starts[own, label] + first) - origin
                 variance = load(variances, variance_starts[own, label] + first)
-                store(steps, label * LANES, step)
-                store(squares, label * LANES, step * step + variance)
+                store(steps, places[label], step)
+                store(squares, places[label], step * step + variance)
             for concept in range(concepts):
                 if opens_run[concept]:
-                    store(total, 0, _weighed(steps, weights, column + concept))
-                    store(scale, 0, _weighed(squares, weights, column + concept))
+                    store(total, 0, _weighed(steps, places, 0, weights, column + concept))
+                    store(scale, 0, _weighed(squares, places, 0, weights, column + concept))
                     for lane in range(LANES):
                         spread = scale[lane] - total[lane] * total[lane]
                         is_constant = spread <= _ROUNDING * scale[lane]
                         scale[lane] = 0 if is_constant else 1 / np.sqrt(spread)
-                scores = _weighed(steps, contrasts, column + concept) * load(scale, 0)
+                scores = _weighed(steps, places, 0, contrasts, column + concept) * load(scale, 0)
                 place = (subset * concepts + concept) * neurons + first
                 store(out, place, greater(filled(out, -1), lesser(one, scores)))
 
 
 @inlined
-def _weighed(rows: np.ndarray, terms: _Terms, column: int) -> Any:
-    total = filled(rows, 0)
+def _first(tile: int, neurons: int) -> int:
+    """The last tile overlaps the one before it, so as not to run into the next row."""
+    return max(0, min(tile, neurons - LANES))
+
+
+@inlined
+def _weighed(values: np.ndarray, starts: np.ndarray, first: int, terms: _Terms, column: int) -> Any:
+    total = filled(values, 0)
     for term in range(terms[0][column], terms[0][column + 1]):
-        total = total + load(rows, terms[1][term] * LANES) * filled(rows, terms[2][term])
+        total = total + load(values, starts[terms[1][term]] + first) * filled(
+            values, terms[2][term]
+        )
     return total
