@@ -86,10 +86,10 @@ class Screen:
                 self._suspects[result.layer] = self.arrangement.rows[loud[self.arrangement.targets]]
             self._loudness = None
 
-    def extreme_samples(self, executor: Executor | None) -> list[int]:
+    def extreme_samples(self, executor: Executor | None, held: int = 0) -> list[int]:
         """The suspects of each layer whose scale they distort. This ends the screening."""
         del self.arrangement  # or the budget would have to hold two
-        found = [self._distorting(*each, executor) for each in self._suspects.items()]
+        found = [self._distorting(*each, executor, held) for each in self._suspects.items()]
         return np.unique(np.concatenate(found)).tolist() if found else []
 
     def _too_loud(self, sums: np.ndarray) -> np.ndarray:
@@ -112,12 +112,15 @@ class Screen:
                 loud[rows] |= sums[rows] > _MARGIN * float(scratch[ordinary]) * max(usual, floor)
         return loud
 
-    def _distorting(self, layer: str, rows: np.ndarray, executor: Executor | None) -> np.ndarray:
+    def _distorting(
+        self, layer: str, rows: np.ndarray, executor: Executor | None, held: int
+    ) -> np.ndarray:
         suspects = np.zeros(self.acts.source_rows().max() + 1, bool)
         suspects[rows] = True
         suspects = suspects[self.acts.source_rows()]
         arrangement = Arrangement.of(self.acts, suspects.astype(np.int16), (1, 2))
-        results = Reduction(self.acts, [layer], Job((_distortion,)), arrangement).run(executor)
+        walk = Reduction(self.acts, [layer], Job((_distortion,)), arrangement, held=held)
+        results = walk.run(executor)
         active, raised, lifted = counts = np.sum([r.statistics["distortion"] for r in results], 0)
         kept = (raised > active / 2) | (lifted > 0)
         active, raised, lifted = counts[:, kept].sum(axis=1)
@@ -127,12 +130,18 @@ class Screen:
 
 
 def extreme_samples(
-    acts: Activations, layers: list[str], cells: np.ndarray, executor: Executor | None
+    acts: Activations,
+    layers: list[str],
+    cells: np.ndarray,
+    executor: Executor | None,
+    held: int = 0,
 ) -> list[int]:
-    """Screen some layers in a pass of their own. `cells` number the samples' cells from 0."""
+    """Screen some layers in a pass of their own. `cells` number the samples' cells from 0.
+
+    `held` counts the bytes that the caller holds meanwhile.
+    """
     screen = Screen(acts, cells, int(cells.max()) + 1)
-    for result in Reduction(acts, layers, screen.added_to(Job(())), screen.arrangement).run(
-        executor
-    ):
+    job = screen.added_to(Job(()))
+    for result in Reduction(acts, layers, job, screen.arrangement, held=held).run(executor):
         screen.add(result)
-    return screen.extreme_samples(executor)
+    return screen.extreme_samples(executor, held)

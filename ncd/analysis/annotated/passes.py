@@ -58,7 +58,8 @@ class Annotated:
         self.itemsize = max(acts.source(layer).itemsize for layer in acts.layers)
         # Other processes get copies of the concepts.
         shares_memory = executor is None or isinstance(executor, ThreadPoolExecutor)
-        self.room = (budget.budget() - acts.nbytes) // (2 if shares_memory else 24)
+        self._held = _bytes(values)
+        self.room = (budget.budget() - acts.nbytes - self._held) // (2 if shares_memory else 24)
 
     def run(
         self,
@@ -68,7 +69,8 @@ class Annotated:
         scales: Mapping[str, Scale] | None = None,
     ) -> Iterator[Result]:
         """One pass over some layers, while the caller holds so many bytes."""
-        walk = BlockPass(self.acts, layers, work, in_order(self.acts), work.needs(held))
+        needs = work.needs(held + self._held)
+        walk = BlockPass(self.acts, layers, work, in_order(self.acts), needs)
         return walk.run(self.executor, scales)
 
 
@@ -85,7 +87,7 @@ def stray_samples(
     executor: Executor | None,
 ) -> np.ndarray:
     """The samples that are extreme within their cells, unless a rare concept accounts for it."""
-    found = np.array(extreme_samples(acts, list(layers), cells, executor), int)
+    found = np.array(extreme_samples(acts, list(layers), cells, executor, _bytes(values)), int)
     if not len(found):
         return found
     theirs = np.nan_to_num(values[found].toarray()) != 0
@@ -94,3 +96,7 @@ def stray_samples(
     )
     own = theirs.sum(axis=0) >= np.maximum(_OWN_SHARE * (np.diff(values.indptr) - unknown), 2)
     return found[~theirs[:, own].any(axis=1)]
+
+
+def _bytes(values: sparse.csc_array) -> int:
+    return int(values.data.nbytes + values.indices.nbytes)
