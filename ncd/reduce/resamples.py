@@ -110,20 +110,19 @@ class Resamples:
 
         parts, classes = counts.shape
         weights, (order, bounds) = self.flat[:-TILE].reshape(-1, parts), self._bunches
-        found, firsts = (
-            np.empty((parts, classes, 2, block.units)),
-            bounds.searchsorted(block.bounds),
-        )
+        found = np.empty((parts, classes, 2, block.units))
+        firsts = bounds.searchsorted(block.bounds)
         for label in np.flatnonzero(block.counts):
             # Measuring from the first row keeps a constant unit's variance at exactly 0.
             origin = block.values[block.bounds[label]].astype(float)
             sums = np.zeros((2, parts, block.units))
             for start in range(firsts[label], firsts[label + 1], _BUNCHES_PER_PRODUCT):
                 edges = bounds[start : min(start + _BUNCHES_PER_PRODUCT, firsts[label + 1]) + 1]
-                steps, squares = own_moments = np.empty((2, len(edges) - 1, block.units))
+                steps, squares = own = np.empty((2, len(edges) - 1, block.units))
                 moments(block.flat, order, edges, origin, np.ones(block.units), steps, squares)
                 squares += steps * steps
-                sums += (weights[order[edges[:-1]]].T * np.diff(edges).astype(float)) @ own_moments
+                own *= np.diff(edges)[:, None]
+                sums += weights[order[edges[:-1]]].astype(float).T @ own
             mean, square = sums / np.maximum(counts[:, label, None], 1)
             spread = np.sqrt(np.maximum(square - mean**2, 0))
             found[:, label, 0], found[:, label, 1] = origin + mean - spread, origin + mean + spread

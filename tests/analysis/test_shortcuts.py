@@ -11,6 +11,7 @@ from scipy.stats import mannwhitneyu
 
 import ncd
 from ncd.analysis import chance
+from ncd.analysis.references import dissected
 from ncd.method import scoring as scoring_module
 from ncd.method.scores import Auroc, MedianContrast, Pearson
 from ncd.method.scoring import Scoring, Traits
@@ -78,6 +79,26 @@ def test_subsets_that_share_classes_are_scored_as_numpy_would(neurons, in_place)
         medians = np.median(own, 1)
         expected = medians[present].mean(0) - medians[~present].mean(0)
         np.testing.assert_allclose(contrast[subset, concept], expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", "fd")
+def test_a_neuron_that_is_silent_in_a_resample_scores_nothing_there(dtype):
+    random, values, labels = (
+        np.random.default_rng(0),
+        np.zeros((400, 200), dtype),
+        np.arange(400) % 2,
+    )
+    values[0] = random.random(200)
+    acts = ncd.from_arrays({"a": values}, labels)
+    traits = ncd.Concepts.from_sets({"t": [0]}, range(2))
+    found = ncd.dissect(acts, traits, method="pearson", scale="max", permutations=0)
+    reference = dissected(found, acts, None, own_scale=True)
+    times = random.poisson(1, (5, 400)).astype("u1")
+    times[:, 0] = 0
+    pieces = reference.subsets.resample(times)
+    scores = np.dstack([reference.scores(each.statistics, np.ones(2, bool)) for each in pieces])
+    assert scores.shape == (5, 1, 200)
+    np.testing.assert_allclose(scores, 0, atol=1e-6)
 
 
 @pytest.mark.parametrize("fdr", [None, 0.1])
