@@ -80,6 +80,19 @@ def test_inputs_that_only_look_like_padding(other):
     assert_rows(ncd.record(model, [({"x": x} | other, LABELS)], "fc"), model.fc(x).mean(1))
 
 
+def test_padding_is_noticed_in_a_model_that_fails_after_the_layer():
+    def run(net, x, **_):
+        net.fc(x)
+        raise ValueError("The decoder has no inputs.")
+
+    model, x = Net(run, fc=nn.Linear(3, 5)), torch.randn(4, 6, 3)
+    expected = torch.stack([model.fc(item).mean(0) for item in unpadded(x)])
+    for signal in ({"kept": MASK}, {"lengths": LENGTHS}):
+        assert_rows(ncd.record(model, [({"x": x} | signal, LABELS)], "fc"), expected)
+    with pytest.raises(ncd.NcdError, match="runs of one value"):
+        ncd.record(model, [(x * MASK[..., None], LABELS)], "fc")
+
+
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_the_padding_index_of_an_embedding(side):
     model = nn.Sequential(nn.Embedding(9, 4, padding_idx=1), nn.Linear(4, 5))

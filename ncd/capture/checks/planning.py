@@ -161,14 +161,15 @@ class Planner:
                 lesson.twins = trials.twins(chosen[0], now.masks, stop=stop)
 
     def _pass(self, batch: Batch, news: News) -> Pass:
-        can_try = self.checks and not self._dry.fails_later
-        effect = partial(self._effect, batch) if can_try else None
+        effect = partial(self._effect, batch) if self.checks else None
         items = Items(len(batch.labels), self._split.owners(batch.inputs, len(batch.labels)))
         shapes = None if self._padding.has_ragged_inputs else news.shapes
         return Pass(batch, items, shapes, self._padding.masks(batch, effect))
 
     def _effect(self, batch: Batch, signal: Signal, mask: torch.Tensor) -> Effect:
-        return self._trials(batch).effect(signal, mask, self.rounding)
+        if (stop := self._dry.fails_later) and signal.named:
+            return Effect.SHORTER  # what would heed it may lie in the part that fails
+        return self._trials(batch).effect(signal, mask, self.rounding, stop=stop)
 
     def _trials(self, batch: Batch) -> Trials:
         return Trials(self._hooks, batch, self._split, self._padding)
