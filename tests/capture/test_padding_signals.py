@@ -80,17 +80,22 @@ def test_inputs_that_only_look_like_padding(other):
     assert_rows(ncd.record(model, [({"x": x} | other, LABELS)], "fc"), model.fc(x).mean(1))
 
 
-def test_padding_is_noticed_in_a_model_that_fails_after_the_layer():
-    def run(net, x, **_):
-        net.fc(x)
+@pytest.mark.parametrize("layers", ["fc", ["fc", "tower"]])
+def test_padding_is_noticed_in_a_model_that_fails_after_the_layers(layers):
+    def run(net, x, z, **_):
+        net.fc(x), net.tower(z)
         raise ValueError("The decoder has no inputs.")
 
-    model, x = Net(run, fc=nn.Linear(3, 5)), torch.randn(4, 6, 3)
+    model, x = Net(run, fc=nn.Linear(3, 5), tower=nn.Linear(7, 5)), torch.randn(4, 6, 3)
+    batch, zeros = {"x": x, "z": torch.randn(4, 7), "labels": LABELS}, x * MASK[..., None]
     expected = torch.stack([model.fc(item).mean(0) for item in unpadded(x)])
-    for signal in ({"kept": MASK}, {"lengths": LENGTHS}):
-        assert_rows(ncd.record(model, [({"x": x} | signal, LABELS)], "fc"), expected)
-    with pytest.raises(ncd.NcdError, match="runs of one value"):
-        ncd.record(model, [(x * MASK[..., None], LABELS)], "fc")
+    for clear in ({"lengths": LENGTHS}, {"n": LENGTHS, "x": zeros}, {"kept": MASK, "x": zeros}):
+        assert_rows(ncd.record(model, [batch | clear], layers), expected)
+    for unclear in ({"n": LENGTHS}, {"kept": MASK}, {"x": zeros}):
+        with pytest.raises(ncd.NcdError, match="'position_mask' that is all true"):
+            ncd.record(model, [batch | unclear], layers)
+        whole = batch | unclear | {"position_mask": MASK | True}
+        assert_rows(ncd.record(model, [whole], layers), model.fc(whole["x"]).mean(1))
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

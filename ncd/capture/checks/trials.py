@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import chain
 from typing import Any, Literal
 
@@ -126,17 +125,23 @@ class Trials:
         return [first, second], may_stop
 
     def effect(self, signal: Signal, mask: torch.Tensor, rounding: float, *, stop: bool) -> Effect:
-        """What the model makes of the item that lacks most, without a signal's padding."""
+        """What the model makes of the item that lacks most, without a signal's padding.
+
+        A model that must `stop` after the layers shows only whether it takes that item.
+        """
         real = mask.flatten(1)
         item = int(((~real).sum(1) * real.any(1)).argmax())
         alone, inputs = self._form("alone", [item])[1], self._padding.inputs(self._batch)
-        output = partial(self.output, stop=stop)
-        whole, own = output(alone), {signal: mask}
+        own = {signal: mask}
         if not signal.target and not is_corner(mask[item]):  # holes can only hold other values
             forms = [inputs.refilled(own, item, alone)]
         else:
             forms = [inputs.unpadded(own, item, alone, widely=each) for each in (False, True)]
-        short = next((each for each in map(output, forms) if each is not None), None)
+        if stop:
+            runs = (self._runs(self._form("alone", [item])[0], each, stop) for each in forms)
+            return Effect.UNKNOWN if any(runs) else Effect.FAILS
+        whole = self.output(alone)
+        short = next((each for each in map(self.output, forms) if each is not None), None)
         if whole is None or short is None:
             return Effect.FAILS
         if whole.shape == short.shape and whole.shape[1 : mask.ndim] == mask.shape[1:]:
@@ -147,17 +152,11 @@ class Trials:
         is_part = whole.ndim == short.ndim and difference(whole[tuple(ends)], short) <= rounding
         return Effect.SHORTER if is_part else Effect.CHANGED
 
-    def output(self, inputs: Any, *, stop: bool = False) -> torch.Tensor | None:
-        """The first tensor of the model's output, or None if it does not take these inputs.
-
-        With `stop`, the last layer stands for the output.
-        """
+    def output(self, inputs: Any) -> torch.Tensor | None:
+        """The first tensor of the model's output, or None if it does not take these inputs."""
         found: list[Any] = []
-        runner, trial = self._hooks.runner, Trial("alone", [0], Items(1, {}))
-        if not stop:
-            self._succeeds(lambda: found.append(runner.call(runner.prepared(inputs, copy=True))))
-        elif self._runs(trial, inputs, stop):
-            found = [*trial.values.values()][-1:]
+        runner = self._hooks.runner
+        self._succeeds(lambda: found.append(runner.call(runner.prepared(inputs, copy=True))))
         tensors = [each for _, each in leaves(found) if isinstance(each, torch.Tensor)]
         return next((each for each in tensors if each.ndim and not each.is_nested), None)
 

@@ -29,6 +29,7 @@ class Effect(Enum):
     SHORTER = auto()  # it loses those positions, and is otherwise the same
     CHANGED = auto()
     FAILS = auto()  # the model takes only one length
+    UNKNOWN = auto()  # it takes the item, but fails after the layers on any input
 
 
 class Padding:
@@ -143,10 +144,13 @@ class Padding:
             return None  # the same part of every item may be hidden on purpose
         if filled:
             return effect() is not Effect.FAILS or not _is_table(inputs, targets)
+        if not signal.target and mask.equal(torch.ones_like(mask).tril()):
+            return False  # a causal mask that has a row per item by chance
+        if effect() is Effect.UNKNOWN:
+            signal.in_doubt = True
+            return True
         if signal.target:
             return _are_lengths(signal, inputs, effect())
-        if mask.equal(torch.ones_like(mask).tril()):
-            return False  # a causal mask that has a row per item by chance
         if effect() is Effect.FAILS and _is_table(inputs, targets):
             return False
         return effect() is Effect.SHORTER or (signal.named and some_whole)

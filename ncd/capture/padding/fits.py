@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ncd.capture.batches import POSITION_MASK
 from ncd.capture.checks.trials import UNCHECKED
-from ncd.capture.padding.signals import Signal
+from ncd.capture.padding.signals import Signal, Trust
 from ncd.core.errors import NcdError
 
 
@@ -112,7 +112,12 @@ def does_not_fit(layer: str, signal: Signal, mask: torch.Tensor, grid: tuple[int
 
 
 def in_doubt(signal: Signal) -> str:
-    """What to say of filler that may be data."""
+    """What to say of padding that may be data."""
+    if signal.trust is Trust.POSSIBLE:
+        return (
+            f"It cannot be shown whether {signal} says where padding is. If it does not, add a "
+            f"{POSITION_MASK!r} that is all true."
+        )
     return (
         f"The items in {signal} end in runs of one value, which may be padding. If those are data, "
         f"add a {POSITION_MASK!r} that is all true."
