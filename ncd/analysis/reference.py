@@ -81,8 +81,7 @@ class Reference:
         # Only neurons that never go below 0 respond by their medians under any score.
         by_medians = not by_means or bool(((low == 0) & (high > 0)).any())
         extras = [*["median"] * by_medians, *["moments"] * by_means] * options.compares
-        rescales = options.own_scale and found.settings["uses_scale"]
-        scale = found._plugin("scale", "reducers") if rescales else None
+        scale = found._plugin("scale", "reducers") if options.own_scale else None
         job = Job.of(self.scoring.score.reducers, scale, extras)
         self.subsets = Subsets(self.acts, found.profile, job, executor)
 

@@ -12,6 +12,7 @@ from ncd.analysis.dissection import Dissection
 from ncd.analysis.independence import groups_of
 from ncd.analysis.reference import Reference
 from ncd.analysis.references import beside, dissected
+from ncd.concepts import Annotations
 from ncd.core.checks import MAX_DRAWS, whole_number
 from ncd.core.errors import NcdError
 from ncd.store.activations import Activations
@@ -28,7 +29,7 @@ def stability(
 ) -> pd.DataFrame:
     """How often each detector is chosen again when whole units are resampled with replacement.
 
-    Each resample is normalised and scored anew, and meets the dissection's thresholds.
+    Each resample is scored as a dissection of it would be, and meets the dissection's thresholds.
 
     Args:
         dissection: The detectors.
@@ -49,7 +50,9 @@ def stability(
         >>> ncd.stability(found, simulation.acts, resamples=20)["stability"].min().item()
         1.0
     """
-    reference = dissected(dissection, acts, executor, own_scale=True)
+    # A resample's own scale costs a sort. For annotations, it also sets the cutoffs of IoU.
+    rescales = dissection.settings["uses_scale"] or isinstance(dissection.concepts, Annotations)
+    reference = dissected(dissection, acts, executor, own_scale=rescales)
     by = dissection.settings["by"] if by is None else by
     resamples = whole_number("resamples", resamples, 1, MAX_DRAWS)
     seed = whole_number("seed", seed, 0)

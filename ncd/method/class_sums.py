@@ -12,8 +12,8 @@ import numpy as np
 from ncd.method.stack import Arrays, class_rows
 from ncd.reduce.kernels.lanes import LANES, filled, greater, inlined, kernel, lesser, load, store
 
-# What rounding leaves of a constant's variance: a share of its mean square, and of its scale's.
-_ROUNDING, _ROUNDING_OF_MEANS = 1e-13, 1e-28
+# A variance below this share of the mean square is what rounding leaves of a constant.
+_ROUNDING = 1e-13
 
 # A statistic's values, flat, and where each subset's row for each class starts.
 _Rows = tuple[np.ndarray, np.ndarray]
@@ -109,7 +109,7 @@ def _correlate(
                     store(scale, 0, _weighed(squares, places, 0, weights, column + concept))
                     for lane in range(LANES):
                         spread = scale[lane] - total[lane] * total[lane]
-                        is_constant = spread <= _ROUNDING * scale[lane] + _ROUNDING_OF_MEANS
+                        is_constant = spread <= _ROUNDING * scale[lane]
                         scale[lane] = 0 if is_constant else 1 / np.sqrt(spread)
                 scores = _weighed(steps, places, 0, contrasts, column + concept) * load(scale, 0)
                 place = (subset * concepts + concept) * neurons + first

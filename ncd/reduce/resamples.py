@@ -21,6 +21,7 @@ from ncd.store.sources import TILE
 
 _BUNCHES_PER_PRODUCT = 2048
 _LONGEST_STRIDE = 16
+_LEAST_VARIANCE = 1e-5
 
 
 @dataclass(frozen=True)
@@ -106,27 +107,42 @@ class Resamples:
         return order.astype(np.int32), np.flatnonzero(np.append(opens, True))
 
     def _moments(self, block: Block, counts: np.ndarray) -> np.ndarray:
-        from ncd.reduce.kernels.rows import moments
-
         parts, classes = counts.shape
         weights, (order, bounds) = self.flat[:-TILE].reshape(-1, parts), self._bunches
         found = np.empty((parts, classes, 2, block.units))
         firsts = bounds.searchsorted(block.bounds)
         for label in np.flatnonzero(block.counts):
+            rows = np.arange(*block.bounds[label : label + 2], dtype=np.int32)
             # Measuring from the first row keeps a constant unit's variance at exactly 0.
-            origin = block.values[block.bounds[label]].astype(float)
-            sums = np.zeros((2, parts, block.units))
+            origin, sums = block.values[rows[0]].astype(float), np.zeros((2, parts, block.units))
             for start in range(firsts[label], firsts[label + 1], _BUNCHES_PER_PRODUCT):
                 edges = bounds[start : min(start + _BUNCHES_PER_PRODUCT, firsts[label + 1]) + 1]
-                steps, squares = own = np.empty((2, len(edges) - 1, block.units))
-                moments(block.flat, order, edges, origin, np.ones(block.units), steps, squares)
+                steps, squares = own = _moments_of(block, order, edges, origin)
                 squares += steps * steps
                 own *= np.diff(edges)[:, None]
                 sums += weights[order[edges[:-1]]].astype(float).T @ own
-            mean, square = sums / np.maximum(counts[:, label, None], 1)
-            spread = np.sqrt(np.maximum(square - mean**2, 0))
-            found[:, label, 0], found[:, label, 1] = origin + mean - spread, origin + mean + spread
+            step, square = sums / np.maximum(counts[:, label, None], 1)
+            mean, variance = origin + step, square - step**2
+            # A part that lacks the first row may lie so far from it that only rounding is left.
+            lost = variance < _LEAST_VARIANCE * square
+            for part in np.flatnonzero(lost.any(axis=1)):
+                picks, units = rows.repeat(weights[rows, part]), lost[part]
+                exact = _moments_of(block, picks, np.array([0, len(picks)]), 0 * origin)
+                mean[part, units], variance[part, units] = exact[:, 0, units]
+            spread = np.sqrt(variance)
+            found[:, label, 0], found[:, label, 1] = mean - spread, mean + spread
         return found
+
+
+def _moments_of(
+    block: Block, picks: np.ndarray, bounds: np.ndarray, origin: np.ndarray
+) -> np.ndarray:
+    """The means less `origin`, and the variances, of runs of picked rows."""
+    from ncd.reduce.kernels.rows import moments
+
+    found = np.empty((2, len(bounds) - 1, block.units))
+    moments(block.flat, picks, bounds, origin, np.ones(block.units), *found)
+    return found
 
 
 def bunched(times: np.ndarray, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

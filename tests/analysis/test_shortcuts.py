@@ -82,23 +82,25 @@ def test_subsets_that_share_classes_are_scored_as_numpy_would(neurons, in_place)
 
 
 @pytest.mark.parametrize("dtype", "fd")
-def test_a_neuron_that_is_silent_in_a_resample_scores_nothing_there(dtype):
-    random, values, labels = (
-        np.random.default_rng(0),
-        np.zeros((400, 200), dtype),
-        np.arange(400) % 2,
+@pytest.mark.parametrize("scale", ["max", "quantile"])
+@pytest.mark.parametrize("rest", [0, 1e-16, 1e-9, 1])
+def test_a_row_that_a_resample_lacks_leaves_no_trace_in_its_scores(dtype, scale, rest):
+    random, labels = np.random.default_rng(0), np.arange(2000) % 2
+    values = (rest * (random.random((2000, 70)) + labels[:, None])).astype(dtype)
+    values[0] = 1 + random.random(70)
+    acts, traits = (
+        ncd.from_arrays({"a": values}, labels),
+        ncd.Concepts.from_sets({"t": [1]}, [0, 1]),
     )
-    values[0] = random.random(200)
-    acts = ncd.from_arrays({"a": values}, labels)
-    traits = ncd.Concepts.from_sets({"t": [0]}, range(2))
-    found = ncd.dissect(acts, traits, method="pearson", scale="max", permutations=0)
-    reference = dissected(found, acts, None, own_scale=True)
-    times = random.poisson(1, (5, 400)).astype("u1")
-    times[:, 0] = 0
+    found = ncd.dissect(acts, traits, method="pearson", scale=scale, permutations=0)
+    times = random.poisson(1, (3, 1000)).astype("u1").repeat(2, axis=1)
+    times[:, :2] = 0
+    reference = dissected(found, acts, None)
     pieces = reference.subsets.resample(times)
     scores = np.dstack([reference.scores(each.statistics, np.ones(2, bool)) for each in pieces])
-    assert scores.shape == (5, 1, 200)
-    np.testing.assert_allclose(scores, 0, atol=1e-6)
+    for (own,), taken in zip(scores, times, strict=True):
+        rows = np.c_[labels, values].repeat(taken, axis=0)
+        np.testing.assert_allclose(own, np.corrcoef(rows.T)[0, 1:] if rest else 0, atol=1e-9)
 
 
 @pytest.mark.parametrize("fdr", [None, 0.1])

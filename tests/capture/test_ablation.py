@@ -134,6 +134,21 @@ def test_the_untrained_control_equals_dissections_of_fresh_models(wired):
         ncd.untrained_control(model, batches[:2], found)
 
 
+@pytest.mark.parametrize("method", ["median_contrast", "pearson", "auroc"])
+def test_a_neuron_that_is_dead_in_the_trained_model_counts_in_an_untrained_one(method):
+    labels = torch.arange(400) % 2
+    batches = [(torch.randn(400, 4) + 3 * labels[:, None] - 1.5, labels)]
+    trained, fresh = (nn.Sequential(nn.Linear(4, 100), nn.ReLU()) for _ in range(2))
+    trained[0].bias.data[:80] = -100
+    concepts = ncd.Concepts.from_sets({"t": [0]}, range(2))
+    found, expected = (
+        ncd.dissect(ncd.record(each, batches, "1"), concepts, method=method, permutations=0)
+        for each in (trained, fresh)
+    )
+    control = ncd.untrained_control(lambda: copy.deepcopy(fresh), batches, found)
+    assert control["control"].item() == len(expected.detectors) > 20
+
+
 def test_ablation_does_not_mistake_features_for_scores_or_an_unread_tensor_for_useless(wired):
     model, batches, found = wired
     unnamed = ncd.dissect(
