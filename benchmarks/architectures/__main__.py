@@ -32,6 +32,8 @@ def main() -> int:
     modalities: dict[str, Counter[str]] = defaultdict(Counter)
     _line("", [*OUTCOMES])
     for name in options.only or ARCHITECTURES:
+        if name == "mixtral" and options.dtype != "float32":
+            continue  # its rows are then no multiple of 16 bytes, and "mixtral-loop" has its layers
         verdicts = judge(ARCHITECTURES[name], None, options.device, options.dtype)
         counts = Counter(verdict.outcome for verdict in verdicts)
         modalities[ARCHITECTURES[name].modality].update(counts)
