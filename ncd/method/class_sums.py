@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ncd.core.errors import NcdError
 from ncd.method.stack import Arrays, class_rows
 from ncd.reduce.kernels.lanes import LANES, filled, greater, inlined, kernel, lesser, load, store
 
@@ -26,7 +27,7 @@ def class_sums(profile: Arrays, name: str, weights: np.ndarray) -> np.ndarray:
     statistic = class_rows(profile, name)
     if len(weights) == len(statistic[1]) == 1:  # one large product, at which BLAS is better
         return weights.mT @ profile[name].mT
-    return _run(_sum, statistic, weights)
+    return _run(_sum, [statistic], weights)
 
 
 def correlations(profile: Arrays, present: np.ndarray, absent: np.ndarray) -> np.ndarray:
@@ -37,16 +38,19 @@ def correlations(profile: Arrays, present: np.ndarray, absent: np.ndarray) -> np
     contrasts = weights * (present - share) / np.sqrt(share * (1 - share))
     # A run of concepts that apply to the same classes, as a family's do, sees one variance.
     differs = (applies[..., 1:] != applies[..., :-1]).any(axis=tuple(range(applies.ndim - 1)))
-    means, variances = (class_rows(profile, name) for name in ("means", "variances"))
-    others = _flat(*variances), _terms(weights), np.r_[True, differs]
-    return _run(_correlate, means, contrasts, *others)
+    statistics = [class_rows(profile, name) for name in ("means", "variances")]
+    return _run(_correlate, statistics, contrasts, _terms(weights), np.r_[True, differs])
 
 
-def _run(compiled: Any, statistic: Any, weights: np.ndarray, *others: Any) -> np.ndarray:
-    table, rows = statistic
-    shape = (max(len(rows), math.prod(weights.shape[:-2])), weights.shape[-1], table.shape[1])
+def _run(compiled: Any, statistics: list[Any], weights: np.ndarray, *others: Any) -> np.ndarray:
+    """Call a kernel, which checks no bounds."""
+    sizes = {(*rows.shape, table.shape[1]) for table, rows in statistics}
+    subsets, classes, neurons = sizes.pop()
+    if sizes or classes != weights.shape[-2]:
+        raise NcdError("A score needs the same classes in its statistics and in its sides.")
+    shape = (*np.broadcast_shapes((subsets,), weights.shape[:-2]), weights.shape[-1], neurons)
     out = np.empty(math.prod(shape) + LANES)
-    compiled(out, shape, _flat(table, rows), _terms(weights), *others)
+    compiled(out, shape, *(_flat(*each) for each in statistics), _terms(weights), *others)
     return out[:-LANES].reshape(shape)
 
 
@@ -80,8 +84,8 @@ def _correlate(
     out: np.ndarray,
     shape: tuple[int, int, int],
     mean_rows: _Rows,
-    contrasts: _Terms,
     variance_rows: _Rows,
+    contrasts: _Terms,
     weights: _Terms,
     opens_run: np.ndarray,
 ) -> None:
@@ -126,7 +130,6 @@ def _first(tile: int, neurons: int) -> int:
 def _weighed(values: np.ndarray, starts: np.ndarray, first: int, terms: _Terms, column: int) -> Any:
     total = filled(values, 0)
     for term in range(terms[0][column], terms[0][column + 1]):
-        total = total + load(values, starts[terms[1][term]] + first) * filled(
-            values, terms[2][term]
-        )
+        row = load(values, starts[terms[1][term]] + first)
+        total = total + row * filled(values, terms[2][term])
     return total

@@ -190,7 +190,7 @@ class Pearson:
         from ncd.method.class_sums import correlations
 
         scores = correlations(profile, present, absent)
-        return scores.mT if present.ndim > 2 else scores[0].T
+        return scores.mT if present.ndim > 2 or len(scores) > 1 else scores[0].T
 
     many = __call__
 

@@ -58,9 +58,8 @@ class Resamples:
         flat = np.zeros(labels.size * classes + TILE, np.uint8)
         weights = flat[:-TILE].reshape(*labels.T.shape, classes)
         np.put_along_axis(weights, labels.T[..., None], 1, axis=2)
-        return cls(
-            flat, weights.sum(axis=0, dtype=int), np.array(labels.shape[1:]), _LONGEST_STRIDE
-        )
+        counts = weights.sum(axis=0, dtype=int)
+        return cls(flat, counts, np.array(labels.shape[1:]), _LONGEST_STRIDE)
 
     def added_to(self, needs: Needs, arrangement: Arrangement) -> Needs:
         """The memory of a reduction, with that of the weights and of sorting the largest class."""

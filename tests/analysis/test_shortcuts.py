@@ -81,6 +81,13 @@ def test_subsets_that_share_classes_are_scored_as_numpy_would(neurons, in_place)
         np.testing.assert_allclose(contrast[subset, concept], expected, atol=1e-12)
 
 
+@pytest.mark.parametrize(("means", "variances"), [((9, 3), (9, 3)), ((9, 4), (8, 4))])
+def test_statistics_that_do_not_fit_the_sides_are_refused(means, variances):
+    profile, present = {"means": np.ones(means), "variances": np.ones(variances)}, np.eye(4)
+    with pytest.raises(ncd.NcdError, match="same classes"):
+        Pearson()(profile, present, 1 - present)
+
+
 @pytest.mark.parametrize("dtype", "fd")
 @pytest.mark.parametrize("scale", ["max", "quantile"])
 @pytest.mark.parametrize("rest", [0, 1e-16, 1e-9, 1])

@@ -23,9 +23,8 @@ class Amounts:
             sides = {"right": missing * real[:, 0], "left": missing * ~real[:, 0]}
             for other, rival in islice(masks.items(), index):
                 if rival.shape == mask.shape:
-                    sides[other] = (rival.numpy().reshape(real.shape) != real).any(1) & (
-                        lengths > 0
-                    )
+                    differs = rival.numpy().reshape(real.shape) != real
+                    sides[other] = differs.any(1) & (lengths > 0)
             for side, amounts in sides.items():
                 # One missing position does not yet tell a stride from a shorter output.
                 tried = self._tried.get((key, side), 0)
