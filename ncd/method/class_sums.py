@@ -39,7 +39,10 @@ def correlations(profile: Arrays, present: np.ndarray, absent: np.ndarray) -> np
     # A run of concepts that apply to the same classes, as a family's do, sees one variance.
     differs = (applies[..., 1:] != applies[..., :-1]).any(axis=tuple(range(applies.ndim - 1)))
     statistics = [class_rows(profile, name) for name in ("means", "variances")]
-    return _run(_correlate, statistics, contrasts, _terms(weights), np.r_[True, differs])
+    # Made here, as numba is slow to compile the making of arrays.
+    places, size = np.arange(weights.shape[-2]) * LANES, weights.shape[-2] * LANES
+    room = places, np.empty(size), np.empty(size), np.empty(LANES), np.empty(LANES)
+    return _run(_correlate, statistics, contrasts, _terms(weights), np.r_[True, differs], room)
 
 
 def _run(compiled: Any, statistics: list[Any], weights: np.ndarray, *others: Any) -> np.ndarray:
@@ -88,12 +91,11 @@ def _correlate(
     contrasts: _Terms,
     weights: _Terms,
     opens_run: np.ndarray,
+    room: tuple[np.ndarray, ...],
 ) -> None:
     (means, starts), (variances, variance_starts) = mean_rows, variance_rows
     (subsets, concepts, neurons), classes = shape, starts.shape[1]
-    steps, squares = np.empty(classes * LANES), np.empty(classes * LANES)
-    places = np.arange(classes) * LANES
-    total, scale, one = np.empty(LANES), np.empty(LANES), filled(out, 1)
+    places, steps, squares, total, scale = room
     for tile in range(0, neurons, LANES):
         first = _first(tile, neurons)
         for subset in range(subsets):
@@ -117,7 +119,7 @@ def _correlate(
                         scale[lane] = 0 if is_constant else 1 / np.sqrt(spread)
                 scores = _weighed(steps, places, 0, contrasts, column + concept) * load(scale, 0)
                 place = (subset * concepts + concept) * neurons + first
-                store(out, place, greater(filled(out, -1), lesser(one, scores)))
+                store(out, place, greater(filled(out, -1), lesser(filled(out, 1), scores)))
 
 
 @inlined
