@@ -22,18 +22,18 @@ _Rows = tuple[np.ndarray, np.ndarray]
 _Terms = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
-def class_sums(profile: Arrays, name: str, weights: np.ndarray) -> np.ndarray:
-    """The sums of a statistic, with `subset × class × concept` weights."""
-    statistic = class_rows(profile, name)
+def median_contrasts(profile: Arrays, present: np.ndarray, absent: np.ndarray) -> np.ndarray:
+    """The paper's scores. The arguments are those of a score's `many`."""
+    statistic, weights = class_rows(profile, "medians"), _shares(present) - _shares(absent)
     if len(weights) == len(statistic[1]) == 1:  # one large product, at which BLAS is better
-        return weights.mT @ profile[name].mT
+        return weights.mT @ profile["medians"].mT
     return _run(_sum, [statistic], weights)
 
 
 def correlations(profile: Arrays, present: np.ndarray, absent: np.ndarray) -> np.ndarray:
     """Pearson's scores. The arguments are those of a score, or of its `many`."""
     applies = present + absent
-    weights = applies / applies.sum(axis=-2, keepdims=True)
+    weights = _shares(applies)
     share = (present * weights).sum(axis=-2, keepdims=True)
     contrasts = weights * (present - share) / np.sqrt(share * (1 - share))
     # A run of concepts that apply to the same classes, as a family's do, sees one variance.
@@ -43,6 +43,10 @@ def correlations(profile: Arrays, present: np.ndarray, absent: np.ndarray) -> np
     places, size = np.arange(weights.shape[-2]) * LANES, weights.shape[-2] * LANES
     room = places, np.empty(size), np.empty(size), np.empty(LANES), np.empty(LANES)
     return _run(_correlate, statistics, contrasts, _terms(weights), np.r_[True, differs], room)
+
+
+def _shares(side: np.ndarray) -> np.ndarray:
+    return side / side.sum(axis=-2, keepdims=True)
 
 
 def _run(compiled: Any, statistics: list[Any], weights: np.ndarray, *others: Any) -> np.ndarray:

@@ -122,10 +122,9 @@ class MedianContrast:
 
     def many(self, profile: Arrays, present: np.ndarray, absent: np.ndarray) -> np.ndarray:
         """The same as one sum."""
-        from ncd.method.class_sums import class_sums
+        from ncd.method.class_sums import median_contrasts
 
-        first, second = (side / side.sum(axis=-2, keepdims=True) for side in (present, absent))
-        return class_sums(profile, "medians", first - second).mT
+        return median_contrasts(profile, present, absent).mT
 
     def summed(self, profile: Arrays) -> tuple[np.ndarray, float]:
         """See `Score`."""

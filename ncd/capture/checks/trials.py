@@ -131,14 +131,14 @@ class Trials:
         """
         real = mask.flatten(1)
         item = int(((~real).sum(1) * real.any(1)).argmax())
-        alone, inputs = self._form("alone", [item])[1], self._padding.inputs(self._batch)
+        (trial, alone), inputs = self._form("alone", [item]), self._padding.inputs(self._batch)
         own = {signal: mask}
         if not signal.target and not is_corner(mask[item]):  # holes can only hold other values
             forms = [inputs.refilled(own, item, alone)]
         else:
             forms = [inputs.unpadded(own, item, alone, widely=each) for each in (False, True)]
         if stop:
-            runs = (self._runs(self._form("alone", [item])[0], each, stop) for each in forms)
+            runs = (self._runs(trial, each, stop) for each in forms)
             return Effect.UNKNOWN if any(runs) else Effect.FAILS
         whole = self.output(alone)
         short = next((each for each in map(self.output, forms) if each is not None), None)
