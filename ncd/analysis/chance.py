@@ -12,6 +12,7 @@ import numpy as np
 import xarray as xr
 
 from ncd.analysis.independence import Units
+from ncd.analysis.ranked import dealt
 from ncd.analysis.subsets import Piece, Subsets, stored_pieces
 from ncd.core import plugins
 from ncd.core.errors import NcdError
@@ -180,15 +181,22 @@ def sweep(
             stop.set()  # or the threads would work on after Ctrl-C
         for test in tests:
             if test.draws.per_sample and subsets:
-                for piece in _dealt_statistics(test, subsets):
-                    scores = scoring.of_table(piece.statistics, test.classes, test.table)
+                for piece, scores in _dealt_scores(test, scoring, subsets):
                     show(test, piece, piece.draws.start, scores)
 
 
-def _dealt_statistics(test: FamilyTest, subsets: Subsets) -> Iterator[Piece]:
-    """Reduce the samples again under each draw's labels."""
-    for piece in subsets.deal(test.draws.samples, test.classes.astype(np.int16)[test.draws.rows]):
-        yield from piece.in_runs(test.table.shape[1])
+def _dealt_scores(
+    test: FamilyTest, scoring: Scoring, subsets: Subsets
+) -> Iterator[tuple[Piece, np.ndarray]]:
+    """Score the samples again under each draw's labels."""
+    samples, rows, concepts = test.draws.samples, test.draws.rows, test.table.shape[1]
+    if scoring.shares_sorts:
+        for whole in dealt(subsets, test.table, samples, rows):
+            yield from ((each, each.statistics.take("scores")) for each in whole.in_runs(concepts))
+        return
+    for whole in subsets.deal(samples, test.classes.astype(np.int16)[rows]):
+        for piece in whole.in_runs(concepts):
+            yield piece, scoring.of_table(piece.statistics, test.classes, test.table)
 
 
 def _class_statistics(

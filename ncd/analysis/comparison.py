@@ -85,7 +85,7 @@ def compare(
         raise NcdError("`stand_ins` are taken from `reference`. Pass that too.")
     healthy = None
     if reference is not None:
-        healthy = dissected(dissection, reference, executor, compares=True)
+        healthy = dissected(dissection, reference, executor, compares=True, stands_in=True)
     index, names = np.zeros(len(acts), int), np.array(["all"], object)
     if by is not None:
         index, names = groups_of(acts, by)

@@ -211,15 +211,18 @@ class HealthyBand:
         reached = np.zeros(len(wanted))
 
         def count(drawn: Reduced) -> tuple[Reduced, Overlap, Counted]:
-            piece, counts, rest = drawn
+            piece, counts, rest, detected = drawn
             classes = reference.usable & (rest["counts"] > 0)
-            chosen = reference.detect(Stack.single(rest), classes, piece.layer)[0]
+            usable, kept = (counts >= least) & classes, None
+            if detected:
+                chosen, kept = detected.of_piece(piece)
+            else:
+                chosen = reference.detect(Stack.single(rest), classes, piece.layer)[0]
             overlap = Overlap.of(chosen, reference.detectors.of_neurons(piece.neurons))
-            usable = (counts >= least) & classes
-            return drawn, overlap, count_kept(reference, piece, usable, rest, chosen, classes)
+            return drawn, overlap, count_kept(reference, piece, usable, rest, chosen, classes, kept)
 
-        for (piece, counts, _), overlap, counted in in_threads(
-            count, reduced(reference, drawn, draws)
+        for (piece, counts, *_), overlap, counted in in_threads(
+            count, reduced(reference, drawn, draws, least)
         ):
             draw = piece.draws.start
             if piece.neurons.start == 0:

@@ -43,11 +43,16 @@ def count_kept(
     theirs: Arrays,
     whole: DetectorSet,
     classes: np.ndarray,
+    overlap: Overlap | None = None,
 ) -> Counted:
     """Count a piece that has some groups' statistics, each on its `usable` classes.
 
-    `theirs` are the reference's statistics, and `whole` its detectors on all its `classes`.
+    `theirs` are the reference's statistics, and `whole` its detectors on all its `classes`. The
+    `overlap` may have been counted already.
     """
+    responses = reference.response(whole, theirs).sums(piece.statistics, usable)
+    if overlap is not None:
+        return Counted(piece.layer, overlap, responses)
     families, by_classes = reference.rule.families, np.lexsort(usable.T)
     overlap = Overlap.zeros((len(usable),), families)
     step = subsets_at_once(len(families.concepts), piece.neurons)
@@ -56,7 +61,6 @@ def count_kept(
         scores, same = reference.scores(piece.statistics.some(groups), own), (own == classes).all()
         expected = reference.expected(theirs, whole if same else None, scores, own, piece.layer)
         overlap.add(groups, Overlap.of(reference.rule.detect(scores, piece.layer), expected))
-    responses = reference.response(whole, theirs).sums(piece.statistics, usable)
     return Counted(piece.layer, overlap, responses)
 
 

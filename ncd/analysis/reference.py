@@ -33,12 +33,14 @@ class Options(NamedTuple):
         compares: They will be set beside the reference, by Dice and ANPS.
         annotations: Those of the activations, if they are not where the dissected ones came from.
         same_samples: The activations are meant to be of the dissected samples.
+        stands_in: They are the stand-ins of a healthy band.
     """
 
     own_scale: bool = False
     compares: bool = False
     annotations: Any = None
     same_samples: bool = False
+    stands_in: bool = False
 
 
 class Reference:
@@ -49,9 +51,11 @@ class Reference:
         usable: The classes that the dissection used.
         faults: How they differ from the dissected ones, which was allowed.
         record: What a result notes of where it came from.
+        is_ranked: Whether resamples are scored by `ncd.analysis.ranked`, and not from `subsets`.
     """
 
     subsets: Any
+    is_ranked = False
 
     def __init__(
         self,
@@ -82,7 +86,9 @@ class Reference:
         by_medians = not by_means or bool(((low == 0) & (high > 0)).any())
         extras = [*["median"] * by_medians, *["moments"] * by_means] * options.compares
         scale = found._plugin("scale", "reducers") if options.own_scale else None
-        job = Job.of(self.scoring.score.reducers, scale, extras)
+        self.is_ranked = self.scoring.shares_sorts
+        reducers = () if self.is_ranked and options.stands_in else self.scoring.score.reducers
+        job = Job.of(reducers, scale, extras)
         self.subsets = Subsets(self.acts, found.profile, job, executor)
 
     def has_dissected_counts(self) -> bool:

@@ -10,6 +10,7 @@ import pandas as pd
 from ncd.analysis.belonging import Allow, allowed, overlap_faults
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.independence import groups_of
+from ncd.analysis.ranked import resampled
 from ncd.analysis.reference import Reference
 from ncd.analysis.references import beside, dissected
 from ncd.concepts import Annotations
@@ -82,11 +83,20 @@ def _chosen_again(
     """`family × neuron`: in how many of `count` draws some neurons detect what they did."""
     found, first = reference.found, reference.detectors.choices[:, neurons]
     again, layers = np.zeros(first.shape, int), found._layer_numbers[neurons]
-    pieces = reference.subsets.of_neurons(neurons).resample(draws) if len(neurons) else ()
+    if not len(neurons):
+        return again
+    subsets = reference.subsets.of_neurons(neurons)
+    if reference.is_ranked:
+        pieces = resampled(subsets, reference.scoring.traits.cells, reference.usable_in, draws)
+    else:
+        pieces = subsets.resample(draws)
     for whole in reference.watched("Resampling", pieces, count, len(neurons)):
         for _, _, own, stack in whole.in_runs(found.scores.sizes["concept"]):
-            usable = reference.usable_in(stack.take("counts"))
-            choices = reference.detect(stack, usable, layers[own.start]).choices
+            if reference.is_ranked:
+                scores = stack.take("scores")
+            else:
+                scores = reference.scores(stack, reference.usable_in(stack.take("counts")))
+            choices = reference.rule.detect(scores, layers[own.start]).choices
             again[:, own] += (choices == first[:, own]).sum(axis=0)
     return again
 

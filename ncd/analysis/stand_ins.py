@@ -5,14 +5,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ncd.analysis.bundles import Nested
+from ncd.analysis.ranked_stand_ins import Detected, bytes_needed, detected
 from ncd.analysis.reference import Reference
 from ncd.analysis.subsets import Piece, Subset
 from ncd.core import budget
 from ncd.method.cells import ranks_within
 from ncd.method.stack import Arrays
 
-# A draw's stand-ins, their class counts, and the statistics of its rest.
-Reduced = tuple[Piece, np.ndarray, Arrays]
+
+class Reduced(NamedTuple):
+    """A draw's stand-ins and their class counts, its rest, and any detectors that are known."""
+
+    piece: Piece
+    counts: np.ndarray
+    rest: Arrays
+    detected: Detected | None
 
 
 class StandIns(NamedTuple):
@@ -22,13 +30,13 @@ class StandIns(NamedTuple):
         aside: Which samples of the reference are not in its rest.
         parts: What is reduced.
         picks: For each stand-in, its part, or the part of each of its classes.
-        counts: `stand-in × class`.
+        nested: Their samples and their class counts.
     """
 
     aside: np.ndarray
     parts: list[Subset]
     picks: np.ndarray
-    counts: np.ndarray
+    nested: Nested
 
     @classmethod
     def of(
@@ -47,30 +55,36 @@ class StandIns(NamedTuple):
             for label, column in enumerate(counts.T):
                 distinct, picks[:, label] = np.unique(column, return_inverse=True)
                 lengths[: len(distinct), label] = distinct
-        taken = (starts.repeat(each) + ranks_within(each) for each in lengths[: picks.max() + 1])
-        return cls(
-            aside, [subsets.of(queue[each].astype(np.int32)) for each in taken], picks, counts
+        every, *parts = (
+            queue[starts.repeat(each) + ranks_within(each)].astype(np.int32)
+            for each in (counts.max(axis=0), *lengths[: picks.max() + 1])
         )
+        return cls(aside, list(map(subsets.of, parts)), picks, Nested(every, counts))
 
     @property
     def nbytes(self) -> int:
         """The memory that the draw takes."""
-        arrays = (self.aside, self.picks, self.counts, *(a for part in self.parts for a in part))
+        arrays = (self.aside, self.picks, *self.nested, *(a for part in self.parts for a in part))
         return sum(array.nbytes for array in arrays)
 
 
-def reduced(reference: Reference, drawn: Iterator[StandIns], draws: int) -> Iterator[Reduced]:
-    """Reduce so many draws, a run of neurons at a time."""
+def reduced(
+    reference: Reference, drawn: Iterator[StandIns], draws: int, least: int
+) -> Iterator[Reduced]:
+    """Reduce so many draws, a run of neurons at a time. See `detected` for `least`."""
     subsets, room = reference.subsets, budget.budget() // 4
     # Rests are resamples, which are quick when they share a pass. Their results must then be held.
     each = subsets.resample_bytes if (subsets.resample_bytes or room) < room else 0
     done = 0
     with reference.progress("Drawing healthy stand-ins", draws) as bar:
-        for batch, held in _batches(drawn, each, room):
+        for batch, held in _batches(reference, drawn, each, room):
+            asides, nested = [draw.aside for draw in batch], [draw.nested for draw in batch]
+            found = detected(reference, asides, nested, least, held) if reference.is_ranked else []
             for piece, rest in (_after_rests if each else _beside_rests)(reference, batch, held):
                 number = piece.draws.start
                 own = range(done + number, done + number + 1)
-                yield piece._replace(draws=own), batch[number].counts, rest
+                known = found[number] if found else None
+                yield Reduced(piece._replace(draws=own), nested[number].counts, rest, known)
                 bar.update(piece.neurons.stop - piece.neurons.start)
             done += len(batch)
 
@@ -107,17 +121,19 @@ def _by_draw(piece: Piece, batch: list[StandIns], others: int) -> Iterator[tuple
 
 
 def _batches(
-    drawn: Iterator[StandIns], rest_bytes: int, room: int
+    reference: Reference, drawn: Iterator[StandIns], rest_bytes: int, room: int
 ) -> Iterator[tuple[list[StandIns], int]]:
     """Runs of draws that fit the room together with their rests, and the bytes that they take."""
     batch: list[StandIns] = []
     held = 0
     for draw in drawn:
-        if batch and held + rest_bytes + draw.nbytes > room:
+        own = rest_bytes + draw.nbytes
+        own += bytes_needed(reference, draw.nested) if reference.is_ranked else 0
+        if batch and held + own > room:
             yield batch, held
             batch, held = [], 0
         batch.append(draw)
-        held += rest_bytes + draw.nbytes
+        held += own
     yield batch, held
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,10 +15,13 @@ from ncd.core.errors import NcdError, listing
 from ncd.core.names import unmatched
 from ncd.method.stack import Arrays, Stack
 from ncd.reduce.arrangement import Arrangement
+from ncd.reduce.engine import BlockPass
 from ncd.reduce.job import Job
+from ncd.reduce.plan import Needs
 from ncd.reduce.profile import layer_runs
 from ncd.reduce.reduction import Reduction
 from ncd.reduce.resamples import Resamples
+from ncd.reduce.task import Work
 from ncd.store.activations import Activations
 
 # One pass takes draws until it has this many classes of subsets, or samples per byte of budget.
@@ -176,6 +179,13 @@ class Subsets:
             resamples = Resamples.dealing(own := labels[first : first + step], classes)
             yield from self._pieces(arrangement, range(first, first + len(own)), 0, resamples)
 
+    def run(
+        self, work: Work, samples: np.ndarray, needs: Needs
+    ) -> Iterator[tuple[int, slice, Any]]:
+        """Do other work, on blocks of some samples in order. Yields layers, neurons and results."""
+        arrangement = Arrangement.of(self.acts, np.zeros(len(samples), np.int16), (1, 1), samples)
+        return self._results(BlockPass(self.acts, list(self.layers), work, arrangement, needs))
+
     def _one_pass(self, draws: list[Sequence[Subset]], first: int, held: int) -> Iterator[Piece]:
         subsets = [subset for draw in draws for subset in draw]
         shape = (len(subsets), self.profile.sizes["label"])
@@ -193,17 +203,21 @@ class Subsets:
         self, arrangement: Arrangement, draws: range, held: int, resamples: Resamples | None = None
     ) -> Iterator[Piece]:
         low, high = self.profile["low"].values, self.profile["high"].values
-        scales = {layer: (low[run], high[run]) for layer, run in self.layers.items()}
         reduction = Reduction(
             self.acts, list(self.layers), self.job, arrangement, resamples=resamples, held=held
         )
-        numbers = {layer: number for number, layer in enumerate(self.layers)}
-        for result in reduction.run(self.executor, None if self.job.scale else scales):
-            start = self.layers[result.layer].start
-            neurons = slice(start + result.units.start, start + result.units.stop)
+        for layer, neurons, statistics in self._results(reduction):
             shape = (len(reduction.counts), neurons.stop - neurons.start)
             own = {"low": low[neurons], "high": high[neurons]}
             own = {name: np.broadcast_to(each, shape) for name, each in own.items()}
-            own |= result.statistics | {"counts": reduction.counts}
+            own |= statistics | {"counts": reduction.counts}
             stack = Stack.of(own | {"dead": own["high"] <= own["low"]})
-            yield Piece(draws, numbers[result.layer], neurons, stack)
+            yield Piece(draws, layer, neurons, stack)
+
+    def _results(self, walk: BlockPass) -> Iterator[tuple[int, slice, Any]]:
+        low, high = self.profile["low"].values, self.profile["high"].values
+        scales = {layer: (low[run], high[run]) for layer, run in self.layers.items()}
+        numbers = {layer: number for number, layer in enumerate(self.layers)}
+        for layer, units, result in walk.run(self.executor, None if self.job.scale else scales):
+            start = self.layers[layer].start
+            yield numbers[layer], slice(start + units.start, start + units.stop), result

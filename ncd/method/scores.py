@@ -161,6 +161,21 @@ class Auroc:
             total = np.vstack([np.einsum("nkc,kc->nc", each @ absent, present) for each in pieces])
         return total / (present.sum(axis=0) * absent.sum(axis=0))
 
+    def many(self, profile: Arrays, present: np.ndarray, absent: np.ndarray) -> np.ndarray:
+        """See `Score`."""
+        dominance, applies = profile["dominance"], present + absent
+        if len(dominance) == len(present) == 1:
+            return Auroc.__call__(self, {"dominance": dominance[0]}, present[0], absent[0])[None]
+        totals = []
+        starts = np.flatnonzero((applies[..., 1:] != applies[..., :-1]).any(axis=(0, 1))) + 1
+        for start, own in zip([0, *starts], np.split(present, starts, axis=2), strict=True):
+            rows = dominance.reshape(len(dominance), -1, dominance.shape[-1]).mT
+            rivals = (
+                applies[None, :, :, start] if len(dominance) == 1 else applies[:, None, :, start]
+            )
+            totals.append((rivals @ rows).reshape(-1, *dominance.shape[1:3]) @ own)
+        return np.dstack(totals) / (present.sum(axis=1) * absent.sum(axis=1))[:, None]
+
     def summed(self, profile: Arrays) -> tuple[np.ndarray, float]:
         """See `Score`."""
         return profile["dominance"].sum(axis=2), 1

@@ -13,7 +13,7 @@ from ncd.core.names import unmatched
 from ncd.core.plugins import declared
 from ncd.core.specs import describe
 from ncd.method.detectors import Families
-from ncd.method.scores import resolve_score
+from ncd.method.scores import Auroc, resolve_score
 from ncd.method.stack import Arrays, Dims, Narrowed, Stack
 
 # Scores are made about this many at a time, so that they stay in the cache.
@@ -21,6 +21,8 @@ SCORES_AT_ONCE = 200_000
 _CELLS_AT_ONCE = 1_000_000
 # From here on, the test against chance spends its time in the matrix product.
 _MANY_CLASSES = 40
+# Each set of classes to which some concepts apply takes a walk through the sorted values.
+_MOST_SCOPES = 32
 
 
 class Traits(NamedTuple):
@@ -61,13 +63,20 @@ class Traits(NamedTuple):
 
 
 class Scoring:
-    """A score and a table. `dims` names the dimensions of each statistic that it may be given."""
+    """A score and a table. `dims` names the dimensions of each statistic that it may be given.
+
+    Attributes:
+        shares_sorts: Whether the score is AUROC, and resamples are quicker as `RankedParts`.
+    """
 
     def __init__(self, method: Any, traits: Traits, dims: Dims) -> None:
         self.name, self.score, self.traits = describe(method), resolve_score(method), traits
         self._dims = {"counts": ("label",), **dims}
         self.many, self.summed = (declared(self.score, name) for name in ("many", "summed"))
         self._classes = traits.in_play(np.ones(len(traits.classes), bool))[0]
+        self.shares_sorts = type(self.score) is Auroc and (
+            len({each.tobytes() for each in np.isnan(traits.cells.T)}) <= _MOST_SCOPES
+        )
 
     def scores(self, statistics: Arrays, usable: np.ndarray) -> np.ndarray:
         """`concept × neuron` scores on the `usable` classes; NaN where a side has none."""

@@ -52,6 +52,7 @@ class Needs(NamedTuple):
         per_task: A task's results that do not grow with its units.
         held: What the caller holds meanwhile.
         work: The work's own data.
+        effort: Not bytes, but how many values could be reduced in the time that a unit takes.
     """
 
     per_unit: int
@@ -60,6 +61,7 @@ class Needs(NamedTuple):
     per_task: int = 0
     held: int = 0
     work: int = 0
+    effort: int = 0
 
 
 class Planner:
@@ -73,7 +75,10 @@ class Planner:
         self._require(self._worker_bytes(1), "use fewer layers, classes or reducers")
         self.free, width = budget.budget() - self.held, TILE
         while self._worker_bytes(width) > self.free or (
-            width > 1 and width * self.unit_bytes > _LARGEST_RESULT
+            width > 1
+            and (
+                width * self.unit_bytes > _LARGEST_RESULT or width * needs.effort > _VALUES_PER_TASK
+            )
         ):
             width //= 2
         self.width, self.workers = width, min(cores(), self.free // self._worker_bytes(width))
@@ -115,7 +120,7 @@ class Planner:
 
     def _blocks(self, width: int, room: int, tasks: int) -> int:
         """The blocks per task: `room` units at most, and few enough to make so many `tasks`."""
-        brief = _VALUES_PER_TASK // max(int(self.arrangement.counts.sum()), 1)
+        brief = _VALUES_PER_TASK // max(int(self.arrangement.counts.sum()), self.needs.effort, 1)
         units = min(room, brief, _RESULT_BYTES // max(self.unit_bytes, 1))
         shared_out = math.ceil(self.neurons / width / tasks)
         return max(1, min(units // width, shared_out, _BLOCKS_PER_TASK))

@@ -51,6 +51,13 @@ class Reduction(BlockPass):
         super().__init__(acts, layers, _Reducing(job, resamples), arrangement, needs)
 
 
+def _room_like(array: np.ndarray, parts: int, units: int) -> np.ndarray:
+    """Units vary fastest in memory, as the kernels have them, unless each has a whole table."""
+    if array.ndim > 3 and array.flags.c_contiguous:
+        return np.empty((parts, units, *array.shape[2:]), array.dtype)
+    return np.moveaxis(np.empty((parts, *array.shape[2:], units), array.dtype), -1, 1)
+
+
 # The block that the scale reads, if there is one, and then each reducer's.
 _Views = list[Block]
 
@@ -73,9 +80,7 @@ class _Reducing:
                         del array  # before the next block makes another
                         continue
                     if name not in results:
-                        shape = (parts, *array.shape[2:], task.source.units)
-                        # Units vary fastest in memory, as they do in the kernels' outputs.
-                        results[name] = np.moveaxis(np.empty(shape, array.dtype), -1, 1)
+                        results[name] = _room_like(array, parts, task.source.units)
                     results[name][first : first + len(array), units] = array
         return results
 

@@ -7,8 +7,8 @@ import numpy as np
 from ncd.reduce.kernels.lanes import LANES, filled, inlined, kernel, load, store
 
 # A key has a value in its upper half, and a class or a row in these bits.
-_TAG_BITS = 32
-_TAG = (1 << _TAG_BITS) - 1
+TAG_BITS = 32
+TAG = (1 << TAG_BITS) - 1
 # Up to here, one call for all units costs less than skipping their floors saves.
 _FEW_ROWS = 256
 _LARGEST_SUM = 2**31 - 1
@@ -38,7 +38,7 @@ def keys_above_lowest(values: np.ndarray, bounds: np.ndarray, keys: np.ndarray) 
     lowest, bits, count = values.min(), values.view(np.int32), 0
     for label in range(bounds.size - 1):
         for row in range(bounds[label], bounds[label + 1]):
-            keys[np.uint64(count)] = (_in_order(bits[np.uint64(row)]) << _TAG_BITS) + label
+            keys[np.uint64(count)] = (_in_order(bits[np.uint64(row)]) << TAG_BITS) + label
             count += values[np.uint64(row)] > lowest
     return count
 
@@ -57,15 +57,15 @@ def wins(keys: np.ndarray, counts: np.ndarray, out: np.ndarray) -> None:
     for label in range(classes):
         lowest[label], run = counts[label], min(run, _LARGEST_SUM // max(counts[label], 1))
     for key in keys:
-        lowest[key & _TAG] -= 1
+        lowest[key & TAG] -= 1
     for first in range(0, classes, LANES):
         below = passed = load(lowest, first)
         for start in range(0, keys.size, max(run, 1)):
             for place in range(start, min(start + run, keys.size)):
                 key = keys[np.uint64(place)]
-                if place and key >> _TAG_BITS != keys[np.uint64(place - 1)] >> _TAG_BITS:
+                if place and key >> TAG_BITS != keys[np.uint64(place - 1)] >> TAG_BITS:
                     below = passed
-                label = key & _TAG
+                label = key & TAG
                 store(sums, label * LANES, load(sums, label * LANES) + below)
                 passed = passed + load(one, classes + first - label)
             for label in range(classes):
@@ -74,15 +74,16 @@ def wins(keys: np.ndarray, counts: np.ndarray, out: np.ndarray) -> None:
             sums[:] = 0
 
 
-def sort_rows(values: np.ndarray, floors: np.ndarray, out: np.ndarray) -> None:
+def sort_rows(values: np.ndarray, floors: np.ndarray, out: np.ndarray) -> np.ndarray:
     """Fill `out[unit]` with the rows from the highest value down, as the lower halves of keys.
 
-    No value is below its unit's floor. Sorting keys is several times as fast as `np.argsort`.
+    No value is below its unit's floor. Returns how many are above it. Sorting keys is several times
+    as fast as `np.argsort`.
     """
     if values.dtype != np.float32:
         for column, own in zip(values.T, out, strict=True):
             own[:] = np.argsort(column)[::-1]
-        return
+        return (values > floors).sum(axis=0)
     above = np.zeros(len(floors), np.int64)
     _descending_keys(values, values.view(np.int32), floors, out, above)
     if len(values) <= _FEW_ROWS:
@@ -90,6 +91,7 @@ def sort_rows(values: np.ndarray, floors: np.ndarray, out: np.ndarray) -> None:
     else:
         for own, stop in zip(out, above.tolist(), strict=True):
             own[:stop].sort()
+    return above
 
 
 @kernel
@@ -105,7 +107,7 @@ def _descending_keys(
         for unit in range(units):
             rises, front = values[row, unit] > floors[unit], above[unit]
             place = front if rises else rows - 1 - row + front
-            keys[unit, np.uint64(place)] = (-_in_order(bits[row, unit]) << _TAG_BITS) + row
+            keys[unit, np.uint64(place)] = (-_in_order(bits[row, unit]) << TAG_BITS) + row
             above[unit] = front + rises
 
 
@@ -116,19 +118,19 @@ def rank_in_levels(keys: np.ndarray, levels: np.ndarray, size: int, out: np.ndar
     stop = keys.size
     while stop:
         start = stop - 1
-        while start and keys[start - 1] >> _TAG_BITS == keys[start] >> _TAG_BITS:
+        while start and keys[start - 1] >> TAG_BITS == keys[start] >> TAG_BITS:
             start -= 1
         if size == 1:  # looking each row's level up would take as long as all the rest
             for place in range(start, stop):
-                out[np.uint64(keys[place] & _TAG)] = keys.size - (start + stop) / 2
+                out[np.uint64(keys[place] & TAG)] = keys.size - (start + stop) / 2
         else:
             for place in range(start, stop):
-                tied[levels[keys[place] & _TAG]] += 1
+                tied[levels[keys[place] & TAG]] += 1
             for place in range(start, stop):
-                level = levels[keys[place] & _TAG]
-                out[keys[place] & _TAG] = below[level] + tied[level] / 2
+                level = levels[keys[place] & TAG]
+                out[keys[place] & TAG] = below[level] + tied[level] / 2
             for place in range(start, stop):
-                level = levels[keys[place] & _TAG]
+                level = levels[keys[place] & TAG]
                 below[level], tied[level] = below[level] + tied[level], 0
         stop = start
 
@@ -156,7 +158,7 @@ def weighted_ranks(
             for first in range(0, parts, LANES):
                 seen = filled(sums, 0)
                 for place in range(strides * stride, min((strides + 1) * stride, size)):
-                    seen = seen + load(weights, (rows[np.uint64(place)] & _TAG) * parts + first)
+                    seen = seen + load(weights, (rows[np.uint64(place)] & TAG) * parts + first)
                 store(sums, 0, seen)
                 earlier, total = before[strides, first:], before[strides + 1, first:]
                 for lane in range(LANES):
@@ -170,18 +172,18 @@ def weighted_ranks(
             if not counts[part]:
                 continue
             place, step = 0, strides - 1
-            while not weights[(rows[place] & _TAG) * parts + part]:
+            while not weights[(rows[place] & TAG) * parts + part]:
                 place += 1
-            out[unit, part, 0] = values[rows[place] & _TAG, unit]
+            out[unit, part, 0] = values[rows[place] & TAG, unit]
             while before[step, part] > (counts[part] - 1) // 2:
                 step -= 1
             place, passed = step * stride - 1, before[step, part]
             for side in range(2):
                 while passed <= (counts[part] - 1 + side) // 2:
                     place += 1
-                    passed += weights[np.uint64((rows[np.uint64(place)] & _TAG) * parts + part)]
-                out[unit, part, 1 + side] = values[rows[place] & _TAG, unit]
+                    passed += weights[np.uint64((rows[np.uint64(place)] & TAG) * parts + part)]
+                out[unit, part, 1 + side] = values[rows[place] & TAG, unit]
             place = size - 1
-            while not weights[(rows[place] & _TAG) * parts + part]:
+            while not weights[(rows[place] & TAG) * parts + part]:
                 place -= 1
-            out[unit, part, 3] = values[rows[place] & _TAG, unit]
+            out[unit, part, 3] = values[rows[place] & TAG, unit]
