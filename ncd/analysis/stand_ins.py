@@ -94,7 +94,7 @@ def _after_rests(
 ) -> Iterator[tuple[Piece, Arrays]]:
     """Each draw's stand-ins and its rest, where the rests share a pass of their own."""
     rests = _rests(reference, batch, held)
-    for piece in reference.subsets.reduce((draw.parts for draw in batch), held):
+    for piece in reference.subsets.reduce_nested([draw.parts for draw in batch], held):
         for own, _ in _by_draw(piece, batch, 0):
             rest = {name: each[own.draws.start] for name, each in rests.items()}
             yield own, {k: v if k == "counts" else v[piece.neurons] for k, v in rest.items()}

@@ -151,6 +151,9 @@ class Subsets:
         if waiting:
             yield from self._one_pass(waiting, done, held)
 
+    # Stand-ins have classes in common, which `Stack.mixed` already has reduced only once.
+    reduce_nested = reduce
+
     def resample(self, draws: Iterable[np.ndarray], held: int = 0) -> Iterator[Piece]:
         """Reduce draws that each say, in bytes, how often every sample is taken."""
         if self.resample_bytes is None:

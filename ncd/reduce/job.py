@@ -10,7 +10,7 @@ from ncd.core import plugins
 from ncd.core.errors import NcdError
 from ncd.core.specs import describe
 from ncd.reduce.block import CLASS_DIMS, PER_ROW, Block, Reducer, Statistics
-from ncd.reduce.reducers import MaxScale
+from ncd.reduce.reducers import MaxScale, QuantileScale
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,16 @@ class Job:
         return not self.scale and all(getattr(each, "classwise", False) for each in self.reducers)
 
     @property
+    def quantiles(self) -> tuple[float, ...]:
+        """The levels of the built-in quantile scale, which resamples can find beside a summary."""
+        scale = self.scale
+        return (1 - scale.quantile, scale.quantile) if type(scale) is QuantileScale else ()
+
+    @property
     def summaries(self) -> list[str | None]:
         """What the scale, if any, and each reducer read of a class; None for all of its rows."""
         # A scale is handed the extent of the values, which moments do not keep.
-        known = [(self.scale, ["ranks"])] * bool(self.scale)
+        known = [(MaxScale() if self.quantiles else self.scale, ["ranks"])] * bool(self.scale)
         known += [(reducer, ["ranks", "moments"]) for reducer in self.reducers]
         return [
             own if (own := plugins.declared(each, "summary")) in kinds else None

@@ -145,12 +145,15 @@ class QuantileScale:
 
     def __call__(self, block: Block) -> Statistics:
         """Reduce one block."""
-        low = np.zeros(block.units)
-        if block.low.any():
-            low = np.minimum(quantile_of(block, 1 - self.quantile), 0)
-        high = np.maximum(quantile_of(block, self.quantile), 0)
-        low, high = np.where(high > low, (low, high), (block.low, block.high))
-        return {"low": (("unit",), low), "high": (("unit",), high)}
+        low = quantile_of(block, 1 - self.quantile) if block.low.any() else block.low
+        return scale_between(low, quantile_of(block, self.quantile), block)
+
+
+def scale_between(low: np.ndarray, high: np.ndarray, block: Block) -> Statistics:
+    """What `QuantileScale` gives for these quantiles, of a block that is on the paper's scale."""
+    low, high = np.minimum(low, 0), np.maximum(high, 0)
+    low, high = np.where(high > low, (low, high), (block.low, block.high))
+    return {"low": (("unit",), low), "high": (("unit",), high)}
 
 
 def quantile_of(block: Block, level: float) -> np.ndarray:

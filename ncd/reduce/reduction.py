@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from ncd.reduce.block import PER_ROW, Block, Statistics
 from ncd.reduce.engine import BlockPass
 from ncd.reduce.job import Job
 from ncd.reduce.plan import Needs
+from ncd.reduce.reducers import scale_between
 from ncd.reduce.resamples import Resamples
 from ncd.reduce.task import Task, no_extent, on_own_extent, read_only
 from ncd.store.activations import Activations
@@ -47,7 +50,7 @@ class Reduction(BlockPass):
             held=held + unit_bytes * sum(each.units for each in sources) * keeps_results,
         )
         if resamples:
-            needs = resamples.added_to(needs, arrangement)
+            needs = resamples.added_to(needs, arrangement, quantiles=bool(job.quantiles))
         super().__init__(acts, layers, _Reducing(job, resamples), arrangement, needs)
 
 
@@ -72,8 +75,9 @@ class _Reducing:
         spare = task.buffer(task.arrangement.gathered_rows)
         results: dict[str, np.ndarray] = {}
         for units, block in task.blocks():
+            scales = self._scales(block, parts)
             for run, views in self._runs(block, task.arrangement, spare):
-                for name, first, array in self._reduce(views, run, parts, classes):
+                for name, first, array in self._reduce(views, run, scales, classes):
                     if first is None:
                         if (total := results.setdefault(name, array)) is not array:
                             total += array
@@ -83,6 +87,13 @@ class _Reducing:
                         results[name] = _room_like(array, parts, task.source.units)
                     results[name][first : first + len(array), units] = array
         return results
+
+    def _scales(self, block: Block, parts: int) -> list[Any]:
+        """What gives each part's scale from its view."""
+        if self.resamples and self.job.quantiles:
+            found = self.resamples.quantiles(block, self.job.quantiles)
+            return [partial(scale_between, *each) for each in found]
+        return [self.job.scale] * parts
 
     def _runs(
         self, block: Block, arrangement: Arrangement, spare: np.ndarray
@@ -112,7 +123,7 @@ class _Reducing:
             yield parts, [view] * (len(self.job.reducers) + bool(self.job.scale))
 
     def _reduce(
-        self, views: _Views, run: range, parts: int, classes: int
+        self, views: _Views, run: range, scales: list[Any], classes: int
     ) -> Iterator[tuple[str, int | None, np.ndarray]]:
         """Each statistic's name, the first part that it is of, and its values."""
         one_by_one, first = [], len(views) - len(self.job.reducers)
@@ -128,8 +139,8 @@ class _Reducing:
             statistics: Statistics = {}
             if self.job.scale:
                 scaled = views[0].of_classes(*own)
-                whole = parts == 1 and not self.resamples
-                statistics = dict(self.job.scale(scaled if whole else on_own_extent(scaled)))
+                whole = len(scales) == 1 and not self.resamples
+                statistics = dict(scales[part](scaled if whole else on_own_extent(scaled)))
                 edges = {edge: np.array(statistics[edge][1], float) for edge in ("low", "high")}
                 if not ((span := edges["high"] - edges["low"]) >= 0).all() or np.isinf(span).any():
                     raise NcdError("A scale must give finite values, with `low` not above `high`.")

@@ -16,6 +16,7 @@ import numpy as np
 from ncd.reduce.arrangement import Arrangement
 from ncd.reduce.block import Block
 from ncd.reduce.plan import Needs
+from ncd.reduce.ranking import sorted_units, sorting_bytes
 from ncd.reduce.task import on_own_extent, read_only
 from ncd.store.sources import TILE
 
@@ -61,15 +62,15 @@ class Resamples:
         counts = weights.sum(axis=0, dtype=int)
         return cls(flat, counts, np.array(labels.shape[1:]), _LONGEST_STRIDE)
 
-    def added_to(self, needs: Needs, arrangement: Arrangement) -> Needs:
-        """The memory of a reduction, with that of the weights and of sorting the largest class."""
-        largest = int(arrangement.counts.max())
+    def added_to(self, needs: Needs, arrangement: Arrangement, *, quantiles: bool) -> Needs:
+        """The memory of a reduction, with that of the weights and of sorting."""
+        largest, rows = int(arrangement.counts.max()), arrangement.rows.size
         parts = self.counts.size // arrangement.classes
         product = 8 * min(largest, _BUNCHES_PER_PRODUCT)
-        totals = 4 * (largest // self.stride + 2) * (parts + TILE)
+        totals = 4 * ((rows if quantiles else largest) // self.stride + 2) * (parts + TILE)
         return needs._replace(
-            work=needs.work + self.flat.nbytes + self.counts.nbytes + 12 * arrangement.rows.size,
-            scratch=needs.scratch + totals + product * parts,
+            work=needs.work + self.flat.nbytes + self.counts.nbytes + 12 * rows,
+            scratch=needs.scratch + totals + product * parts + sorting_bytes(rows) * quantiles,
             scratch_per_unit=needs.scratch_per_unit
             + (8 * largest + 3 * product + 96 * self.counts.size),
         )
@@ -82,21 +83,43 @@ class Resamples:
         bounds = np.append(0, found.shape[2] * np.cumsum(counts > 0))
         return replace(block, flat=read_only(flat), bounds=bounds)
 
+    def quantiles(self, block: Block, levels: Sequence[float]) -> np.ndarray:
+        """`part × level × unit`, over all classes, as `numpy.quantile` defines them."""
+        last = self.counts.sum(axis=1) - 1
+        places = np.outer(levels, last)
+        ranks = (last[:, None] - np.dstack([np.ceil(places), np.floor(places)])).astype(int)
+        ranks[:, last < 0] = -1
+        found = np.zeros((len(levels), block.units, len(last), 4), block.flat.dtype)
+        for units, keys, _ in sorted_units(block, np.arange(len(block.values))):
+            for own, out in zip(ranks, found, strict=True):
+                self._select(block.values[:, units], keys, 0, own, out[units])
+        above, below = found.T[1:3].astype(float)
+        return (below + (above - below) * (places.T % 1)[:, None]).mT
+
     def _ranks(self, block: Block, counts: np.ndarray) -> np.ndarray:
-        from ncd.reduce.kernels.ranks import sort_rows, weighted_ranks
+        from ncd.reduce.kernels.ranks import sort_rows
 
         parts, classes = counts.shape
         found = np.empty((classes, block.units, parts, 4), block.flat.dtype)
-        floors, counts = on_own_extent(block).low.astype(block.flat.dtype), counts.T.copy()
+        floors = on_own_extent(block).low.astype(block.flat.dtype)
+        middles = np.ascontiguousarray((counts.T[..., None] + [-1, 0]) // 2)
         room = np.empty(block.units * block.counts.max(), np.int64)
         for label in np.flatnonzero(block.counts).tolist():
             values = block.of_classes(label, label + 1).values
             order = room[: values.size].reshape(block.units, -1)
             sort_rows(values, floors, order)
-            weights = self.flat[block.bounds[label] * parts :]
-            totals = np.zeros((len(values) // self.stride + 2, parts + TILE), np.int32)
-            weighted_ranks(values, order, weights, counts[label], self.stride, totals, found[label])
+            self._select(values, order, block.bounds[label], middles[label], found[label])
         return found.transpose(2, 0, 3, 1)
+
+    def _select(
+        self, values: np.ndarray, order: np.ndarray, first: int, ranks: np.ndarray, out: np.ndarray
+    ) -> None:
+        """See `weighted_ranks`. The values are those of the block from the row `first` on."""
+        from ncd.reduce.kernels.ranks import weighted_ranks
+
+        totals = np.zeros((len(values) // self.stride + 2, len(ranks) + TILE), np.int32)
+        weights = self.flat[first * len(ranks) :]
+        weighted_ranks(values, order, weights, ranks, self.stride, totals, out)
 
     @cached_property
     def _bunches(self) -> tuple[np.ndarray, np.ndarray]:

@@ -1,12 +1,15 @@
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
 import ncd
+from ncd.analysis.annotated import subsets as annotated_subsets
 from ncd.analysis.references import dissected
+from ncd.method.scores import Pearson
 
 
 def by_hand(values, concept, levels, method):
@@ -49,6 +52,66 @@ def test_resampled_scores_equal_numpy(seed, within, speakers, dtype):
             levels = site[rows] * bool(within)
             expected = by_hand(values.astype(dtype)[rows], table[name][rows], levels, "pearson")
             np.testing.assert_allclose(column, expected, atol=1e-5)
+
+
+class Spearman(Pearson):
+    reads = "ranks"
+
+
+def speakers_with_concepts(random, size, units):
+    speaker = np.sort(random.choice(45, size))
+    table = {"site": random.integers(3, size=size), "speaker": speaker}
+    table |= {"common": 1.0 * (random.random(size) < 0.8), "share": random.random(size).round(1)}
+    table["kind"] = random.choice(list("abc"), size)
+    values = random.normal(size=(size, units)) + table["common"][:, None] * random.random(units)
+    values[:, ::2], values[:, ::3], values[:, 1] = values[:, ::2].clip(0), values[:, ::3].round(), 4
+    table["share"][(random.random(size) < 0.2) | (speaker < 4)] = np.nan
+    return ncd.from_arrays({"x": values.astype(random.choice(["f4", "f8"]))}, groups=table)
+
+
+def stacked(pieces, name):
+    by_draws = {}
+    for piece in pieces:
+        by_draws.setdefault(piece.draws, []).append(piece.statistics.take(name))
+    return np.vstack([np.hstack(each) for each in by_draws.values()])
+
+
+@given(
+    seed=st.integers(0, 1000),
+    within=st.sampled_from([None, "site", "speaker"]),
+    method=st.sampled_from(["auroc", Spearman(), "pearson", ncd.Iou(0.1)]),
+    compares=st.booleans(),
+)
+def test_subsets_that_share_work_equal_those_scored_alone(seed, within, method, compares):
+    random = np.random.default_rng(seed)
+    acts, columns = speakers_with_concepts(random, 500, 7), ["common", "share", "kind"]
+    found = ncd.dissect(acts, columns, method=method, within=within, permutations=0)
+    subsets = dissected(found, acts, None, compares=compares).subsets
+    times = random.poisson(1, (4, 45)).astype(np.uint8)[:, acts.column("speaker")]
+    queues = np.arange(400), *(random.permutation(500) for _ in range(3))
+    nested = [[subsets.of(queue[:size]) for size in (0, 3, 40, 41, 400)] for queue in queues]
+    for shared, draws in (
+        (subsets.resample(times), [[subsets.of(np.arange(500).repeat(own))] for own in times]),
+        (subsets.reduce_nested(nested, 0), nested),
+    ):
+        shared, alone = list(shared), list(subsets.reduce(draws))
+        for name in ("scores", "contrasts"):
+            np.testing.assert_allclose(stacked(shared, name), stacked(alone, name), atol=2e-5)
+
+
+@pytest.mark.filterwarnings("ignore::ncd.NcdWarning")
+@pytest.mark.parametrize("method", ["pearson", "auroc"])
+def test_a_band_is_the_same_in_any_passes_even_those_without_known_samples(method, monkeypatch):
+    acts = speakers_with_concepts(np.random.default_rng(0), 3000, 20)
+    found = ncd.dissect(acts, ["share"], method=method, threshold=0.01, permutations=0)
+    whole = ncd.compare(found, acts, "speaker", reference=acts)
+    monkeypatch.setattr(annotated_subsets, "_SCORES_PER_UNIT", 1)
+    apart = ncd.compare(found, acts, "speaker", reference=acts)
+    monkeypatch.setattr(annotated_subsets.AnnotatedSubsets, "_fitting", lambda *_: None)
+    unbundled = ncd.compare(found, acts, "speaker", reference=acts)
+    assert np.isfinite(whole["anps_healthy"]).any()
+    for other in (apart, unbundled):
+        xr.testing.assert_allclose(other, whole, atol=1e-4)
 
 
 @pytest.mark.parametrize("stored", [False, True])

@@ -48,6 +48,21 @@ def test_resamples_equal_numpy(seed, size, units, dtype, scale, parts):
             np.testing.assert_allclose(found, expected, atol=1e-12)
 
 
+@given(*CASES, st.sampled_from([0.55, 0.9, 0.999]), st.sampled_from([1, 70]))
+def test_resamples_get_their_own_quantile_scale(seed, size, units, dtype, level, parts):
+    random, values, labels, acts = made(seed, size, units, dtype)
+    draws = [random.poisson(random.choice([0.02, 1, 40]), size).astype("u1") for _ in range(parts)]
+    job = Job.of(["median"], ncd.QuantileScale(level))
+    pieces = list(Subsets(acts, ncd.profile(acts, scale="max"), job, None).resample(draws))
+    for found, times in zip(joined(pieces, "medians")[-3:], draws[-3:], strict=True):
+        own = values.repeat(times, axis=0).astype(float)
+        edges = np.quantile(own, [1 - level, level], axis=0) if len(own) else 0 * values[:2]
+        extent = own.min(axis=0, initial=0), own.max(axis=0, initial=0)
+        scale = np.where(edges.any(axis=0), edges, extent)
+        expected = plain(np.median, own, labels.repeat(times), scale)
+        np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-12)
+
+
 @pytest.mark.parametrize("speakers", [1, 9, 4000])
 def test_resamples_of_scattered_speakers_equal_numpy(speakers):
     random, values, labels, acts = made(0, 9000, 5, "f")
@@ -87,7 +102,8 @@ def test_subsets_that_share_rows_equal_numpy(seed, size, units, dtype):
     ("job", "summaries"),
     [
         (Job.of(["median", "moments"], "max"), ["ranks", "ranks", "moments"]),
-        (Job.of(["median"], "quantile"), [None, "ranks"]),
+        (Job.of(["median"], "quantile"), ["ranks", "ranks"]),
+        (Job.of(["median"], type("Own", (ncd.QuantileScale,), {})()), [None, "ranks"]),
         (Job.of([type("Trimmed", (Median,), {"__call__": lambda self, block: {}})()]), [None]),
     ],
 )

@@ -5,11 +5,13 @@ from copy import copy
 from itertools import islice
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from ncd.analysis.annotated.passes import Annotated
+from ncd.analysis.bundles import Bundle, Nested, bundles
 from ncd.analysis.layers import only_neurons
-from ncd.analysis.subsets import MOST_RESAMPLES, Piece, Subset, repeated
+from ncd.analysis.subsets import MOST_RESAMPLES, Piece, Subset, stored_pieces
 from ncd.core.errors import NcdError
 from ncd.method.annotated.choosing import Tested
 from ncd.method.annotated.measuring import Measures, Measuring
@@ -48,13 +50,12 @@ class AnnotatedSubsets:
         self._cutoffs = None if own_scale or "cutoffs" not in profile else per_layer("cutoffs")
         spread = np.array([profile[f"concept_{name}"].values for name in ("mean", "variance")])
         self._like, self._unscored = spread if like_profile else None, ~(spread[1] > 0)
-        aligned, ranks = annotated.aligned, annotated.score.reads == "ranks"
-        sheets = sum(known.mean() for _, known in aligned.by_known_samples())
+        aligned, self._ranks = annotated.aligned, annotated.score.reads == "ranks"
+        shares = [known.mean() for _, known in aligned.by_known_samples()]
+        self._patterns, sheets = len(shares), sum(shares)
         entries = aligned.sizes.sum() / aligned.samples
         self._sample_bytes = 2 * (4 + annotated.itemsize) * entries + 64 * sheets
-        self._sample_bytes += 3 * 64 * annotated.itemsize * ranks
-        # Ranks change with the resample, so they are no weighted sums.
-        self.resample_bytes = None if ranks else 16 * profile["contrasts"].size
+        self.resample_bytes = 16 * profile["contrasts"].size
 
     def of(self, samples: np.ndarray | None = None) -> Subset:
         """Some samples, or all."""
@@ -70,71 +71,128 @@ class AnnotatedSubsets:
     def reduce(self, draws: Iterable[Sequence[Subset]], held: int = 0) -> Iterator[Piece]:
         """Score draws of some subsets each, as many in a pass as the budget has room for."""
         concepts, room = len(self._unscored), self.annotated.room - held / 2
+        each_sample = self._sample_bytes + 3 * 64 * self.annotated.itemsize * self._ranks
         waiting: list[Sequence[Subset]] = []
         done = samples = parts = 0
         for draw in draws:
             waiting.append(draw)
             samples, parts = samples + sum(len(each.samples) for each in draw), parts + len(draw)
-            if 2 * samples * self._sample_bytes > room or parts * concepts > _SCORES_PER_UNIT:
+            if 2 * samples * each_sample > room or parts * concepts > _SCORES_PER_UNIT:
                 yield from self._of_subsets(waiting, done, held)
                 done, waiting, samples, parts = done + len(waiting), [], 0, 0
         if waiting:
             yield from self._of_subsets(waiting, done, held)
 
+    def reduce_nested(self, draws: Sequence[Sequence[Subset]], held: int) -> Iterator[Piece]:
+        """The same for draws whose subsets are all beginnings of their last one."""
+        sizes = [np.array([[len(each.samples)] for each in draw]) for draw in draws]
+        nested = [Nested(draw[-1].samples, own) for draw, own in zip(draws, sizes, strict=True)]
+        step = max(1, _SCORES_PER_UNIT // len(self._unscored) // max(map(len, draws)))
+        first = 0
+        while own := nested[first : first + step]:
+            numbers, fitting = range(first, first + len(own)), self._fitting(own, held)
+            counts = np.vstack([each.counts for each in own]).ravel().tolist()
+            if fitting:
+                yield from self._of_bundles(fitting, counts, numbers, held)
+            elif len(own) == 1:
+                sheets = list(self._sheets([each.samples for each in draws[first]]))
+                yield from self._one_pass(sheets, counts, numbers, held)
+            else:
+                step = len(own) // 2
+                continue
+            first = numbers.stop
+
     def resample(self, draws: Iterable[np.ndarray], held: int = 0) -> Iterator[Piece]:
         """See `Subsets`."""
-        annotated, draws, done = self.annotated, iter(draws), 0
-        if self.resample_bytes is None:
-            yield from self.reduce(([self.of(repeated(times))] for times in draws), held)
-            return
-        known = list(annotated.aligned.by_known_samples())
-        levels = (annotated.levels.max() + 1) * (len(self._unscored) + len(known))
-        each = (4 + len(known)) * len(self.codes) + _BYTES_PER_LEVEL * levels
-        room = annotated.room - held / 2 - 2 * len(self.codes) * self._sample_bytes
-        most = min(room // (2 * each), _SCORES_PER_UNIT // len(self._unscored))
-        while batch := list(islice(draws, max(1, int(min(most, MOST_RESAMPLES))))):
-            times, numbers = np.column_stack(batch), range(done, done + len(batch))
-            sizes = [own.sum() for own in batch]
-            sheets = [
-                ResampledSheet(
-                    *(annotated.aligned, concepts, np.flatnonzero(own), annotated.levels[own]),
-                    *(times[own], annotated.itemsize, annotated.min_count),
-                )
-                for concepts, own in known
-                if own.any()
-            ]
-            del batch, times
-            yield from self._one_pass(sheets, sizes, numbers, held)
+        samples, draws, done = np.arange(len(self.codes)), iter(draws), 0
+        fixed, each = self._bytes(samples)
+        most = (self.annotated.room - held / 2 - fixed) // each
+        most = min(most, _SCORES_PER_UNIT // len(self._unscored), MOST_RESAMPLES)
+        while batch := list(islice(draws, max(1, int(most)))):
+            sizes, numbers = [own.sum() for own in batch], range(done, done + len(batch))
+            bundle = [Bundle(np.arange(len(batch)), samples, np.column_stack(batch))]
+            del batch
+            yield from self._of_bundles(bundle, sizes, numbers, held)
             done = numbers.stop
+
+    def _bytes(self, samples: np.ndarray) -> tuple[float, int]:
+        """What the resamples of some samples take in common, and what each one takes."""
+        levels = len(pd.unique(self.annotated.levels[samples]))
+        each = (4 + self._patterns * (1 + self._ranks)) * len(samples)
+        each += _BYTES_PER_LEVEL * levels * (len(self._unscored) + self._patterns)
+        return 2 * len(samples) * self._sample_bytes, 2 * each
+
+    def _fitting(self, draws: Sequence[Nested], held: int) -> list[Bundle] | None:
+        """The bundles of some draws, if one pass has room for them."""
+        found, room = [], self.annotated.room - held / 2
+        for bundle in bundles(draws, len(self.codes)):
+            fixed, each = self._bytes(bundle.samples)
+            found.append(bundle)
+            if (room := room - fixed - each * len(bundle.places)) < 0:
+                return None
+        return found
+
+    def _of_bundles(
+        self, waiting: list[Bundle], sizes: list[int], draws: range, held: int
+    ) -> Iterator[Piece]:
+        """Score some bundles. Their list is emptied, as the sheets need far less memory."""
+        annotated, sheets, places = self.annotated, [], []
+        while waiting:
+            parts, samples, times = waiting.pop()
+            for concepts, known in annotated.aligned.by_known_samples():
+                if (own := known[samples]).any():
+                    rows = samples[own], annotated.levels[samples[own]], times[own]
+                    settings = annotated.itemsize, annotated.min_count
+                    sheets.append(ResampledSheet(annotated.aligned, concepts, *rows, *settings))
+                    places.append(parts)
+        return self._one_pass(sheets, sizes, draws, held, places)
 
     def _of_subsets(self, draws: list[Sequence[Subset]], first: int, held: int) -> Iterator[Piece]:
         subsets = [each.samples for draw in draws for each in draw]
         numbers = range(first, first + len(draws))
-        return self._one_pass(list(self._sheets(subsets)), list(map(len, subsets)), numbers, held)
-
-    def _one_pass(
-        self, sheets: Sequence[Sheet], sizes: list[int], draws: range, held: int
-    ) -> Iterator[Piece]:
-        """Score the sheets of some draws, whose subsets have these sizes."""
-        annotated, counts = self.annotated, np.array(sizes, int)[:, None]
-        if not sheets:
+        if not (sheets := list(self._sheets(subsets))):
             raise NcdError(
                 "None of the dissection's concepts is known on any of these samples. Pass "
                 "`annotations` that cover them."
             )
+        return self._one_pass(sheets, list(map(len, subsets)), numbers, held)
+
+    def _one_pass(
+        self,
+        sheets: Sequence[Sheet],
+        sizes: list[int],
+        draws: range,
+        held: int,
+        places: list[np.ndarray] | None = None,
+    ) -> Iterator[Piece]:
+        """Score the sheets of some draws, whose subsets have these sizes."""
+        annotated, counts = self.annotated, np.array(sizes, int)[:, None]
+        if not sheets:
+            yield from self._unknown(counts, draws)
+            return
         tested = [Tested(sheet, []) for sheet in sheets]
-        work = Measuring(annotated.score, tested, annotated.levels, None, self._cutoffs, self._like)
+        work = Measuring(
+            annotated.score, tested, annotated.levels, None, self._cutoffs, self._like, places
+        )
         numbers = {layer: number for number, layer in enumerate(self._layers)}
         found: Measures
         for layer, units, found in annotated.run(work, list(numbers), held, self._scales):
             shape = (len(counts), len(self._unscored), units.stop - units.start)
             scores, contrasts = np.full((2, *shape), np.nan)
-            scores[:, work.concepts], contrasts[:, work.concepts] = found.scores, found.contrasts
+            own = np.s_[: work.parts, work.concepts]
+            scores[own], contrasts[own] = found.scores, found.contrasts
             scores[:, self._unscored] = np.nan
             start = self._layers[layer].start
             stack = Stack.of({"scores": scores.mT, "contrasts": contrasts.mT, "counts": counts})
             neurons = slice(start + units.start, start + units.stop)
             yield Piece(draws, numbers[layer], neurons, stack)
+
+    def _unknown(self, counts: np.ndarray, draws: range) -> Iterator[Piece]:
+        """Stand-ins on which no concept is known have no scores."""
+        for piece in stored_pieces(self._profile):
+            shape = (len(counts), *piece.statistics[0]["contrasts"].shape)
+            none = dict.fromkeys(("scores", "contrasts"), np.broadcast_to(np.nan, shape))
+            yield piece._replace(draws=draws, statistics=Stack.of(none | {"counts": counts}))
 
     def _sheets(self, subsets: list[np.ndarray]) -> Iterator[Sheet]:
         annotated, aligned = self.annotated, self.annotated.aligned

@@ -1,10 +1,15 @@
 """`ResampledSheet`: many resamples of the same samples, for the price of one matrix product."""
 
+from functools import cached_property
+
 import numpy as np
 from scipy import sparse
 
 from ncd.method.annotated.aligned import Aligned, Totals, parts_of
 from ncd.method.annotated.sheet import Measured, Readings, Rows, Sheet, membership
+from ncd.reduce.block import Block
+from ncd.reduce.plan import Needs
+from ncd.reduce.ranking import Weighting, effort, sorted_units, sorting_bytes
 from ncd.reduce.resamples import bunched
 
 _STRETCHES_PER_PRODUCT = 512
@@ -61,8 +66,49 @@ class ResampledSheet(Sheet):
         (products,) = self._weighed(self._concepts, readings, origins, 1)
         products -= (self.level_sums @ shifts).reshape(products.shape)
         means = shifts + np.tile(origins * scale, (len(products), 1))
-        found = self._sums(products, means, squares)
-        return Measured(readings, found, products, means, squares, np.full(len(scale), np.inf))
+        return self._measured(readings, products, means, squares)
+
+    def measure_ranks(self, block: Block) -> Measured:
+        """See `Sheet`. A rank lies half of the row's height above the mean of its level."""
+        (weighting, entries), concepts = self._ranking, len(self.concepts)
+        levels, parts = weighting.totals.shape
+        lifted, sums = (
+            np.empty((parts, size, block.units)) for size in (levels, levels + concepts)
+        )
+        for ranked in sorted_units(block, self.rows.samples):
+            own = weighting.sums(ranked, entries, concepts)
+            lifted[..., ranked.units], sums[..., ranked.units] = (each.T for each in own)
+        lifts, powers = (each.reshape(-1, block.units) for each in (lifted, sums[:, :levels]))
+        sizes = self.level_sizes[:, None]
+        squares, means = powers - sizes * lifts**2, np.broadcast_to(sizes / 2, lifts.shape)
+        squares *= (squares > _ROUNDING * powers) / 4
+        products = sums[:, levels:] - (self.level_sums @ lifts).reshape(parts, concepts, -1)
+        readings = Readings.of_values(block, self.rows.samples)  # only nulls would read them
+        return self._measured(readings, products / 2, means, squares)
+
+    def ranking_needs(self) -> Needs:
+        """See `Sheet`."""
+        (rows, parts), levels = (len(self._bunches), len(self.scored)), len(self.level_sizes)
+        return Needs(
+            per_unit=0,
+            scratch=sorting_bytes(rows) + 24 * (levels + self.scored.size),
+            scratch_per_unit=32 * levels,
+            work=rows * (parts + 4) + 12 * self.weights.nnz + 16 * levels,
+            effort=effort(rows, parts * (2 + self.weights.nnz // rows // 2)),
+        )
+
+    def _measured(
+        self, readings: Readings, products: np.ndarray, means: np.ndarray, squares: np.ndarray
+    ) -> Measured:
+        found, peaks = self._sums(products, means, squares), np.full(means.shape[1], np.inf)
+        return Measured(readings, found, products, means, squares, peaks)
+
+    @cached_property
+    def _ranking(self) -> tuple[Weighting, tuple[np.ndarray, ...]]:
+        sizes = self.level_sizes.reshape(len(self.scored), -1).T.astype(float, order="C")
+        levels, times = np.arange(len(sizes), dtype=np.int32), self._times[self._bunches]
+        weighting = Weighting(self.rows.levels, levels, np.ones_like(sizes), sizes, times)
+        return weighting, parts_of(self.weights.tocsr().astype(float))
 
     def _weighed(
         self, columns: "_Columns", readings: Readings, origins: np.ndarray, powers: int

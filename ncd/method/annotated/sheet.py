@@ -9,6 +9,7 @@ from ncd.method.annotated.aligned import Aligned, Totals, parts_of
 from ncd.method.overlap import ratio
 from ncd.method.scores import Sums
 from ncd.reduce.block import Block
+from ncd.reduce.plan import Needs
 from ncd.store.sources import TILE
 
 _NO_MARKS = np.zeros(0, np.int64)
@@ -193,6 +194,14 @@ class Sheet:
         return Measured(
             readings, self._sums(products, means, squares), terms, means, squares, peaks
         )
+
+    def measure_ranks(self, block: Block) -> Measured:
+        """Sum the ranks of one block."""
+        return self.measure(Readings.of_ranks(block, self.rows.samples, self.rows.levels))
+
+    def ranking_needs(self) -> Needs:
+        """What `measure_ranks` takes beyond `measure`."""
+        return Needs(0, scratch_per_unit=3 * len(self.rows.samples) * self.weights.dtype.itemsize)
 
     def _levels(self) -> tuple[int, np.ndarray, np.ndarray, Totals]:
         """The number of parts, each level's part and size, and the weights' totals by level."""

@@ -140,17 +140,17 @@ def weighted_ranks(
     values: np.ndarray,
     order: np.ndarray,
     weights: np.ndarray,
-    counts: np.ndarray,
+    ranks: np.ndarray,
     stride: int,
     before: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """Write to `out[unit, part]` the first, the two middle and the last of a unit's `values`.
+    """Write to `out[unit, part]` a unit's first value, those of two `ranks[part]`, and its last.
 
-    `order[unit]` sorts the rows. A part has each `weights[row, part]` times, which are flat, and
-    `counts[part]` in all. `before[k]` gets how many of each part lie in the first `k` strides.
+    `order[unit]` sorts the rows. A part has each `weights[row, part]` times, which are flat. One
+    without any has a negative rank. `before[k]` gets each part's rows in the first `k` strides.
     """
-    size, parts = values.shape[0], counts.size
+    size, parts = values.shape[0], len(ranks)
     sums = np.empty(LANES, np.uint8)
     for unit in range(values.shape[1]):
         rows, strides, short = order[unit], 0, 0
@@ -165,21 +165,21 @@ def weighted_ranks(
                     total[lane] = earlier[lane] + sums[lane]
             strides += 1
             while short < parts and (
-                before[strides, short] > counts[short] // 2 or not counts[short]
+                before[strides, short] > ranks[short, 1] or ranks[short, 0] < 0
             ):
                 short += 1
         for part in range(parts):
-            if not counts[part]:
+            if ranks[part, 0] < 0:
                 continue
             place, step = 0, strides - 1
             while not weights[(rows[place] & TAG) * parts + part]:
                 place += 1
             out[unit, part, 0] = values[rows[place] & TAG, unit]
-            while before[step, part] > (counts[part] - 1) // 2:
+            while before[step, part] > ranks[part, 0]:
                 step -= 1
             place, passed = step * stride - 1, before[step, part]
             for side in range(2):
-                while passed <= (counts[part] - 1 + side) // 2:
+                while passed <= ranks[part, side]:
                     place += 1
                     passed += weights[np.uint64((rows[np.uint64(place)] & TAG) * parts + part)]
                 out[unit, part, 1 + side] = values[rows[place] & TAG, unit]
