@@ -10,6 +10,7 @@ import ncd
 from ncd.analysis.annotated import subsets as annotated_subsets
 from ncd.analysis.references import dissected
 from ncd.method.scores import Pearson
+from tests.helpers import allocating_under
 
 
 def by_hand(values, concept, levels, method):
@@ -107,10 +108,11 @@ def test_a_band_is_the_same_in_any_passes_even_those_without_known_samples(metho
     whole = ncd.compare(found, acts, "speaker", reference=acts)
     monkeypatch.setattr(annotated_subsets, "_SCORES_PER_UNIT", 1)
     apart = ncd.compare(found, acts, "speaker", reference=acts)
-    monkeypatch.setattr(annotated_subsets.AnnotatedSubsets, "_fitting", lambda *_: None)
-    unbundled = ncd.compare(found, acts, "speaker", reference=acts)
+    monkeypatch.undo()
+    with ncd.memory_budget("8MB"), allocating_under(8e6):
+        tight = ncd.compare(found, acts, "speaker", reference=acts)
     assert np.isfinite(whole["anps_healthy"]).any()
-    for other in (apart, unbundled):
+    for other in (apart, tight):
         xr.testing.assert_allclose(other, whole, atol=1e-4)
 
 

@@ -90,17 +90,12 @@ class AnnotatedSubsets:
         step = max(1, _SCORES_PER_UNIT // len(self._unscored) // max(map(len, draws)))
         first = 0
         while own := nested[first : first + step]:
-            numbers, fitting = range(first, first + len(own)), self._fitting(own, held)
-            counts = np.vstack([each.counts for each in own]).ravel().tolist()
-            if fitting:
-                yield from self._of_bundles(fitting, counts, numbers, held)
-            elif len(own) == 1:
-                sheets = list(self._sheets([each.samples for each in draws[first]]))
-                yield from self._one_pass(sheets, counts, numbers, held)
-            else:
+            if not (fitting := self._fitting(own, held)):
                 step = len(own) // 2
                 continue
-            first = numbers.stop
+            counts = np.vstack([each.counts for each in own]).ravel().tolist()
+            yield from self._of_bundles(fitting, counts, range(first, first + len(own)), held)
+            first += len(own)
 
     def resample(self, draws: Iterable[np.ndarray], held: int = 0) -> Iterator[Piece]:
         """See `Subsets`."""
@@ -123,12 +118,12 @@ class AnnotatedSubsets:
         return 2 * len(samples) * self._sample_bytes, 2 * each
 
     def _fitting(self, draws: Sequence[Nested], held: int) -> list[Bundle] | None:
-        """The bundles of some draws, if one pass has room for them."""
+        """The bundles of one draw, or of several if a pass has room for them."""
         found, room = [], self.annotated.room - held / 2
         for bundle in bundles(draws, len(self.codes)):
             fixed, each = self._bytes(bundle.samples)
             found.append(bundle)
-            if (room := room - fixed - each * len(bundle.places)) < 0:
+            if (room := room - fixed - each * len(bundle.places)) < 0 and len(draws) > 1:
                 return None
         return found
 
