@@ -106,16 +106,17 @@ class _ByPairs:
         (bits, classes), rows = self.rests.counts.shape, len(self.rests.labels)
         sets, concepts = list(map(len, self.usable)), self.scoring.traits.cells.shape[1]
         pairs, scoring = 8 * classes**2, 8 * max(sets) * (classes + 3 * concepts)
+        fixed, each = sorting_bytes(rows)
         return Needs(
             per_unit=8 * sum(sets) * concepts,
-            scratch=sorting_bytes(rows) + bits * pairs + 24 * max(sets) * classes * concepts,
-            scratch_per_unit=(bits + 2) * pairs + scoring + 16 * sum(sets) * concepts,
+            scratch=fixed + bits * pairs + 24 * max(sets) * classes * concepts,
+            scratch_per_unit=each + (bits + 2) * pairs + scoring + 16 * sum(sets) * concepts,
             work=self.rests.members.nbytes + 2 * rows,
             effort=effort(rows, 1) + int(self.rests.counts.sum()) * (8 + classes) // 20,
         )
 
     def scores(self, block: Block) -> np.ndarray:
-        """See `RankedParts`."""
+        """See `RankedParts`. There is a part for each set of classes of each rest."""
         dead = block.high <= block.low
         rests = (Stack.single({"dominance": d, "dead": dead}) for d in self.rests.dominance(block))
         return np.vstack(list(map(self.scoring.of_subsets, rests, self.usable)))

@@ -22,7 +22,7 @@ _CELLS_AT_ONCE = 1_000_000
 # From here on, the test against chance spends its time in the matrix product.
 _MANY_CLASSES = 40
 # Each set of classes to which some concepts apply takes a walk through the sorted values.
-_MOST_SCOPES = 32
+_MOST_SCOPES = 12
 
 
 class Traits(NamedTuple):
@@ -100,7 +100,9 @@ class Scoring:
         sides = [side & usable[..., None] for side in (table == 1, table == 0)]
         scored = sides[0].any(axis=1) & sides[1].any(axis=1)
         count, neurons = max(len(stack), len(usable)), stack.arrays["dead"].shape[1]
-        if self.many and count > 1 and scored.any():
+        # A copy of many subsets' pairs of classes would take more memory than it saves time.
+        has_pairs = any("other_label" in self._dims.get(name, ()) for name in stack.arrays)
+        if self.many and count > 1 and scored.any() and not (has_pairs and len(stack) > 1):
             # A class that a subset lacks has no statistics, so one that it has stands in.
             lacks = ~usable & (len(stack) > 1)
             classes = np.where(lacks, classes[usable.argmax(axis=1), None], classes)

@@ -44,10 +44,11 @@ class RankedParts:
         """What `scores` takes."""
         rows, parts, is_dealt = len(self.rows), len(self.counts), self.labels is None
         scores, weighting = 8 * parts * self.table.shape[1], 4 * rows + 8 * self.counts.size
+        fixed, each = sorting_bytes(rows)
         return Needs(
             per_unit=scores,
-            scratch=sorting_bytes(rows) + (len(self._scopes) + 4) * weighting,
-            scratch_per_unit=16 * self.counts.size + 3 * scores,
+            scratch=fixed + (len(self._scopes) + 4) * weighting,
+            scratch_per_unit=each + 16 * self.counts.size + 3 * scores,
             work=self.times.nbytes + 8 * rows + self.counts.nbytes,
             effort=effort(rows, parts * (1 + 3 * is_dealt)),
         )

@@ -134,10 +134,9 @@ class Planner:
         return block + reading + scratch + largest_class * itemsize
 
     def _require(self, more: int, mend: str) -> None:
-        work = (
-            f"Reducing {self.rows:,} samples of {self.neurons:,} neurons in "
-            f"{self.arrangement.classes:,} classes"
-        )
+        work = f"Reducing {self.rows:,} samples of {self.neurons:,} neurons"
+        if self.arrangement.classes > 1:
+            work += f" in {self.arrangement.classes:,} classes"
         budget.require(self.held + more, work, mend)
 
 

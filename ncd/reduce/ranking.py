@@ -9,8 +9,8 @@ import numpy as np
 
 from ncd.reduce.block import Block
 
-# Units are sorted together until they have so many values, which then stay in the cache.
-_VALUES_AT_ONCE = 700_000
+# So many values are sorted together, for each unit of the block. They then stay in the cache.
+_VALUES_PER_UNIT = 11_000
 # Sorting a row takes as long as weighing it for so many parts.
 _PARTS_PER_SORT = 64
 
@@ -27,7 +27,7 @@ def sorted_units(block: Block, rows: np.ndarray) -> Iterator[Sorted]:
     """Sort some rows of a block, a few units at a time. The keys count those rows from 0."""
     from ncd.reduce.kernels.ranks import in_single, sort_rows
 
-    step = max(1, _VALUES_AT_ONCE // len(rows))
+    step = max(1, _VALUES_PER_UNIT * block.units // len(rows))
     for units in (slice(first, first + step) for first in range(0, block.units, step)):
         values = np.ascontiguousarray(block.values[rows, units])
         if values.dtype != np.float32:
@@ -36,9 +36,9 @@ def sorted_units(block: Block, rows: np.ndarray) -> Iterator[Sorted]:
         yield Sorted(units, keys, sort_rows(values, values.min(axis=0), keys))
 
 
-def sorting_bytes(rows: int) -> int:
-    """The memory that `sorted_units` takes."""
-    return 24 * min(max(rows, _VALUES_AT_ONCE), 64 * rows) + 48 * rows
+def sorting_bytes(rows: int) -> tuple[int, int]:
+    """The memory that `sorted_units` takes for any block, and for each of its units."""
+    return 72 * rows, 32 * min(rows, _VALUES_PER_UNIT)
 
 
 def effort(rows: Any, parts: Any) -> Any:

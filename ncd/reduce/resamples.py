@@ -70,9 +70,10 @@ class Resamples:
         totals = 4 * ((rows if quantiles else largest) // self.stride + 2) * (parts + TILE)
         return needs._replace(
             work=needs.work + self.flat.nbytes + self.counts.nbytes + 12 * rows,
-            scratch=needs.scratch + totals + product * parts + sorting_bytes(rows) * quantiles,
+            scratch=needs.scratch + totals + product * parts,
             scratch_per_unit=needs.scratch_per_unit
-            + (8 * largest + 3 * product + 96 * self.counts.size),
+            + (8 * largest + 3 * product + 96 * self.counts.size)
+            + sorting_bytes(rows)[1] * quantiles,  # the scale's `row_bytes` cover the rest
         )
 
     def summary(self, kind: str, block: Block) -> Block:

@@ -153,6 +153,28 @@ def test_results_are_those_without_shortcuts_in_any_budget_and_executor(name):
             np.testing.assert_allclose(other[key], found[key], atol=1e-9, err_msg=key)
 
 
+@pytest.mark.filterwarnings("ignore::ncd.NcdWarning")
+@pytest.mark.parametrize("settings", [{"method": "auroc"}, {"scale": "quantile"}])
+def test_sorting_many_rows_fits_a_small_budget(settings):
+    acts, concepts = speakers(12_000, 20)
+    found = ncd.dissect(acts, concepts, threshold=0.02, permutations=0, **settings)
+    for name in ("stability", "a speaker each"):
+        CALLS[name](found, acts)  # which compiles
+        with ncd.memory_budget("10MB"), allocating_under(10e6):
+            CALLS[name](found, acts)
+
+
+def test_the_pairs_of_many_groups_fit_the_budget():
+    rows = np.arange(3600)
+    values = np.random.default_rng(0).normal(size=(3600, 64))
+    acts = ncd.from_arrays({"a": values}, rows % 60, groups={"g": rows // 60})
+    concepts = ncd.Concepts.from_sets({"t": range(30)}, range(60))
+    found = ncd.dissect(acts, concepts, method="auroc", permutations=0, min_count=1)
+    ncd.compare(found, acts.select(rows < 120), "g")
+    with ncd.memory_budget("64MB"), allocating_under(64e6):
+        ncd.compare(found, acts, "g")
+
+
 @pytest.mark.parametrize("fdr", [None, 0.1])
 def test_dealt_labels_give_the_same_evidence(fdr):
     settings = {"null": "units", "by": "item", "permutations": 299, "fdr": fdr}

@@ -55,6 +55,22 @@ def test_resampled_scores_equal_numpy(seed, within, speakers, dtype):
             np.testing.assert_allclose(column, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", "fd")
+@pytest.mark.parametrize("place", [0, 150, 299])
+def test_an_outlier_that_a_resample_lacks_leaves_no_trace(dtype, place):
+    random, present = np.random.default_rng(0), np.arange(300) % 3 == 0
+    values = (random.normal(size=(300, 5)) + present[:, None]).astype(dtype)
+    values[place] = 1e12
+    acts = ncd.from_arrays({"x": values}, groups={"t": present})
+    found = ncd.dissect(acts, ["t"], scale="max", permutations=0)
+    times = random.poisson(1, (3, 300)).astype(np.uint8)
+    times[:, place] = 0
+    scores = stacked(dissected(found, acts, None).subsets.resample(times), "scores")
+    for own, rows in zip(scores, (np.arange(300).repeat(each) for each in times), strict=True):
+        expected = by_hand(values[rows], 1.0 * present[rows], 0 * rows, "pearson")
+        np.testing.assert_allclose(own.ravel(), expected, atol=1e-6)
+
+
 class Spearman(Pearson):
     reads = "ranks"
 

@@ -53,6 +53,11 @@ class AnnotatedSubsets:
         aligned, self._ranks = annotated.aligned, annotated.score.reads == "ranks"
         shares = [known.mean() for _, known in aligned.by_known_samples()]
         self._patterns, sheets = len(shares), sum(shares)
+        if not sheets:
+            raise NcdError(
+                "None of the dissection's concepts is known on any of these samples. Pass "
+                "`annotations` that cover them."
+            )
         entries = aligned.sizes.sum() / aligned.samples
         self._sample_bytes = 2 * (4 + annotated.itemsize) * entries + 64 * sheets
         self.resample_bytes = 16 * profile["contrasts"].size
@@ -85,6 +90,9 @@ class AnnotatedSubsets:
 
     def reduce_nested(self, draws: Sequence[Sequence[Subset]], held: int) -> Iterator[Piece]:
         """The same for draws whose subsets are all beginnings of their last one."""
+        if not self._ranks:  # with no sort to share, a sheet for each bundle would gain little
+            yield from self.reduce(draws, held)
+            return
         sizes = [np.array([[len(each.samples)] for each in draw]) for draw in draws]
         nested = [Nested(draw[-1].samples, own) for draw, own in zip(draws, sizes, strict=True)]
         step = max(1, _SCORES_PER_UNIT // len(self._unscored) // max(map(len, draws)))
@@ -118,7 +126,7 @@ class AnnotatedSubsets:
         return 2 * len(samples) * self._sample_bytes, 2 * each
 
     def _fitting(self, draws: Sequence[Nested], held: int) -> list[Bundle] | None:
-        """The bundles of one draw, or of several if a pass has room for them."""
+        """The bundles of some draws, or None if there are several and a pass lacks the room."""
         found, room = [], self.annotated.room - held / 2
         for bundle in bundles(draws, len(self.codes)):
             fixed, each = self._bytes(bundle.samples)
@@ -145,12 +153,7 @@ class AnnotatedSubsets:
     def _of_subsets(self, draws: list[Sequence[Subset]], first: int, held: int) -> Iterator[Piece]:
         subsets = [each.samples for draw in draws for each in draw]
         numbers = range(first, first + len(draws))
-        if not (sheets := list(self._sheets(subsets))):
-            raise NcdError(
-                "None of the dissection's concepts is known on any of these samples. Pass "
-                "`annotations` that cover them."
-            )
-        return self._one_pass(sheets, list(map(len, subsets)), numbers, held)
+        return self._one_pass(list(self._sheets(subsets)), list(map(len, subsets)), numbers, held)
 
     def _one_pass(
         self,
@@ -183,7 +186,7 @@ class AnnotatedSubsets:
             yield Piece(draws, numbers[layer], neurons, stack)
 
     def _unknown(self, counts: np.ndarray, draws: range) -> Iterator[Piece]:
-        """Stand-ins on which no concept is known have no scores."""
+        """Subsets on which no concept is known have no scores."""
         for piece in stored_pieces(self._profile):
             shape = (len(counts), *piece.statistics[0]["contrasts"].shape)
             none = dict.fromkeys(("scores", "contrasts"), np.broadcast_to(np.nan, shape))

@@ -44,7 +44,8 @@ class Measuring:
             they are found in each block.
         like: `(mean, variance) × concept`. If given, scores are those that the samples would get
             if their concepts were spread so.
-        places: Where each sheet's parts are among all, unless each sheet has them all.
+        places: Where each sheet's parts are among all, unless each sheet has them all. Two sheets
+            have the same concepts or none in common.
     """
 
     score: SampleScore

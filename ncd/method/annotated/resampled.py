@@ -51,13 +51,17 @@ class ResampledSheet(Sheet):
     @property
     def bytes_per_unit(self) -> int:
         """See `Sheet`."""
-        return super().bytes_per_unit + 56 * len(self.level_sizes) + 24 * _STRETCHES_PER_PRODUCT
+        levels = int(self._bunch_levels[-1]) + 1
+        return (
+            super().bytes_per_unit
+            + 56 * len(self.level_sizes)
+            + 96 * levels
+            + 24 * _STRETCHES_PER_PRODUCT
+        )
 
     def measure(self, readings: Readings) -> Measured:
         """Sum one block."""
-        levels, scale = self.rows.levels, readings.scale
-        counts = np.bincount(levels)[:, None]
-        origins = readings.sums(levels, len(counts)) / counts
+        origins, scale = self._origins(readings), readings.scale
         sums, powers = self._weighed(self._members, readings, origins, 2)
         sums, powers = (each.reshape(-1, len(scale)) for each in (sums, powers))
         shifts = sums / np.maximum(self.level_sizes, 1)[:, None]
@@ -89,13 +93,26 @@ class ResampledSheet(Sheet):
     def ranking_needs(self) -> Needs:
         """See `Sheet`."""
         (rows, parts), levels = (len(self._bunches), len(self.scored)), len(self.level_sizes)
+        fixed, each = sorting_bytes(rows)
         return Needs(
             per_unit=0,
-            scratch=sorting_bytes(rows) + 24 * (levels + self.scored.size),
-            scratch_per_unit=32 * levels,
+            scratch=fixed + 24 * (levels + self.scored.size),
+            scratch_per_unit=each + 32 * levels,
             work=rows * (parts + 4) + 12 * self.weights.nnz + 16 * levels,
             effort=effort(rows, parts * (2 + self.weights.nnz // rows // 2)),
         )
+
+    def _origins(self, readings: Readings) -> np.ndarray:
+        """`level × unit`: typical readings, from which the others are measured.
+
+        An outlier would take a mean so far from a part that lacks it, that only rounding were left.
+        """
+        counts, units = np.bincount(self.rows.levels)[:, None], len(readings.scale)
+        if readings.marks.size:
+            return readings.sums(self.rows.levels, len(counts)) / counts
+        places = counts.cumsum(axis=0) - 1 - counts * np.arange(1, 10, 2) // 10
+        some = readings.flat[readings.rows[places, None].astype(int) * units + np.arange(units)]
+        return np.sort(some, axis=1)[:, 2].astype(float)
 
     def _measured(
         self, readings: Readings, products: np.ndarray, means: np.ndarray, squares: np.ndarray

@@ -113,7 +113,8 @@ def dominance_without(
 ) -> None:
     """See `Asides`. Only the pairs with a row of an aside are counted, to take them from all pairs.
 
-    `heights[aside, j]` is the current row's height among that aside's rows of class j.
+    `heights[aside, j]` is the current row's height among that aside's rows of class j. The last
+    aside is the whole.
     """
     (heights, sums), whole, classes = room, len(counts) - 1, np.uint64(counts.shape[1])
     for unit in range(len(keys)):
