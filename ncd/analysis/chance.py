@@ -12,7 +12,7 @@ import numpy as np
 import xarray as xr
 
 from ncd.analysis.independence import Units
-from ncd.analysis.ranked import dealt
+from ncd.analysis.ranked import dealt, standings
 from ncd.analysis.subsets import Piece, Subsets, stored_pieces
 from ncd.core import plugins
 from ncd.core.errors import NcdError
@@ -159,20 +159,20 @@ def sweep(
             visit(test, tops)
             bar.update(tops.sizes.size)
 
-    def score_tables(test: FamilyTest, piece: Piece, statistics: Arrays, own: slice) -> None:
-        rows = test.draws.rows[own]
-        for first, scores in scoring.of_random_tables(statistics, test.classes, test.table, rows):
+    def score_tables(test: FamilyTest, piece: Piece, scored: Any, own: slice) -> None:
+        for first, scores in scored(test.draws.rows[own]):
             if stop.is_set():
                 return
             show(test, piece, own.start + first, scores)
 
     def tasks() -> Iterator[Callable[[], None]]:
         by_class = [test for test in tests if not test.draws.per_sample]
-        for test, piece, statistics in _class_statistics(by_class, profile, subsets):
+        for test, piece, statistics in _class_statistics(by_class, scoring, profile, subsets):
+            scored = scoring.of_random_tables(statistics, test.classes, test.table)
             # A large table's draws are shared out, or a few wide pieces would leave cores idle.
             step = max(1, _CELLS_PER_TASK // test.table.size)
             for first in range(0, len(test.draws.rows), step):
-                yield partial(score_tables, test, piece, statistics, slice(first, first + step))
+                yield partial(score_tables, test, piece, scored, slice(first, first + step))
 
     with one_blas_thread(), progress_bar("Testing against chance", total, "scores") as bar:
         try:
@@ -200,7 +200,7 @@ def _dealt_scores(
 
 
 def _class_statistics(
-    tests: list[FamilyTest], profile: xr.Dataset, subsets: Subsets | None
+    tests: list[FamilyTest], scoring: Scoring, profile: xr.Dataset, subsets: Subsets | None
 ) -> Iterator[tuple[FamilyTest, Piece, Arrays]]:
     """Each test's statistics: the profile's if it uses all samples, and else new ones."""
     counts, fresh = profile["counts"].values, []
@@ -208,6 +208,9 @@ def _class_statistics(
         whole = len(test.draws.samples) == counts[test.classes].sum()
         if subsets is None or (whole and subsets.is_stored):
             yield from ((test, piece, piece.statistics[0]) for piece in stored_pieces(profile))
+        elif scoring.shares_sorts and scoring.sums_over(test.table):
+            pieces = standings(subsets, test.draws.samples, test.classes)
+            yield from ((test, piece, piece.statistics[0]) for piece in pieces)
         else:
             fresh.append(test)
     if fresh and subsets:

@@ -13,6 +13,7 @@ from ncd.analysis.dissection import Dissection
 from ncd.analysis.evidence import ChanceTest
 from ncd.analysis.independence import Units, check_unit
 from ncd.analysis.layers import Layers, matching_layers, only_layers
+from ncd.analysis.ranked import resampled
 from ncd.analysis.settings import recorded_choices
 from ncd.analysis.steps import score_array, usable_classes
 from ncd.analysis.subsets import Subsets, stored_pieces
@@ -129,8 +130,7 @@ def dissect(
     _check_sides(traits, usable, settings["min_count"])
     subsets = Subsets(acts, statistics, Job.of(resolve_score(chosen).reducers), executor)
     scoring = Scoring(chosen, traits, dims_of(statistics) | subsets.dims)
-    pieces = stored_pieces(statistics) if subsets.is_stored else subsets.reduce([[subsets.of()]])
-    scores = np.hstack([scoring.scores(piece.statistics[0], usable) for piece in pieces])
+    scores = _scores(scoring, subsets, usable)
 
     units = Units.coarsest(acts, traits, usable) if by is None else Units.of(acts, by)
     tests = family_tests(traits, usable, acts.codes, units, null, permutations, seed)
@@ -185,6 +185,19 @@ def _profiled(
     guess, statistics = run(_GENERAL if _starts_below_zero(acts) else _PAPERS)
     right = _GENERAL if (statistics["low"].values < 0).any() else _PAPERS
     return (right, statistics) if right == guess else run(right)
+
+
+def _scores(scoring: Scoring, subsets: Subsets, usable: np.ndarray) -> np.ndarray:
+    """`concept × neuron`, from the profile if that could keep what the score reads."""
+    if subsets.is_stored:
+        pieces = stored_pieces(subsets.profile)
+    elif scoring.shares_sorts:
+        once = iter([np.ones(len(subsets.codes), np.uint8)])
+        pieces = resampled(subsets, scoring.traits.cells, lambda _counts: usable, once)
+        return np.hstack([piece.statistics[0]["scores"] for piece in pieces])
+    else:
+        pieces = subsets.reduce([[subsets.of()]])
+    return np.hstack([scoring.scores(piece.statistics[0], usable) for piece in pieces])
 
 
 def _neurons(acts: Activations) -> int:

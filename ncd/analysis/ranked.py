@@ -1,10 +1,10 @@
-"""Passes that score many resamples, or dealt labels, by AUROC. See `Scoring.shares_sorts`.
+"""Passes that score by AUROC without a statistic for each pair of classes.
 
-The one statistic of their pieces is `scores`, as `concept × neuron`.
+See `Scoring.shares_sorts`. The one statistic of most pieces is `scores`, as `concept × neuron`.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -13,6 +13,7 @@ from ncd.analysis.subsets import MOST_RESAMPLES, Piece, Subsets
 from ncd.core import budget
 from ncd.method.stack import Stack
 from ncd.method.standings import RankedParts
+from ncd.reduce.block import Block
 from ncd.reduce.task import Task
 
 
@@ -46,6 +47,19 @@ def dealt(
         yield from _pieces(subsets, distinct, parts, first)
 
 
+def standings(subsets: Subsets, samples: np.ndarray, classes: np.ndarray) -> Iterator[Piece]:
+    """The `standings` of some classes, as `neuron × class`, and `dead`. `samples` are of those."""
+    (distinct, rows), labels = np.unique(samples, return_inverse=True), subsets.codes[samples]
+    counts = np.bincount(labels, minlength=subsets.profile.sizes["label"])[None]
+    parts = RankedParts(
+        np.ones(counts.T.shape), rows, labels, np.ones((len(rows), 1), "u1"), counts
+    )
+    needs = parts.needs._replace(per_unit=16 * counts.size)
+    for layer, neurons, found in subsets.run(partial(_joined, parts.standings), distinct, needs):
+        own = {"standings": found[0, classes].T, "dead": subsets.profile["dead"].values[neurons]}
+        yield Piece(range(1), layer, neurons, Stack.single(own))
+
+
 def _at_once(draw_bytes: int) -> int:
     return max(1, min(budget.budget() // 8 // draw_bytes, MOST_RESAMPLES))
 
@@ -54,13 +68,9 @@ def _pieces(
     subsets: Subsets, samples: np.ndarray, parts: RankedParts, first: int
 ) -> Iterator[Piece]:
     draws = range(first, first + len(parts.counts))
-    for layer, neurons, scores in subsets.run(_Scoring(parts), samples, parts.needs):
+    for layer, neurons, scores in subsets.run(partial(_joined, parts.scores), samples, parts.needs):
         yield Piece(draws, layer, neurons, Stack.of({"scores": scores}))
 
 
-@dataclass(frozen=True)
-class _Scoring:
-    parts: RankedParts
-
-    def __call__(self, task: Task) -> np.ndarray:
-        return np.dstack([self.parts.scores(block) for _, block in task.blocks()])
+def _joined(of_block: Callable[[Block], np.ndarray], task: Task) -> np.ndarray:
+    return np.dstack([of_block(block) for _, block in task.blocks()])

@@ -112,7 +112,9 @@ class _ByPairs:
             scratch=fixed + bits * pairs + 24 * max(sets) * classes * concepts,
             scratch_per_unit=each + (bits + 2) * pairs + scoring + 16 * sum(sets) * concepts,
             work=self.rests.members.nbytes + 2 * rows,
-            effort=effort(rows, 1) + int(self.rests.counts.sum()) * (8 + classes) // 20,
+            effort=effort(rows, 1)
+            + int(self.rests.counts.sum()) * (8 + classes) // 20
+            + bits * classes**2,
         )
 
     def scores(self, block: Block) -> np.ndarray:

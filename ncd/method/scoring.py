@@ -127,16 +127,24 @@ class Scoring:
         result[unscored] = np.nan
         return result
 
-    def of_random_tables(
-        self, statistics: Arrays, classes: np.ndarray, table: np.ndarray, rows: np.ndarray
-    ) -> Iterator[tuple[int, np.ndarray]]:
-        """Score the tables `table[rows[draw]]` on some classes, a few draws at a time.
+    def sums_over(self, table: np.ndarray) -> bool:
+        """Whether random versions of a table are scored from one value per class."""
+        return bool(self.summed) and len(table) >= _MANY_CLASSES and not np.isnan(table).any()
 
-        Yields the first of those draws, and `draw × concept × neuron` scores.
+    def of_random_tables(
+        self, statistics: Arrays, classes: np.ndarray, table: np.ndarray
+    ) -> Callable[[np.ndarray], Iterator[tuple[int, np.ndarray]]]:
+        """What scores the tables `table[rows[draw]]` on some classes, given the `rows`.
+
+        It yields a few draws at a time: the first of them, and `draw × concept × neuron` scores.
+        Under AUROC, the statistics may be just the `standings` of those classes.
         """
         neurons, sides = len(statistics["dead"]), _sides_of(table)
-        if self.summed and len(classes) >= _MANY_CLASSES and not np.isnan(table).any():
-            values, power = self.summed(self.on(statistics, classes))
+        if self.sums_over(table):
+            if self.shares_sorts and "standings" in statistics:
+                values, power = statistics["standings"], 1
+            else:
+                values, power = self.summed(self.on(statistics, classes))
             score = _by_sums(values * ~statistics["dead"][:, None], power)
             sides = ((2 * table - 1).astype(np.float32),)
         elif self.many:
@@ -145,10 +153,14 @@ class Scoring:
             score = partial(self.call, self.score, self.on(statistics, classes))
         columns = min(SCORES_AT_ONCE // neurons, _CELLS_AT_ONCE // len(classes))
         step = max(1, columns // table.shape[1])
-        for first in range(0, len(rows), step):
-            own = rows[first : first + step].T
-            scores = score(*(side[own].reshape(len(own), -1) for side in sides))
-            yield first, scores.reshape(own.shape[1], -1, neurons)
+
+        def scored(rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+            for first in range(0, len(rows), step):
+                own = rows[first : first + step].T
+                scores = score(*(side[own].reshape(len(own), -1) for side in sides))
+                yield first, scores.reshape(own.shape[1], -1, neurons)
+
+        return scored
 
     def on(self, statistics: Arrays, classes: np.ndarray, axis: Any = 0) -> Arrays:
         """Statistics narrowed to some classes. See `Narrowed`."""

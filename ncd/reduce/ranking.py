@@ -33,7 +33,7 @@ def sorted_units(block: Block, rows: np.ndarray) -> Iterator[Sorted]:
         if values.dtype != np.float32:
             values = np.column_stack([in_single(each) for each in values.T])
         keys = np.empty(values.shape[::-1], np.int64)
-        yield Sorted(units, keys, sort_rows(values, values.min(axis=0), keys))
+        yield Sorted(units, keys, sort_rows(values, keys))
 
 
 def sorting_bytes(rows: int) -> tuple[int, int]:
@@ -78,18 +78,12 @@ class Weighting(NamedTuple):
 
         (levels, parts), units = self.totals.shape, len(ranked.keys)
         lines = len(self.factors) if entries is None else levels + columns
-        shapes = (
-            self.factors.shape,
-            self.totals.shape,
-            self.totals.shape,
-            (lines, parts),
-            (1, parts),
-        )
+        room = map(np.zeros, [(levels, parts), (levels, parts), (lines, parts), (1, parts)])
         lifts, sums = np.zeros((units, levels, parts)), np.zeros((units, lines, parts))
         stretch = max(2 * math.isqrt(len(self.cells)), 16 * lines)
         sum_heights(
             *(ranked.keys, ranked.above, tuple(self), self.times.itemsize > 1 or None, entries),
-            *(stretch, tuple(map(np.zeros, shapes)), lifts, sums),
+            *(stretch, np.zeros(self.factors.shape, np.int32), tuple(room), lifts, sums),
         )
         return lifts, sums
 

@@ -17,7 +17,7 @@ from ncd.reduce.arrangement import Arrangement
 from ncd.reduce.block import Block
 from ncd.reduce.plan import Needs
 from ncd.reduce.ranking import sorted_units, sorting_bytes
-from ncd.reduce.task import on_own_extent, read_only
+from ncd.reduce.task import read_only
 from ncd.store.sources import TILE
 
 _BUNCHES_PER_PRODUCT = 2048
@@ -102,13 +102,12 @@ class Resamples:
 
         parts, classes = counts.shape
         found = np.empty((classes, block.units, parts, 4), block.flat.dtype)
-        floors = on_own_extent(block).low.astype(block.flat.dtype)
         middles = np.ascontiguousarray((counts.T[..., None] + [-1, 0]) // 2)
         room = np.empty(block.units * block.counts.max(), np.int64)
         for label in np.flatnonzero(block.counts).tolist():
             values = block.of_classes(label, label + 1).values
             order = room[: values.size].reshape(block.units, -1)
-            sort_rows(values, floors, order)
+            sort_rows(values, order)
             self._select(values, order, block.bounds[label], middles[label], found[label])
         return found.transpose(2, 0, 3, 1)
 

@@ -18,6 +18,7 @@ from tests.helpers import allocating_under, assert_identical
 
 NAN = np.nan
 TABLE = np.array([[1, 0, 1, 0], [0, 0, 1, 1], [1, NAN, 0, NAN], [NAN, 1, 0, 0]]).T
+TABLE = np.c_[TABLE, [NAN, 0, NAN, 1], [NAN] * 4]
 CASES = st.integers(0, 99), st.integers(1, 90), st.sampled_from("fd")
 
 
@@ -173,6 +174,25 @@ def test_the_pairs_of_many_groups_fit_the_budget():
     ncd.compare(found, acts.select(rows < 120), "g")
     with ncd.memory_budget("64MB"), allocating_under(64e6):
         ncd.compare(found, acts, "g")
+
+
+@pytest.mark.parametrize("budget", ["12MB", "1GB"])
+@pytest.mark.parametrize("equal", [False, True])
+def test_many_classes_get_the_same_evidence_without_their_pairs(budget, equal):
+    random = np.random.default_rng(0)
+    labels = np.arange(1500) % 100 if equal else random.integers(100, size=1500)
+    values = random.normal(size=(1500, 80)) + random.normal(size=(100, 80))[labels]
+    values[:, ::2], values[:, 3] = values[:, ::2].clip(0), 0
+    table = np.where(np.arange(100)[:, None] < 9, NAN, random.random((100, 3)) < [0.5, 0.2, 0.05])
+    given = ncd.from_arrays({"a": values}, labels), ncd.Concepts(range(100), list("abc"), table)
+    settings = {"threshold": 0.1003, "permutations": 99, "min_count": 10, "histograms": False}
+    with ncd.memory_budget(budget):
+        quick = ncd.dissect(*given, method=Auroc, **settings)
+    plain = ncd.dissect(*given, method=Plain, **settings)
+    assert ("dominance" in quick.profile) == (budget == "1GB")
+    assert plain.summary()["chance"].sum() > 0
+    np.testing.assert_allclose(quick.scores, plain.scores, atol=1e-13)
+    assert_identical(quick.summary("concept").round(9), plain.summary("concept").round(9))
 
 
 @pytest.mark.parametrize("fdr", [None, 0.1])

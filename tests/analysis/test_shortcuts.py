@@ -167,7 +167,7 @@ def test_a_split_and_its_complement_tie_exactly_in_single_precision(score):
     table, rows = np.c_[np.arange(150) % 2].astype(float), np.arange(150)
     arrays = {name: each.values for name, each in profile.items()}
     draws = np.array([rows, np.roll(rows, 2), rows[::-1]])
-    ((_, scores),) = scoring.of_random_tables(arrays, rows, table, draws)
+    ((_, scores),) = scoring.of_random_tables(arrays, rows, table)(draws)
     np.testing.assert_array_equal(scores[1:], [scores[0], -scores[0]])
     np.testing.assert_allclose(scores[0], score()(arrays, table, 1 - table).T, atol=1e-5)
 

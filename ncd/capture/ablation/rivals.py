@@ -182,7 +182,7 @@ class Rivals:
             run, step = found.layers[layer], max(_SCORES_AT_ONCE // len(rows), 1)
             for start in range(run.start, run.stop, step):
                 own = stored_statistics(found.profile, slice(start, min(start + step, run.stop)))
-                parts = found._scoring.of_random_tables(own, test.classes, column[:, None], rows)
+                parts = found._scoring.of_random_tables(own, test.classes, column[:, None])(rows)
                 yield target.sign * np.concatenate([scores[:, 0] for _, scores in parts])
 
         rows = rows[self._peers(target, lambda layer: scored(layer, rows))]

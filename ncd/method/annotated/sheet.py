@@ -56,8 +56,7 @@ class Readings(NamedTuple):
             values[:, some] = block.values[rows[some]].T
         keys = np.empty((1, len(rows)), np.int64)
         for own in values:
-            single = in_single(own)
-            sort_rows(single[:, None], single.min(keepdims=True), keys)
+            sort_rows(in_single(own)[:, None], keys)
             rank_in_levels(keys[0], levels, size, own)
         flat = np.zeros(values.size + TILE, values.dtype)
         flat[: values.size].reshape(len(rows), -1)[:] = values.T

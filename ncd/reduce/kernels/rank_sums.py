@@ -24,6 +24,7 @@ def sum_heights(
     dealt: Any,
     entries: Any,
     stretch: int,
+    counts: np.ndarray,
     room: tuple[np.ndarray, ...],
     lifts: np.ndarray,
     out: np.ndarray,
@@ -32,7 +33,7 @@ def sum_heights(
 
     Terms are gathered apart for a `stretch` of rows, or rounding would build up and break ties.
     """
-    (cells, levels, factors, totals, times), (counts, tops, drops, recent, terms) = weighting, room
+    (cells, levels, factors, totals, times), (tops, drops, recent, terms) = weighting, room
     parts = np.uint64(times.shape[1])
     for unit in range(len(keys)):
         order, sums, stop, steps = keys[unit, : above[unit]], out[unit], 0, 0

@@ -74,17 +74,17 @@ def wins(keys: np.ndarray, counts: np.ndarray, out: np.ndarray) -> None:
             sums[:] = 0
 
 
-def sort_rows(values: np.ndarray, floors: np.ndarray, out: np.ndarray) -> np.ndarray:
+def sort_rows(values: np.ndarray, out: np.ndarray) -> np.ndarray:
     """Fill `out[unit]` with the rows from the highest value down, as the lower halves of keys.
 
-    No value is below its unit's floor. Returns how many are above it. Sorting keys is several times
-    as fast as `np.argsort`.
+    Returns how many are above the unit's floor, which is its lowest value. Sorting keys is several
+    times as fast as `np.argsort`.
     """
     if values.dtype != np.float32:
         for column, own in zip(values.T, out, strict=True):
             own[:] = np.argsort(column)[::-1]
-        return (values > floors).sum(axis=0)
-    above = np.zeros(len(floors), np.int64)
+        return (values > values.min(axis=0)).sum(axis=0)
+    floors, above = values[0].copy(), np.zeros(len(out), np.int64)
     _descending_keys(values, values.view(np.int32), floors, out, above)
     if len(values) <= _FEW_ROWS:
         out.sort()
@@ -103,6 +103,9 @@ def _descending_keys(
     Those of values on the unit's floor come last, and need no sorting. `above` counts the others.
     """
     rows, units = values.shape
+    for row in range(rows):  # NumPy's `min` is slow on few columns
+        for unit in range(units):
+            floors[unit] = values[row, unit] if values[row, unit] < floors[unit] else floors[unit]
     for row in range(rows):
         for unit in range(units):
             rises, front = values[row, unit] > floors[unit], above[unit]
