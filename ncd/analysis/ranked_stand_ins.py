@@ -134,9 +134,8 @@ def _rests(
     """The quicker way to score the rests of some sorted `draws`, each on its `usable` classes."""
     by_pairs = _ByPairs(scoring, pairs, np.split(usable, np.bincount(draws).cumsum()[:-1]))
     rows = np.arange(len(pairs.labels), dtype=np.int32)
-    if len(draws) > _MOST_SETS * len(asides) or by_pairs.needs.effort < effort(
-        len(rows), len(draws)
-    ):
+    is_quicker = by_pairs.needs.effort < effort(len(rows), len(draws))
+    if is_quicker or len(draws) > _MOST_SETS * len(asides):
         return [by_pairs]
     counts, parts = pairs.left[draws] * usable, []
     for own in (slice(at, at + MOST_RESAMPLES) for at in range(0, len(draws), MOST_RESAMPLES)):

@@ -5,13 +5,14 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _turn, _limits = threading.RLock(), list[Any]()
+_worker = threading.local()
 
 
 def cores() -> int:
@@ -22,14 +23,21 @@ def cores() -> int:
 @contextmanager
 def thread_pool(workers: int, name: str) -> Iterator[ThreadPoolExecutor]:
     """A pool that Ctrl-C does not wait for. What is running then ends in the background."""
-    pool, waits = ThreadPoolExecutor(workers, name), True
+    stop = threading.Event()
+    pool = ThreadPoolExecutor(workers, name, lambda: setattr(_worker, "stop", stop))
     try:
         yield pool
     except (KeyboardInterrupt, GeneratorExit):  # the second, where it comes in a caller's loop
-        waits = False
+        stop.set()
         raise
     finally:
-        pool.shutdown(waits, cancel_futures=True)
+        pool.shutdown(not stop.is_set(), cancel_futures=True)
+
+
+def end_if_stopped() -> None:
+    """End a long task of a `thread_pool` after Ctrl-C, as Python waits for it before it exits."""
+    if hasattr(_worker, "stop") and _worker.stop.is_set():
+        raise CancelledError
 
 
 def in_threads(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:

@@ -75,10 +75,7 @@ class Planner:
         self._require(self._worker_bytes(1), "use fewer layers, classes or reducers")
         self.free, width = budget.budget() - self.held, TILE
         while self._worker_bytes(width) > self.free or (
-            width > 1
-            and (
-                width * self.unit_bytes > _LARGEST_RESULT or width * needs.effort > _VALUES_PER_TASK
-            )
+            width > 1 and width * self.unit_bytes > _LARGEST_RESULT
         ):
             width //= 2
         self.width, self.workers = width, min(cores(), self.free // self._worker_bytes(width))

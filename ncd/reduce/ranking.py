@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ncd.core.threads import end_if_stopped
 from ncd.reduce.block import Block
 
 # So many values are sorted together, for each unit of the block. They then stay in the cache.
@@ -29,6 +30,7 @@ def sorted_units(block: Block, rows: np.ndarray) -> Iterator[Sorted]:
 
     step = max(1, _VALUES_PER_UNIT * block.units // len(rows))
     for units in (slice(first, first + step) for first in range(0, block.units, step)):
+        end_if_stopped()
         values = np.ascontiguousarray(block.values[rows, units])
         if values.dtype != np.float32:
             values = np.column_stack([in_single(each) for each in values.T])

@@ -1,7 +1,10 @@
 """Resamples that share a sort get the AUROC that counting every pair gives."""
 
 import pickle
-from concurrent.futures import Executor, Future
+import threading
+import time
+from concurrent.futures import CancelledError, Executor, Future
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -10,10 +13,11 @@ from hypothesis import strategies as st
 
 import ncd
 from ncd.analysis.bundles import Nested, bundles
+from ncd.core.threads import thread_pool
 from ncd.method.kernels import TIE
 from ncd.method.scores import Auroc
 from ncd.method.standings import RankedParts
-from ncd.reduce.ranking import Asides
+from ncd.reduce.ranking import Asides, sorted_units
 from tests.helpers import allocating_under, assert_identical
 
 NAN = np.nan
@@ -163,6 +167,23 @@ def test_sorting_many_rows_fits_a_small_budget(settings):
         CALLS[name](found, acts)  # which compiles
         with ncd.memory_budget("10MB"), allocating_under(10e6):
             CALLS[name](found, acts)
+
+
+def test_sorting_ends_soon_after_ctrl_c():
+    block, interrupted = awkward(np.random.default_rng(0), 9, "f")[1], threading.Event()
+
+    def task():
+        interrupted.wait(10)
+        return list(sorted_units(block, np.arange(9)))
+
+    with suppress(KeyboardInterrupt), thread_pool(1, "test") as pool:
+        running = pool.submit(task)
+        while not running.running():
+            time.sleep(0.001)
+        raise KeyboardInterrupt
+    interrupted.set()
+    assert isinstance(running.exception(), CancelledError)
+    assert task()
 
 
 def test_the_pairs_of_many_groups_fit_the_budget():

@@ -51,13 +51,8 @@ class ResampledSheet(Sheet):
     @property
     def bytes_per_unit(self) -> int:
         """See `Sheet`."""
-        levels = int(self._bunch_levels[-1]) + 1
-        return (
-            super().bytes_per_unit
-            + 56 * len(self.level_sizes)
-            + 96 * levels
-            + 24 * _STRETCHES_PER_PRODUCT
-        )
+        levels = 56 * len(self.level_sizes) + 96 * (int(self._bunch_levels[-1]) + 1)
+        return super().bytes_per_unit + levels + 24 * _STRETCHES_PER_PRODUCT
 
     def measure(self, readings: Readings) -> Measured:
         """Sum one block."""
@@ -105,7 +100,7 @@ class ResampledSheet(Sheet):
     def _origins(self, readings: Readings) -> np.ndarray:
         """`level × unit`: typical readings, from which the others are measured.
 
-        An outlier would take a mean so far from a part that lacks it, that only rounding were left.
+        A mean would not do. An outlier can take it so far from a part that only rounding is left.
         """
         counts, units = np.bincount(self.rows.levels)[:, None], len(readings.scale)
         if readings.marks.size:
