@@ -42,16 +42,15 @@ class Job:
         return not self.scale and all(getattr(each, "classwise", False) for each in self.reducers)
 
     @property
-    def quantiles(self) -> tuple[float, ...]:
-        """The levels of the built-in quantile scale, which resamples can find beside a summary."""
-        scale = self.scale
-        return (1 - scale.quantile, scale.quantile) if type(scale) is QuantileScale else ()
+    def quantile(self) -> float:
+        """The level of the built-in quantile scale, or 0. Resamples find it beside a summary."""
+        return self.scale.quantile if type(self.scale) is QuantileScale else 0
 
     @property
     def summaries(self) -> list[str | None]:
         """What the scale, if any, and each reducer read of a class; None for all of its rows."""
         # A scale is handed the extent of the values, which moments do not keep.
-        known = [(MaxScale() if self.quantiles else self.scale, ["ranks"])] * bool(self.scale)
+        known = [(MaxScale() if self.quantile else self.scale, ["ranks"])] * bool(self.scale)
         known += [(reducer, ["ranks", "moments"]) for reducer in self.reducers]
         return [
             own if (own := plugins.declared(each, "summary")) in kinds else None

@@ -50,7 +50,7 @@ class Reduction(BlockPass):
             held=held + unit_bytes * sum(each.units for each in sources) * keeps_results,
         )
         if resamples:
-            needs = resamples.added_to(needs, arrangement, quantiles=bool(job.quantiles))
+            needs = resamples.added_to(needs, arrangement, quantiles=bool(job.quantile))
         super().__init__(acts, layers, _Reducing(job, resamples), arrangement, needs)
 
 
@@ -90,8 +90,8 @@ class _Reducing:
 
     def _scales(self, block: Block, parts: int) -> list[Any]:
         """What gives each part's scale from its view."""
-        if self.resamples and self.job.quantiles:
-            found = self.resamples.quantiles(block, self.job.quantiles)
+        if self.resamples and self.job.quantile:
+            found = self.resamples.quantiles(block, self.job.quantile)
             return [partial(scale_between, *each) for each in found]
         return [self.job.scale] * parts
 

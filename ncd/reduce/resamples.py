@@ -84,18 +84,18 @@ class Resamples:
         bounds = np.append(0, found.shape[2] * np.cumsum(counts > 0))
         return replace(block, flat=read_only(flat), bounds=bounds)
 
-    def quantiles(self, block: Block, levels: Sequence[float]) -> np.ndarray:
-        """`part × level × unit`, over all classes, as `numpy.quantile` defines them."""
+    def quantiles(self, block: Block, level: float) -> np.ndarray:
+        """`part × 2 × unit`: the quantiles `1 - level` and `level`, as NumPy defines them."""
         last = self.counts.sum(axis=1) - 1
-        places = np.outer(levels, last)
-        ranks = (last[:, None] - np.dstack([np.ceil(places), np.floor(places)])).astype(int)
-        ranks[:, last < 0] = -1
-        found = np.zeros((len(levels), block.units, len(last), 4), block.flat.dtype)
+        # Each counts from its own end, and is rounded as it is from the bottom.
+        places = np.array([(1 - level) * last, last - level * last])
+        ranks = np.dstack([np.floor(places), np.ceil(places)]).astype(int)
+        found = np.zeros((2, block.units, len(last), 4), block.flat.dtype)
         for units, keys, _ in sorted_units(block, np.arange(len(block.values))):
-            for own, out in zip(ranks, found, strict=True):
-                self._select(block.values[:, units], keys, 0, own, out[units])
-        above, below = found.T[1:3].astype(float)
-        return (below + (above - below) * (places.T % 1)[:, None]).mT
+            for order, own, out in zip((keys[:, ::-1].copy(), keys), ranks, found, strict=True):
+                self._select(block.values[:, units], order, 0, own, out[units])
+        outer, inner = found.T[1:3].astype(float)
+        return (outer + (inner - outer) * (places.T % 1)[:, None]).mT
 
     def _ranks(self, block: Block, counts: np.ndarray) -> np.ndarray:
         from ncd.reduce.kernels.ranks import sort_rows

@@ -63,6 +63,13 @@ def test_resamples_get_their_own_quantile_scale(seed, size, units, dtype, level,
         np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-12)
 
 
+def test_a_quantile_that_falls_on_the_last_zero_keeps_the_papers_scale():
+    acts = ncd.from_arrays({"a": np.c_[[0.0] * 10 + [5]]}, np.arange(11) // 10)
+    job = Job.of(["median"], ncd.QuantileScale(0.9))
+    pieces = Subsets(acts, ncd.profile(acts), job, None).resample([np.ones(11, "u1")])
+    assert joined(pieces, "high").item() == 5
+
+
 @pytest.mark.parametrize("speakers", [1, 9, 4000])
 def test_resamples_of_scattered_speakers_equal_numpy(speakers):
     random, values, labels, acts = made(0, 9000, 5, "f")

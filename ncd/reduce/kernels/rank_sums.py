@@ -89,6 +89,10 @@ def sum_heights(
                                 recent[level, part] += weight * height * height
                         if entries is not None:
                             starts, columns, values = entries
+                            prefetch(starts, _later(order, place, _AHEAD))
+                            soon = starts[_later(order, place, _AHEAD // 2)]
+                            prefetch(columns, soon)
+                            prefetch(values, soon)
                             for entry in range(starts[row], starts[row + np.uint64(1)]):
                                 line, value = np.uint64(len(tops) + columns[entry]), values[entry]
                                 for part in range(parts):
@@ -176,11 +180,16 @@ def _settle(recent: np.ndarray, sums: np.ndarray) -> None:
 @inlined
 def _fetched(keys: np.ndarray, place: int, cells: np.ndarray, times: np.ndarray) -> np.uint64:
     """The row of a key. That of a later one is brought into the cache meanwhile."""
-    later, parts = keys[np.uint64(min(place + _AHEAD, keys.size - 1))] & TAG, times.shape[1]
+    later, parts = _later(keys, place, _AHEAD), times.shape[1]
     prefetch(cells, later)
     for offset in (0, parts // 2, parts - 1):
         prefetch(times, later * parts + offset)
     return np.uint64(keys[np.uint64(place)] & TAG)
+
+
+@inlined
+def _later(keys: np.ndarray, place: int, steps: int) -> Any:
+    return keys[np.uint64(min(place + steps, keys.size - 1))] & TAG
 
 
 @inlined
