@@ -24,7 +24,9 @@ _SHOWN = ["seconds", "peak MB", "longest wait"]
 def main(
     samples: list[int] = typer.Option([3_000, 30_000, 300_000], help="The sizes."),
     commands: bool = typer.Option(True, help="Time the commands too."),
-    out: Path = typer.Option(Path("runs/benchmarks/calls.csv"), help="Gets every figure."),
+    out: Path = typer.Option(
+        Path("runs/benchmarks/calls.csv"), dir_okay=False, help="Gets every figure."
+    ),
 ) -> None:
     """Each call runs once at each size. The longest wait is what Ctrl-C could have had."""
     warnings.simplefilter("ignore", ncd.NcdWarning)
