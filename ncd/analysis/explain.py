@@ -8,7 +8,6 @@ import pandas as pd
 from scipy import sparse
 
 from ncd._version import __version__
-from ncd.analysis.annotated.passes import in_order
 from ncd.analysis.annotated.units import chosen_units
 from ncd.analysis.containers import Frame, summarised
 from ncd.analysis.independence import check_unit, groups_of
@@ -22,6 +21,7 @@ from ncd.method.annotated.aligned import Aligned
 from ncd.method.formulas.halves import Halves
 from ncd.method.formulas.literals import Literals
 from ncd.method.formulas.search import Found, Search, clear_gain
+from ncd.reduce.arrangement import Arrangement
 from ncd.reduce.engine import BlockPass
 from ncd.store.activations import Activations, require_activations
 from ncd.store.joining import as_annotations, joined, names_annotations
@@ -122,7 +122,7 @@ def explain(
     held = (
         _BYTES_PER_ROW * len(neurons) + _BYTES_PER_NAME * len(literals.names) + 40 * len(held_out)
     )
-    walk = BlockPass(acts, list(wanted), search, in_order(acts), search.needs(held))
+    walk = BlockPass(acts, list(wanted), search, Arrangement.in_order(acts), search.needs(held))
     found = [each for result in walk.run(executor) for each in result.statistics]
 
     rows = [(*neuron, *own) for neuron, own in zip(neurons, found, strict=True)]

@@ -177,7 +177,7 @@ class Subsets:
         if not (is_quick and self.resample_bytes and len(np.unique(samples)) == len(samples)):
             yield from self.reduce([Subset(samples, own)] for own in labels)
             return
-        arrangement = Arrangement.of(self.acts, np.zeros(len(samples), np.int16), (1, 1), samples)
+        arrangement = Arrangement.in_order(self.acts, samples)
         for first in range(0, len(labels), step):
             resamples = Resamples.dealing(own := labels[first : first + step], classes)
             yield from self._pieces(arrangement, range(first, first + len(own)), 0, resamples)
@@ -186,7 +186,7 @@ class Subsets:
         self, work: Work, samples: np.ndarray, needs: Needs
     ) -> Iterator[tuple[int, slice, Any]]:
         """Do other work, on blocks of some samples in order. Yields layers, neurons and results."""
-        arrangement = Arrangement.of(self.acts, np.zeros(len(samples), np.int16), (1, 1), samples)
+        arrangement = Arrangement.in_order(self.acts, samples)
         return self._results(BlockPass(self.acts, list(self.layers), work, arrangement, needs))
 
     def _one_pass(self, draws: list[Sequence[Subset]], first: int, held: int) -> Iterator[Piece]:

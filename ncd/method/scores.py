@@ -166,10 +166,9 @@ class Auroc:
         dominance, applies = profile["dominance"], present + absent
         if len(dominance) == len(present) == 1:
             return Auroc.__call__(self, {"dominance": dominance[0]}, present[0], absent[0])[None]
-        totals = []
+        totals, rows = [], dominance.reshape(len(dominance), -1, dominance.shape[-1]).mT
         starts = np.flatnonzero((applies[..., 1:] != applies[..., :-1]).any(axis=(0, 1))) + 1
         for start, own in zip([0, *starts], np.split(present, starts, axis=2), strict=True):
-            rows = dominance.reshape(len(dominance), -1, dominance.shape[-1]).mT
             rivals = (
                 applies[None, :, :, start] if len(dominance) == 1 else applies[:, None, :, start]
             )

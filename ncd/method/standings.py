@@ -68,10 +68,8 @@ class RankedParts:
 
     def scores(self, block: Block) -> np.ndarray:
         """`part × concept × unit`, with NaN where a side has no class."""
-        found, used = (
-            np.zeros((block.units, self.table.shape[1], len(self.counts))),
-            self.counts.T > 0,
-        )
+        found = np.zeros((block.units, self.table.shape[1], len(self.counts)))
+        used = self.counts.T > 0
         present, absent = (1.0 * (self.table == side).T for side in (1, 0))
         sizes, weightings = present @ used, [self._weighting(each[0]) for each in self._walks]
         for ranked in sorted_units(block, self.rows) if len(self.rows) else ():

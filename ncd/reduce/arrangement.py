@@ -49,6 +49,12 @@ class Arrangement:
         return cls._placed(rows, place, counts.reshape(shape))
 
     @classmethod
+    def in_order(cls, acts: Activations, samples: np.ndarray | None = None) -> "Arrangement":
+        """Blocks with some samples (by default, all) in their own order, as one class."""
+        size = len(acts if samples is None else samples)
+        return cls.of(acts, np.zeros(size, np.int16), (1, 1), samples)
+
+    @classmethod
     def _placed(cls, rows: np.ndarray, place: np.ndarray, counts: np.ndarray) -> "Arrangement":
         """From stored rows in any order, repeats allowed, and the place of each in the order."""
         if (rows[1:] > rows[:-1]).all():

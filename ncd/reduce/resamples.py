@@ -107,7 +107,11 @@ class Resamples:
         for label in np.flatnonzero(block.counts).tolist():
             values = block.of_classes(label, label + 1).values
             order = room[: values.size].reshape(block.units, -1)
-            sort_rows(values, order)
+            if values.dtype == np.float32:
+                sort_rows(values, order)
+            else:
+                for column, own in zip(values.T, order, strict=True):
+                    own[:] = np.argsort(column)[::-1]
             self._select(values, order, block.bounds[label], middles[label], found[label])
         return found.transpose(2, 0, 3, 1)
 

@@ -70,13 +70,8 @@ class Annotated:
     ) -> Iterator[Result]:
         """One pass over some layers, while the caller holds so many bytes."""
         needs = work.needs(held + self._held)
-        walk = BlockPass(self.acts, layers, work, in_order(self.acts), needs)
+        walk = BlockPass(self.acts, layers, work, Arrangement.in_order(self.acts), needs)
         return walk.run(self.executor, scales)
-
-
-def in_order(acts: Activations) -> Arrangement:
-    """Blocks with all samples, in their own order."""
-    return Arrangement.of(acts, np.zeros(len(acts), np.int16), (1, 1))
 
 
 def stray_samples(

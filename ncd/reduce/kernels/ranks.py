@@ -77,13 +77,9 @@ def wins(keys: np.ndarray, counts: np.ndarray, out: np.ndarray) -> None:
 def sort_rows(values: np.ndarray, out: np.ndarray) -> np.ndarray:
     """Fill `out[unit]` with the rows from the highest value down, as the lower halves of keys.
 
-    Returns how many are above the unit's floor, which is its lowest value. Sorting keys is several
-    times as fast as `np.argsort`.
+    Returns how many are above the unit's floor, which is its lowest value. The values are float32,
+    whose keys sort several times as fast as `np.argsort` does.
     """
-    if values.dtype != np.float32:
-        for column, own in zip(values.T, out, strict=True):
-            own[:] = np.argsort(column)[::-1]
-        return (values > values.min(axis=0)).sum(axis=0)
     floors, above = values[0].copy(), np.zeros(len(out), np.int64)
     _descending_keys(values, values.view(np.int32), floors, out, above)
     if len(values) <= _FEW_ROWS:
