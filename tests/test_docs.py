@@ -104,22 +104,25 @@ def findings(answers):
     return {name: list(row.index[row == "yes"]) for name, row in answers.iterrows()}
 
 
-def test_the_image_classifier_relies_on_the_stamp():
+def test_the_image_classifier_needs_the_stamps_neurons():
     page = worked("images")
     assert findings(page["answers"]) == {
-        "stamp": ["detected", "encoded", "used", "lost"],
+        "stamp": ["detected", "encoded", "lost"],
         "scratch": ["detected", "encoded"],
     }
+    assert "needs those neurons" in page["answers"].loc["stamp", "used_answer"]
     assert page["answers"].loc["stamp", "lost_groups"] == ["cropping"]
     assert (page["ablation"].query("mode == 'mean'")["p_adjusted"] > 0.05).all()
 
 
-def test_the_text_classifier_uses_negation_and_not_tense():
+def test_the_text_classifier_needs_the_neurons_of_negation_and_not_of_tense():
     page = worked("text")
     assert findings(page["answers"]) == {
-        "negation": ["detected", "encoded", "used", "lost"],
+        "negation": ["detected", "encoded", "lost"],
         "past": ["detected", "encoded"],
     }
+    needed = page["answers"]["used_answer"].str.contains("needs those neurons")
+    assert needed.to_dict() == {"negation": True, "past": False}
     assert page["answers"].loc["negation", "lost_groups"] == ["Bo"]
     assert page["comparison"]["anps"].sel(group="Bo", concept="negation").min() < 0.25
 

@@ -54,12 +54,11 @@ def run(seed: int, traits: bool) -> dict[tuple[str, str], bool]:
     answers = ncd.answers(
         found,
         probes=ncd.probe(acts, concepts, by="speaker"),
-        ablation=ncd.ablate(model, [batch(8)], found),
         comparison=ncd.compare(found, others, "speaker", reference=acts),
     )
     yes, outcome = answers == "yes", {}
-    for question, first_null in (("detected", 2), ("encoded", 2), ("used", 1)):
-        outcome[question, "false"] = bool(yes.loc[NAMES[first_null:], question].any())
+    for question in ("detected", "encoded"):
+        outcome[question, "false"] = bool(yes.loc[NAMES[2:], question].any())
         outcome[question, "found"] = bool(yes.loc["needed", question])
     lost = {(name, group) for name, groups in answers["lost_groups"].items() for group in groups}
     outcome["lost", "false"] = bool(lost - {("needed", 0)})

@@ -89,7 +89,8 @@ def answers(
     Args:
         dissection: Answers "Which neurons detect it?"
         probes: The result of `ncd.probe`. Answers "Is it encoded, and where?"
-        ablation: The result of `ncd.ablate` on this dissection. Answers "Does the model use it?"
+        ablation: The result of `ncd.ablate` on this dissection. It cannot tell whether the model
+            uses a concept, so `used` says so, and `used_answer` says what the ablation showed.
         comparison: The result of `ncd.compare` on this dissection, with `reference`. Answers
             "Which groups have lost it?", for the concepts whose detectors beat chance.
 

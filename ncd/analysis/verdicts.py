@@ -202,33 +202,37 @@ def beats_chance(ablation: pd.DataFrame) -> pd.Series:
 
 
 def used(ablation: pd.DataFrame, quantities: Collection[str]) -> Answered:
-    """Does the model use it? Zero and the mean are separate trials, and each is named."""
+    """Does the model use it? An ablation cannot tell, so the answer is what it did show.
+
+    The detectors of a concept that only goes with the label carry the label too, and other neurons
+    may carry a concept whose detectors are removed.
+    """
     metric = ablation.attrs.get("metric", "accuracy")
     harms = _HARMS | (_DEPARTURES if ablation.attrs.get("target") == "prediction" else {})
     table = ablation.assign(passes=beats_chance(ablation))
     for key, rows in table.groupby("concept", sort=False):
         name, at_floor = str(key), np.isclose(rows["p_value"] * (rows["draws"] + 1), 1)
         if rows["passes"].any():
-            yield name, Answer(YES, _harm(rows, harms[metric], _SIDES[name in quantities]))
+            said = _harm(rows, harms[metric], _SIDES[name in quantities])
+            said += " The model needs those neurons, but perhaps for something that goes with it."
         elif rows["damage_on"].isna().any():
-            yield name, Answer(UNCLEAR, "The ablated batches lack one of its sides.")
+            said = "The ablated batches lack one of its sides."
         elif not has_draws(rows).all():
             drawn, needed = counted(rows["draws"].min(), "random concept"), round(1 / LEVEL) - 1
-            yield name, Answer(UNCLEAR, f"The test had {drawn}, and needs at least {needed}.")
+            said = f"The test had {drawn}, and needs at least {needed}."
         elif "guessing" in rows and rows["guessing"].any():
-            yield name, Answer(UNCLEAR, "The intact model does little better than guessing.")
+            said = "The intact model does little better than guessing."
         elif (
             metric in ("accuracy", "probability") and (rows["chance_on_high"] >= rows[metric]).all()
         ):
             said = "Removing the neurons of random concepts can already do all the harm there is."
-            yield name, Answer(UNCLEAR, said)
         elif (at_floor & (rows["damage_on"] > 0)).any():
-            yield name, Answer(UNCLEAR, _CROWDED_OUT)
+            said = _CROWDED_OUT
         else:
             said = (
                 "Removing its neurons is not clearly worse than chance. Other neurons may carry it."
             )
-            yield name, Answer(NO, said)
+        yield name, Answer(UNCLEAR, said)
 
 
 def _harm(rows: pd.DataFrame, harm: str, sides: Mapping[int, str]) -> str:

@@ -89,26 +89,25 @@ def test_a_loss_that_could_not_be_shown_is_not_denied(found, compared):
 
 
 @pytest.mark.parametrize(
-    ("rows", "changes", "verdict", "said"),
+    ("rows", "changes", "said"),
     [
         (
             [("zero", 0.6, 0.025, 0.025), ("mean", 0.3, 0.025, 0.05)],
             {},
-            YES,
             "mean lowers accuracy by 30.0",
         ),
-        ([("zero", 0.6, 0.025, 0.025), ("mean", 0, 1, 1)], {}, YES, "mean does not beat"),
-        ([("zero", 0.2, 0.05, 0.2)], {}, NO, "Other neurons may carry it"),
-        ([("zero", 0.01, 0.05, 0.05)], {}, NO, "worse than chance"),
-        ([("zero", 0.2, 0.025, 0.2)], {}, UNCLEAR, "too few for so many tests"),
-        ([("zero", 0.6, 0.1, 0.1)], {"draws": 9}, UNCLEAR, "9 random concepts"),
-        ([("zero", 0.9, 0.5, 0.5)], {"chance_on_high": 0.9}, UNCLEAR, "all the harm"),
-        ([("zero", np.nan, np.nan, np.nan)], {}, UNCLEAR, "lack one of its sides"),
+        ([("zero", 0.6, 0.025, 0.025), ("mean", 0, 1, 1)], {}, "mean does not beat"),
+        ([("zero", 0.2, 0.05, 0.2)], {}, "Other neurons may carry it"),
+        ([("zero", 0.01, 0.05, 0.05)], {}, "worse than chance"),
+        ([("zero", 0.2, 0.025, 0.2)], {}, "too few for so many tests"),
+        ([("zero", 0.6, 0.1, 0.1)], {"draws": 9}, "9 random concepts"),
+        ([("zero", 0.9, 0.5, 0.5)], {"chance_on_high": 0.9}, "all the harm"),
+        ([("zero", np.nan, np.nan, np.nan)], {}, "lack one of its sides"),
     ],
 )
-def test_an_ablation_is_judged_by_its_corrected_p(found, rows, changes, verdict, said):
+def test_an_ablation_is_reported_and_never_settles_use(found, rows, changes, said):
     table = ncd.answers(found, ablation=trials(found, *rows).assign(**changes))
-    assert table["used"][NAMES[0]] == verdict
+    assert table["used"][NAMES[0]] == UNCLEAR
     assert said in table["used_answer"][NAMES[0]]
     assert table["used_answer"]["nothing"] == "Not tested. It has no detectors to remove."
 
@@ -170,7 +169,8 @@ def test_a_model_that_guesses_cannot_show_what_it_uses(tmp_path):
 
 def test_a_note_does_not_decide_an_answer(found):
     ablation = trials(found, ("mean", 0, 1, 1), notes=["The concept 'guessing' is rare."])
-    assert ncd.answers(found, ablation=ablation.assign(guessing=False))["used"][NAMES[0]] == NO
+    table = ncd.answers(found, ablation=ablation.assign(guessing=False))
+    assert "not clearly worse than chance" in table["used_answer"][NAMES[0]]
 
 
 @pytest.mark.parametrize(

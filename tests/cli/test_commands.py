@@ -101,8 +101,8 @@ def test_the_demo_gives_the_known_answers_and_overwrites_nothing(run, tmp_path, 
     printed = " ".join(run("demo").split())
     assert not said
     for row in (
-        "neurons Yes, in 2 layers Yes 1 of 3 groups underline",
-        "No evidence No evidence faint speck No evidence Yes",
+        "neurons Yes, in 2 layers Cannot tell 1 of 3 groups underline",
+        "Cannot tell No evidence faint speck No evidence Yes",
         "coin toss No evidence No evidence Not tested Not tested",
         "of their response in scanner “C”.",
     ):
