@@ -10,8 +10,8 @@ import pytest
 import xarray as xr
 
 import ncd
-from ncd.analysis.display import short_layers
 from ncd.core.display import Table
+from ncd.printing.tables import short_layers
 
 LAYER = "wav2vec2.encoder.layers.{}.feed_forward.intermediate_act_fn"
 AWKWARD = "<b>$x$\x1b[2J"

@@ -5,7 +5,8 @@ import graphlib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-ORDER = "_version core plugins labels tables concepts store reduce method analysis capture"
+ORDER = "_version core plugins labels tables concepts store reduce stats printing capture"
+ORDER += " analysis probing formulas intervention answering"
 RANK = {
     name: rank for rank, name in enumerate([*ORDER.split(), "plot", "report", "testing", "cli"])
 }

@@ -15,8 +15,8 @@ import xarray as xr
 from torch import nn
 
 import ncd
-from ncd.analysis.losses import losses
-from ncd.method.bands import healthy_range
+from ncd.answering.losses import losses
+from ncd.stats.bands import healthy_range
 
 RUNS, CLASSES, UNITS, PER_SPEAKER = 30, 24, 32, 120
 NAMES = ["needed", "idle", "null1", "null2"]

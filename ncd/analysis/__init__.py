@@ -1,1 +1,1 @@
-"""From per-class statistics to detectors, evidence and comparisons."""
+"""`dissect`, and the calls that set stored activations beside a dissection."""

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ncd.analysis.subsets import MOST_RESAMPLES
-from ncd.method.cells import ranks_within
 from ncd.reduce.ranking import effort
+from ncd.stats.cells import ranks_within
 
 
 class Nested(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from ncd.analysis.independence import Units
+from ncd.analysis.clusters import Units
 from ncd.analysis.ranked import dealt, standings
 from ncd.analysis.subsets import Piece, Subsets, stored_pieces
 from ncd.core import plugins
@@ -19,11 +19,11 @@ from ncd.core.errors import NcdError
 from ncd.core.progress import progress_bar
 from ncd.core.specs import describe
 from ncd.core.threads import in_threads, one_blas_thread
-from ncd.method.design import Design
-from ncd.method.detectors import top_scores
-from ncd.method.nulls import Draws, Null, default_null, signs
-from ncd.method.scoring import Scoring, Traits
-from ncd.method.stack import Arrays
+from ncd.stats.design import Design
+from ncd.stats.detectors import top_scores
+from ncd.stats.nulls import Draws, Null, default_null, signs
+from ncd.stats.scoring import Scoring, Traits
+from ncd.stats.stack import Arrays
 
 _CELLS_PER_TASK = 10_000_000
 

@@ -10,9 +10,9 @@ import xarray as xr
 from ncd.analysis.annotated.evidence import AnnotationTest
 from ncd.analysis.annotated.reference import AnnotatedReference
 from ncd.analysis.chance import family_tests
+from ncd.analysis.clusters import Units
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.evidence import ChanceTest
-from ncd.analysis.independence import Units
 from ncd.analysis.ledger import MEASURES
 from ncd.analysis.reference import Reference, as_dissected
 from ncd.analysis.references import beside, dissected

@@ -7,11 +7,11 @@ import numpy as np
 import xarray as xr
 
 from ncd.analysis.annotated.dissect import FDR, dissect_annotations
-from ncd.analysis.belonging import fingerprints
 from ncd.analysis.chance import family_tests, resolve_null
+from ncd.analysis.clusters import Units, check_unit
+from ncd.analysis.compatibility import fingerprints
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.evidence import ChanceTest
-from ncd.analysis.independence import Units, check_unit
 from ncd.analysis.layers import Layers, matching_layers, only_layers
 from ncd.analysis.ranked import resampled
 from ncd.analysis.settings import recorded_choices
@@ -23,11 +23,11 @@ from ncd.core import budget
 from ncd.core.checks import MAX_DRAWS, non_negative, share, whole_number
 from ncd.core.errors import NcdError, listing
 from ncd.core.specs import Spec
-from ncd.method.scores import THRESHOLD, Score, compares_medians, resolve_score, scores_classes
-from ncd.method.scoring import Scoring, Traits
 from ncd.reduce.job import Job
 from ncd.reduce.profile import dims_of, profile
 from ncd.reduce.reducers import Histogram
+from ncd.stats.scores import THRESHOLD, Score, compares_medians, resolve_score, scores_classes
+from ncd.stats.scoring import Scoring, Traits
 from ncd.store.activations import Activations, require_activations
 from ncd.store.joining import as_annotations, names_annotations
 from ncd.store.sources import read_cells

@@ -11,10 +11,9 @@ import pandas as pd
 import xarray as xr
 
 import ncd
-from ncd.analysis import display, format1, notes, saved
+from ncd.analysis import format1, notes, saved
 from ncd.analysis.annotated import notes as annotated_notes
-from ncd.analysis.belonging import Allow, allowed, model_faults
-from ncd.analysis.containers import Frame
+from ncd.analysis.compatibility import Allow, allowed, model_faults
 from ncd.analysis.embedding import embed
 from ncd.analysis.steps import detector_table, usable_classes
 from ncd.analysis.subsets import stored_statistics
@@ -25,12 +24,14 @@ from ncd.core.errors import NcdError
 from ncd.core.files import FilePath
 from ncd.core.provenance import Provenance
 from ncd.core.specs import Spec
-from ncd.method import curves
-from ncd.method.detectors import DetectorSet, Families, Rule, top_scores
-from ncd.method.scores import resolve_score
-from ncd.method.scoring import Scoring, Traits
+from ncd.printing.containers import Frame
+from ncd.printing.tables import of_dissection
 from ncd.reduce.job import Job
 from ncd.reduce.profile import dims_of, layer_runs, representation_vectors
+from ncd.stats import curves
+from ncd.stats.detectors import DetectorSet, Families, Rule, top_scores
+from ncd.stats.scores import resolve_score
+from ncd.stats.scoring import Scoring, Traits
 from ncd.store.activations import Activations
 
 
@@ -341,7 +342,7 @@ class Dissection(Shown):
 
     def _display(self) -> Display:
         summaries = self.summary(), self.summary("concept")
-        return display.of_dissection(self.profile, self.settings, *summaries)
+        return of_dissection(self.profile, self.settings, *summaries)
 
 
 def load(path: FilePath) -> Dissection:

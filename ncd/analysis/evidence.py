@@ -11,10 +11,10 @@ from ncd.analysis.ledger import Evidence, Facts, Ledger
 from ncd.analysis.subsets import Subsets
 from ncd.analysis.tally import Survey, Tally, bytes_needed
 from ncd.core import budget
-from ncd.method import curves
-from ncd.method.detectors import Families, Rule, top_scores
-from ncd.method.scoring import Scoring
 from ncd.reduce.profile import layer_runs
+from ncd.stats import curves
+from ncd.stats.detectors import Families, Rule, top_scores
+from ncd.stats.scoring import Scoring
 
 _MOST_AT_ONCE = 16
 

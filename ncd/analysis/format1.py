@@ -8,12 +8,12 @@ import pandas as pd
 import xarray as xr
 
 from ncd.analysis.chance import family_tests
+from ncd.analysis.clusters import Units
 from ncd.analysis.evidence import ChanceTest
-from ncd.analysis.independence import Units
 from ncd.analysis.steps import usable_classes
 from ncd.core.specs import Spec
-from ncd.method.scoring import Scoring
-from ncd.method.significance import holm
+from ncd.stats.scoring import Scoring
+from ncd.stats.significance import holm
 
 # Format 1 named a plugin that was passed as an object by its repr.
 _BUILT_IN = {

@@ -6,9 +6,9 @@ import numpy as np
 
 from ncd.analysis.reference import Reference
 from ncd.analysis.subsets import Piece, subsets_at_once
-from ncd.method.detectors import DetectorSet
-from ncd.method.overlap import Overlap, anps_of
-from ncd.method.stack import Arrays
+from ncd.stats.detectors import DetectorSet
+from ncd.stats.overlap import Overlap, anps_of
+from ncd.stats.stack import Arrays
 
 _PER_LAYER = ("group", "layer", "family")
 _PER_CONCEPT, _PER_FAMILY = ("group", "concept", "sign"), ("group", "family")

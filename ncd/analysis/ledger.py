@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from ncd.method import curves
-from ncd.method.detectors import Families
-from ncd.method.fdr import Calibration
-from ncd.method.significance import adjusted_p_values, chance_levels, p_values
+from ncd.stats import curves
+from ncd.stats.detectors import Families
+from ncd.stats.fdr import Calibration
+from ncd.stats.significance import adjusted_p_values, chance_levels, p_values
 
 MEASURES = ("chance", "chance_low", "chance_high", "p_value", "p_adjusted")
 

@@ -12,8 +12,8 @@ from ncd.concepts import Concepts
 from ncd.core.display import counted
 from ncd.core.errors import first_few, listing
 from ncd.core.provenance import Provenance
-from ncd.method.scoring import Traits
-from ncd.method.significance import LEVEL
+from ncd.stats.scoring import Traits
+from ncd.stats.significance import LEVEL
 
 _FEW_PER_CLASS = 20
 

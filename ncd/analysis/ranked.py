@@ -11,10 +11,10 @@ import numpy as np
 
 from ncd.analysis.subsets import MOST_RESAMPLES, Piece, Subsets
 from ncd.core import budget
-from ncd.method.stack import Stack
-from ncd.method.standings import RankedParts
 from ncd.reduce.block import Block
 from ncd.reduce.task import Task
+from ncd.stats.stack import Stack
+from ncd.stats.standings import RankedParts
 
 
 def resampled(

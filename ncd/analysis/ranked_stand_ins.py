@@ -13,15 +13,15 @@ import numpy as np
 from ncd.analysis.bundles import Nested, bundles
 from ncd.analysis.reference import Reference
 from ncd.analysis.subsets import MOST_RESAMPLES, Piece
-from ncd.method.detectors import DetectorSet, Rule
-from ncd.method.overlap import Overlap
-from ncd.method.scoring import Scoring
-from ncd.method.stack import Stack
-from ncd.method.standings import RankedParts
 from ncd.reduce.block import Block
 from ncd.reduce.plan import Needs
 from ncd.reduce.ranking import Asides, effort, sorting_bytes
 from ncd.reduce.task import Task
+from ncd.stats.detectors import DetectorSet, Rule
+from ncd.stats.overlap import Overlap
+from ncd.stats.scoring import Scoring
+from ncd.stats.stack import Stack
+from ncd.stats.standings import RankedParts
 
 # With more sets of classes per draw, a weight for each sample and set would take too much memory.
 _MOST_SETS = 4

@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ncd.analysis.belonging import Allow, allowed, matching_rows, model_faults, relabelled_like
+from ncd.analysis.compatibility import Allow, allowed, matching_rows, model_faults, relabelled_like
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.layers import only_layers
 from ncd.analysis.steps import usable_classes
 from ncd.analysis.subsets import Piece, Subset, Subsets, stored_statistics
 from ncd.core.errors import NcdError
 from ncd.core.progress import progress_bar
-from ncd.method.detectors import DetectorSet
-from ncd.method.overlap import Response, Slopes
-from ncd.method.scores import compares_medians
-from ncd.method.stack import Arrays, Stack
 from ncd.reduce.block import span_of
 from ncd.reduce.extremes import extreme_samples
 from ncd.reduce.job import Job
+from ncd.stats.detectors import DetectorSet
+from ncd.stats.overlap import Response, Slopes
+from ncd.stats.scores import compares_medians
+from ncd.stats.stack import Arrays, Stack
 from ncd.store.activations import Activations, require_activations
 from ncd.store.sources import read_cells
 

@@ -4,7 +4,7 @@ from concurrent.futures import Executor
 from typing import Any
 
 from ncd.analysis.annotated.reference import AnnotatedReference
-from ncd.analysis.belonging import Allow
+from ncd.analysis.compatibility import Allow
 from ncd.analysis.dissection import Dissection, require_dissection
 from ncd.analysis.reference import Options, Reference, as_dissected
 from ncd.concepts import Annotations

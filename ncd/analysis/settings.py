@@ -3,7 +3,7 @@
 from typing import Any
 
 from ncd._version import __version__
-from ncd.analysis.independence import Units
+from ncd.analysis.clusters import Units
 from ncd.core.specs import Spec
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ncd.analysis.belonging import Allow, allowed, overlap_faults
+from ncd.analysis.clusters import groups_of
+from ncd.analysis.compatibility import Allow, allowed, overlap_faults
 from ncd.analysis.dissection import Dissection
-from ncd.analysis.independence import groups_of
 from ncd.analysis.ranked import resampled
 from ncd.analysis.reference import Reference
 from ncd.analysis.references import beside, dissected

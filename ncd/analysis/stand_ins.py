@@ -10,8 +10,8 @@ from ncd.analysis.ranked_stand_ins import Detected, bytes_needed, detected
 from ncd.analysis.reference import Reference
 from ncd.analysis.subsets import Piece, Subset
 from ncd.core import budget
-from ncd.method.cells import ranks_within
-from ncd.method.stack import Arrays
+from ncd.stats.cells import ranks_within
+from ncd.stats.stack import Arrays
 
 
 class Reduced(NamedTuple):

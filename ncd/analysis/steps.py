@@ -6,16 +6,16 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ncd.analysis.containers import Frame
 from ncd.concepts import as_concepts
 from ncd.core.checks import non_negative
 from ncd.core.errors import NcdError
 from ncd.core.specs import Spec
-from ncd.method.detectors import DetectorSet, Families, Rule
-from ncd.method.overlap import dice_of
-from ncd.method.scoring import Scoring, Traits
+from ncd.printing.containers import Frame
 from ncd.reduce.block import CLASS_DIMS
 from ncd.reduce.profile import dims_of
+from ncd.stats.detectors import DetectorSet, Families, Rule
+from ncd.stats.overlap import dice_of
+from ncd.stats.scoring import Scoring, Traits
 
 
 def score(profile: xr.Dataset, concepts: Any, method: Any = "median_contrast") -> xr.DataArray:

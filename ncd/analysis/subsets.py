@@ -13,7 +13,6 @@ from ncd.analysis.layers import only_neurons
 from ncd.core import budget
 from ncd.core.errors import NcdError, listing
 from ncd.core.names import unmatched
-from ncd.method.stack import Arrays, Stack
 from ncd.reduce.arrangement import Arrangement
 from ncd.reduce.engine import BlockPass
 from ncd.reduce.job import Job
@@ -22,6 +21,7 @@ from ncd.reduce.profile import layer_runs
 from ncd.reduce.reduction import Reduction
 from ncd.reduce.resamples import Resamples
 from ncd.reduce.task import Work
+from ncd.stats.stack import Arrays, Stack
 from ncd.store.activations import Activations
 
 # One pass takes draws until it has this many classes of subsets, or samples per byte of budget.

@@ -3,9 +3,9 @@
 import numpy as np
 
 from ncd.analysis.chance import FamilyTest, Tops
-from ncd.method import curves
-from ncd.method.detectors import rival_scores
-from ncd.method.fdr import Calibrator
+from ncd.stats import curves
+from ncd.stats.detectors import rival_scores
+from ncd.stats.fdr import Calibrator
 
 
 def bytes_needed(layers: int, concepts: int, draws: int) -> int:
@@ -41,7 +41,7 @@ class Tally:
 
     def add(self, tops: Tops) -> None:
         """Count some draws of some neurons."""
-        from ncd.method.kernels import count_steps, sum_squares, tally_tops
+        from ncd.stats.kernels import count_steps, sum_squares, tally_tops
 
         place, level = (tops.layer, tops.draws), self._levels[tops.layer]
         totals = self.counts[place], self.squares[place]

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from ncd.analysis.containers import Frame
 from ncd.core.checks import whole_number
+from ncd.printing.containers import Frame
 from ncd.store.activations import Activations, require_activations
 
 

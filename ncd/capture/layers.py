@@ -14,8 +14,6 @@ from typing import Any
 import pandas as pd
 from torch import nn
 
-from ncd.analysis.containers import Frame, summarised
-from ncd.analysis.display import columns_table
 from ncd.capture.batches import inputs_of
 from ncd.capture.calling import Forward
 from ncd.capture.dry_run import DryRun, Seen, dry_run
@@ -26,6 +24,8 @@ from ncd.capture.state import is_script
 from ncd.core.checks import as_list
 from ncd.core.display import Display
 from ncd.core.errors import NcdError, NcdWarning, listing, unknown
+from ncd.printing.containers import Frame, summarised
+from ncd.printing.tables import columns_table
 
 _NAME = re.compile(r"(.*?)(?:#(\d+|\*))?(:(input|output)((?:\.[^.]+)*))?", re.DOTALL)
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")

@@ -82,7 +82,7 @@ def class_list(text: str | None) -> list[str] | None:
 
 def saved(path: str) -> "ncd.Dissection | ncd.Probes":
     """A saved result of either kind."""
-    from ncd.analysis.probing.result import ARCHIVE
+    from ncd.probing.result import ARCHIVE
 
     return ncd.Probes.load(path) if ARCHIVE.is_at(path) else ncd.load(path)
 

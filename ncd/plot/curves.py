@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
 from ncd.analysis.dissection import Dissection, require_dissection
-from ncd.analysis.matching import require_result
+from ncd.answering.compatibility import require_result
 from ncd.core.errors import unknown
 from ncd.plot import canvas
 from ncd.plot.names import fitted

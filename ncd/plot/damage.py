@@ -6,11 +6,11 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
-from ncd.analysis.matching import require_result
-from ncd.analysis.words import scale_of, signed
+from ncd.answering.compatibility import require_result
 from ncd.plot import canvas
 from ncd.plot.names import short
 from ncd.plot.selection import Names, pick
+from ncd.printing.words import scale_of, signed
 
 _MOST_ROWS = 40
 _COLUMNS = ("damage_on", "damage_off", "chance_on_low", "chance_on_high", "random_on")

@@ -5,11 +5,11 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from ncd.analysis.dissection import Dissection, require_dissection
-from ncd.analysis.words import signed
 from ncd.core.checks import whole_number
 from ncd.plot import canvas
 from ncd.plot.names import fitted
 from ncd.plot.selection import Names, detectors_in, is_annotated, is_signed, layer_name, pick
+from ncd.printing.words import signed
 
 _MOST_CONCEPTS = 14
 _COMPONENTS = 50

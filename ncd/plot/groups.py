@@ -9,8 +9,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
-from ncd.analysis.matching import require_result
-from ncd.analysis.words import signed
+from ncd.answering.compatibility import require_result
 from ncd.core.errors import unknown
 from ncd.plot import canvas
 from ncd.plot.names import layer_names
@@ -23,6 +22,7 @@ from ncd.plot.selection import (
     narrow,
     ordered,
 )
+from ncd.printing.words import signed
 
 _DICE = {"dice": "Dice", "concept_dice": "Concept Dice"}
 _MOST_SERIES = 4

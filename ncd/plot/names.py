@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from ncd.analysis.words import own_parts, steps_of
 from ncd.core.names import printable
+from ncd.printing.words import own_parts, steps_of
 
 _LONGEST, _LONGEST_LAYER = 36, 24
 

@@ -8,12 +8,12 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
-from ncd.analysis.probing.result import METRICS, Probes, require_probes
 from ncd.core.errors import unknown
-from ncd.method.significance import LEVEL
 from ncd.plot import canvas
 from ncd.plot.names import fitted, layer_names
 from ncd.plot.selection import Names, pick
+from ncd.probing.result import METRICS, Probes, require_probes
+from ncd.stats.significance import LEVEL
 
 _MOST_CONCEPTS, _MOST_BANDS = 14, 4
 

@@ -11,7 +11,6 @@ from matplotlib.colors import to_rgba_array
 from matplotlib.patches import Patch
 
 from ncd.analysis.dissection import Dissection, require_dissection
-from ncd.analysis.words import signed
 from ncd.core.checks import whole_number
 from ncd.core.errors import NcdError
 from ncd.plot import annotated, canvas
@@ -27,6 +26,7 @@ from ncd.plot.selection import (
     sides,
 )
 from ncd.plot.values import ConceptValues
+from ncd.printing.words import signed
 from ncd.store.activations import Activations
 
 _MOST_OUTLINES = 60

@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 
-from ncd.analysis.ratings import correlate, grouped_by
+from ncd.analysis.correlate import correlate, grouped_by
 from ncd.plot import canvas
 from ncd.plot.names import short
 from ncd.plot.selection import by_group

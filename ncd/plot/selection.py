@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from ncd.analysis.correlate import grouped_by, ratings_for
 from ncd.analysis.dissection import Dissection
-from ncd.analysis.ratings import grouped_by, ratings_for
 from ncd.concepts import Annotations
 from ncd.concepts.grid import family_of
 from ncd.core.errors import NcdError, listing, unknown

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ncd.analysis.annotated.reference import values_on
-from ncd.analysis.belonging import model_faults, relabelled_like
+from ncd.analysis.compatibility import model_faults, relabelled_like
 from ncd.analysis.dissection import Dissection
 from ncd.concepts import Annotations
 from ncd.concepts.columns import with_unknowns

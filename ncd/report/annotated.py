@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import pandas as pd
 
 from ncd.analysis.dissection import Dissection
-from ncd.analysis.words import series
 from ncd.core.display import counted
-from ncd.method.scores import Iou
 from ncd.plot.selection import is_signed
+from ncd.printing.words import series
+from ncd.stats.scores import Iou
 
 _SCORES = {
     "pearson": "the Pearson correlation of its activation with the concept",

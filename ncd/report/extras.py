@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ncd.analysis import matching
 from ncd.analysis.dissection import Dissection
-from ncd.analysis.matching import has_rows, require_match, require_result
-from ncd.analysis.probing.result import Probes
+from ncd.answering import compatibility
+from ncd.answering.compatibility import has_rows, require_match, require_result
+from ncd.probing.result import Probes
 
 DETECTOR = ["layer", "unit", "concept", "sign"]
 _COUNT = ["layer", "family", "detectors"]
@@ -32,11 +32,11 @@ class Extras:
     def require_of(self, found: Dissection) -> None:
         """Refuse what is not the result it should be, or comes from another dissection."""
         if self.probes is not None:
-            matching.match_probes(found, self.probes)
+            compatibility.match_probes(found, self.probes)
         if self.comparison is not None:
-            matching.match_comparison(found, self.comparison)
+            compatibility.match_comparison(found, self.comparison)
         if self.ablation is not None:
-            matching.match_ablation(found, self.ablation)
+            compatibility.match_ablation(found, self.ablation)
         for name, table, maker, column in (
             ("stability", self.stability, "ncd.stability", "stability"),
             ("confirmation", self.confirmation, "ncd.confirm", "confirmed"),

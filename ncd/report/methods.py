@@ -9,15 +9,15 @@ import xarray as xr
 
 from ncd._version import __version__
 from ncd.analysis.dissection import Dissection
-from ncd.analysis.losses import HEAVY_TAILS
-from ncd.analysis.words import how_drawn, own_parts, scale_of, series
+from ncd.answering.losses import HEAVY_TAILS
 from ncd.concepts import Concepts
 from ncd.core.display import counted
-from ncd.method.significance import LEVEL
 from ncd.plot.selection import is_annotated
+from ncd.printing.words import how_drawn, own_parts, scale_of, series
 from ncd.reduce.reducers import QuantileScale
 from ncd.report import annotated, probes
 from ncd.report.extras import Extras
+from ncd.stats.significance import LEVEL
 
 _SCALES = {
     "max": "to the range from its lowest to its highest activation, zero included",

@@ -11,14 +11,14 @@ import jinja2
 import pandas as pd
 import xarray as xr
 
-from ncd.analysis.answers import QUESTIONS, cells, findings
 from ncd.analysis.dissection import Dissection, require_dissection
-from ncd.analysis.probing.result import Probes
-from ncd.analysis.verdicts import YES
+from ncd.answering.answers import QUESTIONS, cells, findings
+from ncd.answering.verdicts import YES
 from ncd.core.errors import NcdError
 from ncd.core.files import check_target, write_file
 from ncd.plot.selection import Order, is_annotated, is_signed, ordered
 from ncd.plot.values import ConceptValues
+from ncd.probing.result import Probes
 from ncd.report import annotated, methods, sections
 from ncd.report.content import Show
 from ncd.report.explorer import explorer

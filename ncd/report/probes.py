@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 
 import pandas as pd
 
-from ncd.analysis.probing.result import METRICS, Probes
-from ncd.analysis.words import figure, p_value, series
 from ncd.core.display import counted
+from ncd.printing.words import figure, p_value, series
+from ncd.probing.result import METRICS, Probes
 from ncd.report.sections import MOST_ROWS, Table
 
 

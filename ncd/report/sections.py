@@ -8,10 +8,10 @@ import pandas as pd
 import xarray as xr
 
 from ncd.analysis.dissection import Dissection
-from ncd.analysis.summaries import mean_dice
-from ncd.analysis.verdicts import NO, UNCLEAR, has_draws
-from ncd.analysis.words import figure, p_value, scale_of, series, signed
+from ncd.answering.verdicts import NO, UNCLEAR
 from ncd.plot.selection import is_annotated, kinds_of, largest, sides
+from ncd.printing.summaries import has_draws, mean_dice
+from ncd.printing.words import figure, p_value, scale_of, series, signed
 
 MOST_ROWS = 500
 _MOST_FAMILIES = 4

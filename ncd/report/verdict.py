@@ -6,15 +6,15 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ncd.analysis import words
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.notes import has_enough_draws
-from ncd.analysis.words import series
 from ncd.core.display import counted
-from ncd.method.significance import LEVEL
 from ncd.plot.selection import is_annotated
+from ncd.printing import words
+from ncd.printing.words import series
 from ncd.report import annotated
 from ncd.report.extras import Extras
+from ncd.stats.significance import LEVEL
 
 _STABLE = 0.8
 

@@ -11,13 +11,13 @@ from ncd.analysis.subsets import stored_statistics
 from ncd.concepts import Concepts
 from ncd.core import plugins
 from ncd.core.errors import NcdError
-from ncd.method.design import Design
-from ncd.method.scores import Sums, resolve_sample_score, resolve_score, scores_classes
-from ncd.method.scoring import Scoring, Traits
-from ncd.method.stack import Arrays, Stack
 from ncd.reduce.block import CLASS_DIMS, Block
 from ncd.reduce.job import Job
 from ncd.reduce.profile import dims_of, profile
+from ncd.stats.design import Design
+from ncd.stats.scores import Sums, resolve_sample_score, resolve_score, scores_classes
+from ncd.stats.scoring import Scoring, Traits
+from ncd.stats.stack import Arrays, Stack
 from ncd.testing.simulation import simulate
 
 

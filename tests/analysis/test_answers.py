@@ -4,7 +4,7 @@ import pytest
 import xarray as xr
 
 import ncd
-from ncd.analysis.words import own_parts
+from ncd.printing.words import own_parts
 
 pytestmark = pytest.mark.filterwarnings("ignore::ncd.NcdWarning")
 YES, NO, UNCLEAR, UNTESTED = "yes", "no evidence", "cannot tell", "not tested"

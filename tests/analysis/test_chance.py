@@ -8,7 +8,7 @@ import pytest
 import xarray as xr
 
 import ncd
-from ncd.method.significance import adjusted_p_values, holm
+from ncd.stats.significance import adjusted_p_values, holm
 from tests import oracle
 
 

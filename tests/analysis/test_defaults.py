@@ -144,7 +144,7 @@ def test_a_wrong_label_does_not_hide_the_unit_and_a_copy_of_the_label_is_none():
 
 
 def test_huge_classes_are_thinned_for_the_test_and_rare_ones_are_kept(monkeypatch):
-    monkeypatch.setattr("ncd.analysis.independence._MOST_SAMPLES", 1200)
+    monkeypatch.setattr("ncd.analysis.clusters._MOST_SAMPLES", 1200)
     keep = (LABELS > 0) | (np.arange(6000) < 480)
     found = ncd.dissect(ncd.from_arrays({"x": planted()[keep]}, LABELS[keep]), HALF)
     assert found.settings["units"] == 11 * 100 + 40

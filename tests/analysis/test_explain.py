@@ -15,7 +15,7 @@ from scipy import sparse, stats
 
 import ncd
 from ncd.concepts.formulas import Literal, formula_text, unreadable
-from ncd.method.formulas.cuts import round_cuts
+from ncd.formulas.cuts import round_cuts
 from tests.helpers import allocating_under
 from tests.reduce.cluster import Cluster
 

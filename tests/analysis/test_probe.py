@@ -13,10 +13,9 @@ from sklearn.preprocessing import StandardScaler
 import ncd
 from benchmarks import probing
 from benchmarks.calibration.probes import SCENARIOS, run, world
-from ncd.analysis.probing import layer
-from ncd.analysis.probing.plan import Plan
-from ncd.method.probes import fitting
-from ncd.method.probes.judging import Judge
+from ncd.probing import fitting, layer
+from ncd.probing.judging import Judge
+from ncd.probing.plan import Plan
 from ncd.store.joining import as_annotations
 from tests.helpers import allocating_under
 

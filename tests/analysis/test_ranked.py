@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 import ncd
 from ncd.analysis.bundles import Nested, bundles
 from ncd.core.threads import thread_pool
-from ncd.method.kernels import TIE
-from ncd.method.scores import Auroc
-from ncd.method.standings import RankedParts
 from ncd.reduce.ranking import Asides, sorted_units
+from ncd.stats.kernels import TIE
+from ncd.stats.scores import Auroc
+from ncd.stats.standings import RankedParts
 from tests.helpers import allocating_under, assert_identical
 
 NAN = np.nan

@@ -12,10 +12,10 @@ from scipy.stats import mannwhitneyu
 import ncd
 from ncd.analysis import chance
 from ncd.analysis.references import dissected
-from ncd.method import scoring as scoring_module
-from ncd.method.scores import Auroc, MedianContrast, Pearson
-from ncd.method.scoring import Scoring, Traits
-from ncd.method.stack import Stack
+from ncd.stats import scoring as scoring_module
+from ncd.stats.scores import Auroc, MedianContrast, Pearson
+from ncd.stats.scoring import Scoring, Traits
+from ncd.stats.stack import Stack
 
 
 @given(st.integers(0, 99), st.sampled_from("fd"))

@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 import ncd
 from ncd.analysis.annotated import subsets as annotated_subsets
 from ncd.analysis.references import dissected
-from ncd.method.scores import Pearson
+from ncd.stats.scores import Pearson
 from tests.helpers import allocating_under
 
 

@@ -91,7 +91,7 @@ def test_a_mistake_gets_one_line(run, tmp_path, line, message, status):
 
 
 def test_plugins_are_listed(run):
-    assert "ncd.method.scores:Auroc" in run("plugins")
+    assert "ncd.stats.scores:Auroc" in run("plugins")
 
 
 def test_the_demo_gives_the_known_answers_and_overwrites_nothing(run, tmp_path, monkeypatch):

@@ -12,17 +12,17 @@ from ncd.analysis.annotated.evidence import AnnotationTest
 from ncd.analysis.annotated.notes import possible_codes
 from ncd.analysis.annotated.passes import Annotated, stray_samples
 from ncd.analysis.annotated.units import chosen_units
-from ncd.analysis.belonging import fingerprints
+from ncd.analysis.clusters import Units
+from ncd.analysis.compatibility import fingerprints
 from ncd.analysis.dissection import Dissection
-from ncd.analysis.independence import Units
 from ncd.analysis.settings import recorded_choices
 from ncd.analysis.steps import score_array
 from ncd.concepts import Annotations
 from ncd.concepts.annotations import STORED_ROW
 from ncd.core.errors import NcdError, listing
 from ncd.core.specs import Spec, describe
-from ncd.method.scores import resolve_sample_score
 from ncd.reduce.profile import neuron_coordinates
+from ncd.stats.scores import resolve_sample_score
 from ncd.store.activations import Activations
 from ncd.store.joining import joined
 

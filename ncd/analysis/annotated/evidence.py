@@ -10,11 +10,11 @@ from ncd.analysis.annotated.planning import passes
 from ncd.analysis.ledger import Evidence, Facts, Ledger
 from ncd.core import budget
 from ncd.core.progress import progress_bar
-from ncd.method import curves
-from ncd.method.annotated.draws import Tallies, Test, tally_bytes, tested_columns
-from ncd.method.annotated.measuring import Measures, Measuring
-from ncd.method.annotated.tally import DrawTally
-from ncd.method.detectors import top_scores
+from ncd.stats import curves
+from ncd.stats.annotated.draws import Tallies, Test, tally_bytes, tested_columns
+from ncd.stats.annotated.measuring import Measures, Measuring
+from ncd.stats.annotated.tally import DrawTally
+from ncd.stats.detectors import top_scores
 
 # Past this many layers × families, chance is not kept against the threshold.
 _MOST_CURVES = 2048

@@ -9,7 +9,7 @@ import xarray as xr
 
 from ncd.concepts import Annotations
 from ncd.core.errors import first_few, listing
-from ncd.method.significance import LEVEL
+from ncd.stats.significance import LEVEL
 
 _FEW_CODES, _FEW_UNITS = 12, 5
 

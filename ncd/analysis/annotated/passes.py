@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from ncd.analysis.independence import groups_of
+from ncd.analysis.clusters import groups_of
 from ncd.concepts.columns import Concept
 from ncd.core import budget
 from ncd.core.errors import NcdError, listing
 from ncd.core.specs import describe
-from ncd.method.annotated.aligned import Aligned
-from ncd.method.annotated.measuring import Measuring
-from ncd.method.scores import resolve_sample_score
 from ncd.reduce.arrangement import Arrangement
 from ncd.reduce.engine import BlockPass, Result, Scale
 from ncd.reduce.extremes import extreme_samples
+from ncd.stats.annotated.aligned import Aligned
+from ncd.stats.annotated.measuring import Measuring
+from ncd.stats.scores import resolve_sample_score
 from ncd.store.activations import Activations
 
 # Extreme samples that hold this share of a concept may be extreme because of it.

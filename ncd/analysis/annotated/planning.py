@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ncd.analysis.annotated.passes import Annotated
-from ncd.analysis.independence import groups_of
-from ncd.method.annotated.choosing import Tested, tested_sheet
+from ncd.analysis.clusters import groups_of
+from ncd.stats.annotated.choosing import Tested, tested_sheet
 
 _BYTES_PER_ROW = 64
 

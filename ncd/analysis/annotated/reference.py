@@ -9,16 +9,16 @@ from scipy import sparse
 
 from ncd.analysis.annotated.passes import Annotated, stray_samples
 from ncd.analysis.annotated.subsets import AnnotatedSubsets
-from ncd.analysis.belonging import matching_rows
+from ncd.analysis.compatibility import matching_rows
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.reference import Options, Reference
 from ncd.concepts import Annotations
 from ncd.concepts.annotations import STORED_ROW
 from ncd.core.errors import NcdError, listing
-from ncd.method.detectors import DetectorSet
-from ncd.method.overlap import Slopes
-from ncd.method.stack import Arrays, Stack
 from ncd.reduce.block import span_of
+from ncd.stats.detectors import DetectorSet
+from ncd.stats.overlap import Slopes
+from ncd.stats.stack import Arrays, Stack
 from ncd.store.activations import Activations
 from ncd.store.joining import as_annotations, joined, of_columns
 from ncd.store.sources import read_cells

@@ -13,12 +13,12 @@ from ncd.analysis.bundles import Bundle, Nested, bundles
 from ncd.analysis.layers import only_neurons
 from ncd.analysis.subsets import MOST_RESAMPLES, Piece, Subset, stored_pieces
 from ncd.core.errors import NcdError
-from ncd.method.annotated.choosing import Tested
-from ncd.method.annotated.measuring import Measures, Measuring
-from ncd.method.annotated.resampled import ResampledSheet
-from ncd.method.annotated.sheet import Rows, Sheet
-from ncd.method.stack import Stack
 from ncd.reduce.profile import layer_runs
+from ncd.stats.annotated.choosing import Tested
+from ncd.stats.annotated.measuring import Measures, Measuring
+from ncd.stats.annotated.resampled import ResampledSheet
+from ncd.stats.annotated.sheet import Rows, Sheet
+from ncd.stats.stack import Stack
 
 # A pass takes draws until one unit's scores, over all subsets and concepts, are so many.
 _SCORES_PER_UNIT = 16_384

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ncd.analysis.independence import (
+from ncd.analysis.clusters import (
     EXACTLY,
     MANY_GROUPS,
     NEARLY_FIXED,
@@ -14,9 +14,9 @@ from ncd.analysis.independence import (
     numbered,
 )
 from ncd.concepts import Annotations
-from ncd.method.annotated.aligned import Aligned
-from ncd.method.annotated.nulls import share_of_repeats
-from ncd.method.significance import LEVEL
+from ncd.stats.annotated.aligned import Aligned
+from ncd.stats.annotated.nulls import share_of_repeats
+from ncd.stats.significance import LEVEL
 from ncd.store.activations import Activations
 
 _LEANING, _ALL_BUT_FIXED, _MANY_KINDS = 0.1, 0.9, 20

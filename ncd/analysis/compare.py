@@ -1,0 +1,143 @@
+"""`compare`: how much of a reference's detectors each group of other inputs keeps."""
+
+import warnings
+from concurrent.futures import Executor
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ncd.analysis.band import HealthyBand
+from ncd.analysis.clusters import groups_of
+from ncd.analysis.compatibility import Allow
+from ncd.analysis.dissection import Dissection
+from ncd.analysis.kept import DIMS, Kept, count_kept
+from ncd.analysis.references import beside, dissected
+from ncd.core import budget
+from ncd.core.checks import MAX_DRAWS, whole_number
+from ncd.core.errors import LimitError, NcdError, NcdWarning, listing
+from ncd.printing.containers import Dataset, summarised
+from ncd.printing.summaries import of_comparison
+from ncd.stats.bands import FEWEST
+from ncd.store.activations import Activations
+from ncd.store.columns import count_codes
+
+
+def compare(
+    dissection: Dissection,
+    acts: Activations,
+    by: str | None = None,
+    *,
+    reference: Activations | None = None,
+    stand_ins: str | None = None,
+    draws: int = 100,
+    seed: int = 0,
+    annotations: Any = None,
+    allow: Allow = (),
+    executor: Executor | None = None,
+) -> xr.Dataset:
+    """Compare groups of samples with a dissection, in one pass however many groups there are.
+
+    Each group is normalised on the reference's scale, and both are scored on the classes that
+    both have. For annotations, both are scored on the concepts that vary in the group, as if those
+    were as common there as in the reference.
+
+    Args:
+        dissection: The reference.
+        acts: The same layers of the same model, on other inputs. They get the dissection's
+            `relabel`.
+        by: The group to split by, such as `"speaker"`. By default there is one, named `"all"`.
+        reference: The activations that were dissected. With them, the result gains the band that
+            healthy stand-ins for each group get.
+        stand_ins: The units of the reference that stand-ins are made of. By default they are its
+            groups of `by`, if it has that column, and else the dissection's independent units, or
+            a coarser group of the reference.
+        draws: How many stand-ins make the band. At least 39 are used.
+        seed: Seeds the stand-ins.
+        annotations: Those of `acts`, for a dissection of a table that does not cover them. Columns
+            and recorded annotations are taken from `acts` itself.
+        allow: `"weights"`, `"views"` or both, to accept activations that differ so from the
+            dissected ones, as a fine-tuned model's do. `attrs["allowed"]` records it.
+        executor: Runs the blocks of units. By default, a thread per core.
+
+    Returns:
+        An xarray Dataset, which prints as a row per group. It has
+        `dice` and `concept_dice (group, layer, family)`, with `dice_chance` and
+        `concept_dice_chance` for random sets of the sizes `detectors` and `reference_detectors`;
+        `anps` and `anps_uncapped (group, concept, sign)`; `anps_global` and
+        `anps_global_uncapped (group, family)`; `counts (group, label)`, and `samples` and
+        `extreme_samples (group)`, which count those that were used and left out.
+
+        With `reference`, each of `dice`, `concept_dice`, `anps` and `anps_global` also comes as
+        `_healthy` (the median), `_healthy_low` and `_healthy_high` (the 95% band). Where there can
+        be no band they are NaN, and `attrs["no_band"]` says why.
+
+    Example:
+        >>> simulation = ncd.testing.simulate()
+        >>> found = ncd.dissect(simulation.acts, simulation.concepts)
+        >>> ncd.compare(found, simulation.acts, by="group")["dice"].mean().item()
+        1.0
+    """
+    others = beside(dissection, acts, executor, allow, compares=True, annotations=annotations)
+    draws = max(whole_number("draws", draws, 2, MAX_DRAWS), FEWEST)
+    seed, acts = whole_number("seed", seed, 0), others.acts
+    if reference is None and stand_ins is not None:
+        raise NcdError("`stand_ins` are taken from `reference`. Pass that too.")
+    healthy = None
+    if reference is not None:
+        healthy = dissected(dissection, reference, executor, compares=True, stands_in=True)
+    index, names = np.zeros(len(acts), int), np.array(["all"], object)
+    if by is not None:
+        index, names = groups_of(acts, by)
+    _check_memory(dissection, len(names), draws if healthy else 0)
+    codes = others.subsets.codes
+    if len(strangers := np.unique(acts.codes[codes < 0])):
+        lacking = listing(acts.classes[code] for code in strangers)
+        message = f"The reference lacks these classes, so they are left out: {lacking}."
+        warnings.warn(message, NcdWarning, stacklevel=2)
+
+    ordinary = others.ordinary(index)
+    extreme = np.bincount(index[~ordinary], minlength=len(names))
+    order = np.argsort(index, kind="stable").astype(np.int32)
+    edges = np.cumsum(count_codes(index, len(names)))[:-1]
+    groups = [others.subsets.of(own[ordinary[own]]) for own in np.split(order, edges)]
+    del index, order, ordinary  # which the budget does not count
+    counts = np.array([np.bincount(g.labels, minlength=len(others.usable)) for g in groups])
+    usable = others.usable_in(counts)
+    if not others.subsets.is_stored and (usable != others.usable).any():
+        raise LimitError(
+            "Some groups lack classes, so the reference must be scored again without them, and "
+            f"the statistics of {dissection.settings['method']} were too large to keep. Dissect "
+            'with a larger memory budget, or with method="pearson".'
+        )
+    kept = Kept(others, len(groups))
+    for piece in others.pieces("Comparing", groups):
+        theirs, whole = others.stored(piece.neurons), others.detectors.of_neurons(piece.neurons)
+        kept.add(count_kept(others, piece, usable, theirs, whole, others.usable))
+
+    measures = kept.measures()
+    variables: dict[str, Any] = {name: (dims, measures[name]) for name, dims in DIMS.items()}
+    variables["counts"] = (("group", "label"), counts)
+    variables["samples"] = ("group", counts.sum(axis=1))
+    variables["extreme_samples"] = ("group", extreme)
+    settings = {"by": by or "", **others.record}
+    if healthy:
+        band = HealthyBand(healthy, acts, groups, usable)
+        own, facts = band.draw(by, stand_ins, draws, seed)
+        variables, settings = variables | own, settings | facts
+        if facts["no_band"]:
+            warnings.warn(facts["no_band"], NcdWarning, stacklevel=2)
+    coordinates = {
+        "group": ("group", names, {"by": by or ""}),
+        "sign": [1, -1],
+        "label": dissection.profile["label"],
+        **{dim: dissection.evidence[dim] for dim in ("layer", "family", "concept")},
+    }
+    return summarised(Dataset(variables, coordinates, settings), of_comparison)
+
+
+def _check_memory(found: Dissection, groups: int, draws: int) -> None:
+    layers, families, concepts = (found.evidence.sizes[d] for d in ("layer", "family", "concept"))
+    per_group = 32 * concepts * (2 * layers + found.profile.sizes["label"])
+    per_group += 32 * draws * (concepts + layers * families)
+    budget.require(groups * per_group, f"Comparing {groups:,} groups", "compare fewer at a time")

@@ -1,1 +1,0 @@
-"""Removes neurons, directions or features from a live model, and judges the damage."""

@@ -1,0 +1,1 @@
+"""Calls that run a changed model: without some neurons, or without its training."""

@@ -1,0 +1,126 @@
+"""Turns the sums of an ablation into its table, with p-values and notes."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ncd.core.errors import listing
+from ncd.intervention.outcomes import MEASURES
+from ncd.intervention.rivals import Contest
+from ncd.intervention.trials import Sums
+from ncd.printing.containers import Frame
+from ncd.stats.overlap import ratio
+from ncd.stats.significance import BAND, LEVEL, adjusted_p_values
+
+# Damage that differs by less than this is the same, but for the order of a sum.
+_SLACK = 1e-9
+# Below this agreement beyond chance (Cohen's kappa), the model does no more than guess.
+_GUESSING = 0.05
+
+
+def table_of(
+    contests: Sequence[Contest], modes: Sequence[str], sums: Sums, has_labels: bool
+) -> Frame:
+    """A row for each contest and mode."""
+    rows: list[dict[str, Any]] = []
+    tested: dict[int, dict[int, np.ndarray]] = defaultdict(dict)
+    for number, ((concept, sign, units), _, draws, null) in enumerate(contests):
+        weights = sums.weights[number]
+        changes = ratio(sums.changes[number], weights[:, None, :, None])
+        baselines = ratio(sums.baselines[number], weights[0, 0])
+        # A random concept none of whose side is in the batches has no damage to compare.
+        concepts = np.flatnonzero(weights[1 : draws + 1, 0] > 0) + 1
+        neurons = np.arange(draws + 1, len(weights))
+        for index, mode in enumerate(modes):
+            on, off = 0 - changes[:, index, :, 0].T
+            row: dict[str, Any] = {"concept": concept, "sign": sign, "mode": mode}
+            row |= {"detectors": sum(map(len, units.values()))}
+            row |= {"damage_on": on[0], "damage_off": off[0], **_band("chance_on", on[concepts])}
+            row |= {"p_value": _p_value(on, concepts), "p_adjusted": np.nan}
+            row |= {"p_selective": _p_value(on - off, concepts), "draws": len(concepts)}
+            row |= {"null": null, **_band("random_on", on[neurons])}
+            row |= {"random_off": off[neurons].mean(), "p_neurons": _p_value(on, neurons)}
+            for place, name in enumerate(MEASURES, 1):
+                row |= {name: baselines[place], f"{name}_change": changes[0, index, 0, place]}
+            if not np.isnan(row["p_value"]):
+                tested[len(concepts)][len(rows)] = np.nan_to_num(on[np.append(0, concepts)])
+            rows.append(row)
+    table, (accuracy, chance) = Frame(rows), _accuracy_and_chance(sums)
+    can_guess = has_labels and len(sums.classes[0]) > 1
+    table["guessing"] = can_guess and accuracy - chance < _GUESSING * (1 - chance)
+    if tested:
+        damages = [np.maximum(np.transpose(list(each.values())), 0) for each in tested.values()]
+        for own, adjusted in zip(tested.values(), adjusted_p_values(damages), strict=True):
+            table.loc[list(own), "p_adjusted"] = np.maximum(adjusted, table["p_value"][list(own)])
+    return table
+
+
+def doubts(table: pd.DataFrame, sums: Sums, draws: int) -> Iterator[str]:
+    """What keeps the table from answering the question."""
+    if table["guessing"].any():
+        accuracy, chance = _accuracy_and_chance(sums)
+        yield (
+            f"The whole model is only {accuracy:.0%} accurate, where guessing would give "
+            f"{chance:.0%}, so there is little to damage. Check `classes`, `predict` and `shift`."
+        )
+    if len(empty := table["concept"][table["damage_on"].isna()].unique()):
+        yield (
+            f"The damage is NaN in some rows of {listing(empty)}: these batches have no scored "
+            "output where the concept is present (for sign 1) or absent (for sign -1). Pass "
+            "batches that have both."
+        )
+    few = table[(table["draws"] + 1 < 1 / LEVEL) & (table["null"] != "")].dropna(subset="damage_on")
+    if len(few):
+        least = round(1 / LEVEL) - 1
+        mend = (
+            f"Pass draws={least} or more."
+            if draws < least
+            else "These batches allow no more distinct random concepts. That takes more classes, "
+            "items or groups on each side of the concept."
+        )
+        yield (
+            f"There are too few draws to tell for {listing(few['concept'].unique())}: with "
+            f"{few['draws'].max()} random concepts at most, p cannot reach {LEVEL}. {mend}"
+        )
+
+
+def notes(table: pd.DataFrame, has_traits: bool) -> Iterator[str]:
+    """What the p-values do not mean."""
+    if len(bare := table["concept"][table["null"] == ""].unique()):
+        yield (
+            f"It is not known where {listing(bare)} is present, so the damage is on all outputs, "
+            "and there are no random concepts to give a `p_value`. `p_neurons` compares with "
+            "random units, a weak test that even the detectors of a meaningless concept often "
+            "pass. Pass `annotations` to say which samples have the concept."
+        )
+    weak = table[~table["null"].isin(["", "classes"])]
+    if len(weak) and has_traits:
+        yield (
+            f"The random concepts for {listing(weak['concept'].unique())} were made by the null "
+            f"{weak['null'].iloc[0]!r}, and not by splitting the classes in other ways. If that "
+            "null shuffles labels between items or groups, a small `p_value` may show only that "
+            "the model needs to tell the classes apart, and not that it uses this trait."
+        )
+
+
+def _accuracy_and_chance(sums: Sums) -> tuple[float, float]:
+    """The intact model's accuracy, and that of its answers if they were dealt out at random."""
+    truths, guesses = sums.classes
+    chance = (truths * guesses).sum() / max(truths.sum(), 1) ** 2
+    return sums.whole[1, 1] / sums.whole[1, -1], chance
+
+
+def _band(name: str, damages: np.ndarray) -> dict[str, float]:
+    damages = damages if len(damages) else np.array([np.nan])
+    low, high = np.quantile(damages, BAND)
+    return {name: damages.mean(), f"{name}_low": low, f"{name}_high": high}
+
+
+def _p_value(damages: np.ndarray, rivals: np.ndarray) -> float:
+    """The share of the sets, the real one included, that are not known to do less damage."""
+    if np.isnan(damages[0]) or not len(rivals):
+        return np.nan
+    return float(1 + (~(damages[rivals] < damages[0] - _SLACK)).sum()) / (1 + len(rivals))

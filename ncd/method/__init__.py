@@ -1,1 +1,0 @@
-"""The method on plain arrays: scores, the rule, nulls and overlaps."""

@@ -1,0 +1,181 @@
+"""`probe`: linear probes on each layer, scored on units that they have not seen."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ncd._version import __version__
+from ncd.analysis.annotated.passes import stray_samples
+from ncd.analysis.clusters import Units, check_unit
+from ncd.analysis.layers import Layers, matching_layers
+from ncd.concepts import Annotations, as_concepts
+from ncd.core import budget
+from ncd.core.checks import as_list, whole_number
+from ncd.core.errors import NcdError, listing
+from ncd.core.progress import progress_bar
+from ncd.probing.judging import Verdict
+from ncd.probing.layer import Probed, probe_layer, sizes_of
+from ncd.probing.plan import CLASSES, Plan
+from ncd.probing.result import Probes
+from ncd.reduce.extremes import extreme_samples
+from ncd.stats.significance import holm
+from ncd.store.activations import Activations, require_activations
+from ncd.store.joining import as_annotations, joined, names_annotations
+
+_MOST_FOLDS, _SCREENED = 20, 256
+_UNTOLD = Verdict(np.nan, np.nan, np.nan, np.nan)
+
+
+def probe(
+    acts: Activations,
+    concepts: Any,
+    *,
+    by: str | None = None,
+    within: str | None = None,
+    sizes: Any = None,
+    folds: int = 5,
+    seed: int = 0,
+    layers: Layers = None,
+) -> Probes:
+    """Ask whether each concept is encoded, in which layers, and over how many neurons.
+
+    Ridge probes are fitted on the best 1, 2, 4, … and all neurons of each layer. Their neurons and
+    penalties are chosen inside the training folds, and folds keep independent units whole. A trait
+    of classes is tested on classes that the probe has not seen. As in `dissect`, the few samples
+    that are extreme for most neurons at once are left out, and the result names them.
+
+    Args:
+        acts: The activations.
+        concepts: Traits of classes, as `Concepts`, a file, a DataFrame or a plugin's name. Or
+            concepts per sample, as `Annotations` or a list of columns of `acts.samples`.
+        by: The independent unit, such as `"speaker"`. By default it is the item, or the coarsest
+            group that fixes a concept, as in `dissect`.
+        within: A column of `acts.samples`, such as `"label"`. Each of its levels' means is removed
+            from neurons and concepts, and samples are compared only within a level.
+        sizes: The numbers of neurons. By default, the powers of two up to 1,024. The probe on all
+            neurons is always fitted, so `sizes=[]` gives only that one.
+        folds: The number of folds, from 2 to 20. A concept with fewer units on a side gets fewer.
+        seed: Seeds the folds.
+        layers: The layers to probe, as names or globs. By default, all.
+
+    Example:
+        >>> simulation = ncd.testing.simulate()
+        >>> probes = ncd.probe(simulation.acts, simulation.concepts, sizes=[1, 4])
+        >>> bool((probes.summary("layer")["score"] > 0.9).all())
+        True
+    """
+    require_activations(acts)
+    check_unit(acts, by)
+    if sizes is not None:
+        sizes = sorted({whole_number("sizes", size, 1) for size in as_list(sizes)})
+    widths = {name: acts.source(name).units for name in matching_layers(acts.layers, layers)}
+    settings: dict[str, Any] = {"by": by, "within": within, "sizes": sizes, "ncd": __version__}
+    settings["folds"] = whole_number("folds", folds, 2, _MOST_FOLDS)
+    settings["seed"] = whole_number("seed", seed, 0)
+    table = None if names_annotations(concepts, acts) else as_concepts(concepts)
+    annotations = as_annotations(concepts if table is None else table, acts)
+    budget.require(
+        (8 * sum(widths.values()) + 40_000 * len(widths)) * len(annotations.names),
+        f"The result for {len(annotations.names):,} concepts in {len(widths):,} layers",
+        "use fewer layers or concepts",
+    )
+    settings["recorded_samples"], used = len(acts), Units.of(acts, "item").samples
+    if len(used) < len(acts):
+        acts = acts.select(np.bincount(used, minlength=len(acts)) > 0)
+    stray = _stray(acts, annotations, widths)
+    settings["extreme_samples"], acts = used[stray].tolist(), acts.without(stray)
+    settings["samples"] = len(acts)
+
+    plan = Plan(acts, annotations, table, settings)
+    found: dict[tuple[str, int], Probed] = {}
+    facts: dict[int, dict[str, Any]] = {}
+    with progress_bar("Probing", len(widths) * len(plan.concepts), "concepts") as bar:
+        for batch in plan.batches():
+            held = ("classes" if name == CLASSES else name for name in batch.holdout.columns)
+            fact = {"held_out": " and ".join(held), "units": int(batch.units[0].max()) + 1}
+            fact |= {"folds": batch.holdout.folds, "samples": len(batch.samples)}
+            for layer in widths:
+                for each in probe_layer(acts, layer, plan, batch, sizes):
+                    found[layer, each.concept] = each
+                    facts[each.concept] = fact | {"least_p": each.least_p}
+                bar.update(len(batch.concepts))
+    if not found:
+        place = "" if within is None else f" within a level of {within!r}"
+        raise NcdError(
+            f"No concept can be probed: none of {listing(annotations.names)} varies{place} with at "
+            "least two independent units on each side, one to train on and one to test. Record "
+            "more units, or check `by` and `within`."
+        )
+    described = _concepts(plan, facts, is_table=table is not None)
+    return Probes(
+        _table=_table(found, described, widths, sizes),
+        concepts=described,
+        neurons=_neurons(found, described["concept"], widths),
+        directions={
+            layer: pd.DataFrame(
+                {plan.concepts[each].name: found[layer, each].direction for each in sorted(facts)}
+            ).rename_axis(index="unit", columns="concept")
+            for layer in widths
+        },
+        settings=settings,
+        provenance=acts.provenance,
+    )
+
+
+def _stray(acts: Activations, annotations: Annotations, widths: dict[str, int]) -> np.ndarray:
+    """The few samples, such as a loud clip, that would outweigh all others in a fit."""
+    # What is extreme for most neurons is so for some, and that nearly always saves a whole pass.
+    some = {k: acts.source(k).of_units(slice(0, min(n, _SCREENED))) for k, n in widths.items()}
+    if not extreme_samples(replace(acts, _sources=some), list(widths), acts.codes, None):
+        return np.zeros(0, int)
+    return stray_samples(acts, list(widths), joined(annotations, acts), acts.codes, None)
+
+
+def _concepts(plan: Plan, facts: dict[int, dict[str, Any]], *, is_table: bool) -> pd.DataFrame:
+    untold = {"held_out": "cannot tell", "units": 0, "folds": 0, "samples": 0, "least_p": np.nan}
+    return pd.DataFrame(
+        {"concept": each.name, "kind": "trait" if is_table else each.kind}
+        | {"metric": "r" if real else "auroc", "by": plan.by[index]}
+        | facts.get(index, untold)
+        for index, (each, real) in enumerate(zip(plan.concepts, plan.real, strict=True))
+    )
+
+
+def _table(
+    found: dict[tuple[str, int], Probed],
+    concepts: pd.DataFrame,
+    widths: dict[str, int],
+    sizes: list[int] | None,
+) -> pd.DataFrame:
+    rows = []
+    for layer, width in widths.items():
+        for index, concept in enumerate(concepts.to_dict("records")):
+            own = found.get((layer, index))
+            verdicts = own.verdicts if own else dict.fromkeys(sizes_of(width, sizes), _UNTOLD)
+            rows += [
+                concept
+                | verdict._asdict()
+                | {"layer": layer, "size": size, "offered": own.offered if own else width}
+                for size, verdict in verdicts.items()
+            ]
+    table = pd.DataFrame(rows)
+    table["chance"] = np.where(table["metric"] == "r", 0.0, 0.5)
+    table["p_value"] = np.maximum(table["tail"], table["least_p"])
+    # A concept's rows all share one split of the units, so its luck counts once.
+    least = np.minimum(table["least_p"] * concepts["least_p"].count(), 1)
+    table["p_adjusted"] = np.maximum(holm(table["tail"].to_numpy()), least)
+    scores = ["score", "low", "high", "chance", "p_value", "p_adjusted"]
+    return table[["layer", "concept", "size", *scores, "metric", "held_out", "offered"]]
+
+
+def _neurons(
+    found: dict[tuple[str, int], Probed], names: pd.Series, widths: dict[str, int]
+) -> pd.DataFrame:
+    keys = [(layer, i) for layer in widths for i in range(len(names)) if (layer, i) in found]
+    rankings = [found[key].ranking for key in keys]
+    table = pd.DataFrame([(layer, names[i]) for layer, i in keys], columns=["layer", "concept"])
+    table = table.loc[table.index.repeat([len(each) for each in rankings])].reset_index(drop=True)
+    ranks = np.concatenate([np.arange(1, len(each) + 1) for each in rankings])
+    return table.assign(rank=ranks, unit=np.concatenate(rankings))

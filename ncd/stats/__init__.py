@@ -1,0 +1,1 @@
+"""The method on plain arrays: targets, scores, the rule, nulls and overlaps."""
