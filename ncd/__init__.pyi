@@ -39,8 +39,8 @@ from .reduce.block import Block as Block
 from .reduce.profile import profile as profile
 from .reduce.profile import representation_vectors as representation_vectors
 from .reduce.reducers import QuantileScale as QuantileScale
+from .stats.class_nulls import Draws as Draws
 from .stats.design import Design as Design
-from .stats.nulls import Draws as Draws
 from .stats.scores import Iou as Iou
 from .stats.scores import Sums as Sums
 from .store.activations import Activations as Activations

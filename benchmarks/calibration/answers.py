@@ -16,7 +16,7 @@ from torch import nn
 
 import ncd
 from ncd.answering.losses import losses
-from ncd.stats.bands import healthy_range
+from ncd.stats.significance import healthy_range
 
 RUNS, CLASSES, UNITS, PER_SPEAKER = 30, 24, 32, 120
 NAMES = ["needed", "idle", "null1", "null2"]

@@ -11,14 +11,14 @@ from ncd.analysis.band import HealthyBand
 from ncd.analysis.clusters import groups_of
 from ncd.analysis.compatibility import Allow
 from ncd.analysis.dissection import Dissection
-from ncd.analysis.kept import DIMS, Kept, count_kept
-from ncd.analysis.references import beside, dissected
+from ncd.analysis.group_overlap import DIMS, GroupOverlap
+from ncd.analysis.study import Study
 from ncd.core import budget
 from ncd.core.checks import MAX_DRAWS, whole_number
-from ncd.core.errors import LimitError, NcdError, NcdWarning, listing
+from ncd.core.errors import NcdError, NcdWarning, listing
 from ncd.printing.containers import Dataset, summarised
 from ncd.printing.summaries import of_comparison
-from ncd.stats.bands import FEWEST
+from ncd.stats.significance import FEWEST_STAND_INS
 from ncd.store.activations import Activations
 from ncd.store.columns import count_codes
 
@@ -32,7 +32,7 @@ def compare(
     stand_ins: str | None = None,
     draws: int = 100,
     seed: int = 0,
-    annotations: Any = None,
+    annotations: object = None,
     allow: Allow = (),
     executor: Executor | None = None,
 ) -> xr.Dataset:
@@ -78,55 +78,47 @@ def compare(
         >>> ncd.compare(found, simulation.acts, by="group")["dice"].mean().item()
         1.0
     """
-    others = beside(dissection, acts, executor, allow, compares=True, annotations=annotations)
-    draws = max(whole_number("draws", draws, 2, MAX_DRAWS), FEWEST)
-    seed, acts = whole_number("seed", seed, 0), others.acts
+    study = Study(dissection, acts, executor, allow, compares=True, annotations=annotations)
+    draws = max(whole_number("draws", draws, 2, MAX_DRAWS), FEWEST_STAND_INS)
+    seed, acts, scorer = whole_number("seed", seed, 0), study.acts, study.scorer
     if reference is None and stand_ins is not None:
         raise NcdError("`stand_ins` are taken from `reference`. Pass that too.")
     healthy = None
     if reference is not None:
-        healthy = dissected(dissection, reference, executor, compares=True, stands_in=True)
+        healthy = Study.of_dissected(dissection, reference, executor, compares=True)
     index, names = np.zeros(len(acts), int), np.array(["all"], object)
     if by is not None:
         index, names = groups_of(acts, by)
     _check_memory(dissection, len(names), draws if healthy else 0)
-    codes = others.subsets.codes
-    if len(strangers := np.unique(acts.codes[codes < 0])):
+    if len(strangers := np.unique(acts.codes[scorer.codes < 0])):
         lacking = listing(acts.classes[code] for code in strangers)
         message = f"The reference lacks these classes, so they are left out: {lacking}."
         warnings.warn(message, NcdWarning, stacklevel=2)
 
-    ordinary = others.ordinary(index)
+    ordinary = study.ordinary(index)
     extreme = np.bincount(index[~ordinary], minlength=len(names))
     order = np.argsort(index, kind="stable").astype(np.int32)
     edges = np.cumsum(count_codes(index, len(names)))[:-1]
-    groups = [others.subsets.of(own[ordinary[own]]) for own in np.split(order, edges)]
+    groups = [scorer.picks(own[ordinary[own]]) for own in np.split(order, edges)]
     del index, order, ordinary  # which the budget does not count
-    counts = np.array([np.bincount(g.labels, minlength=len(others.usable)) for g in groups])
-    usable = others.usable_in(counts)
-    if not others.subsets.is_stored and (usable != others.usable).any():
-        raise LimitError(
-            "Some groups lack classes, so the reference must be scored again without them, and "
-            f"the statistics of {dissection.settings['method']} were too large to keep. Dissect "
-            'with a larger memory budget, or with method="pearson".'
-        )
-    kept = Kept(others, len(groups))
-    for piece in others.pieces("Comparing", groups):
-        theirs, whole = others.stored(piece.neurons), others.detectors.of_neurons(piece.neurons)
-        kept.add(count_kept(others, piece, usable, theirs, whole, others.usable))
 
-    measures = kept.measures()
+    overlap = GroupOverlap(study, len(groups))
+    for piece in study.watched("Comparing", scorer.rescore(groups, study.min_count), len(groups)):
+        overlap.add(piece, study.reference)
+    measures, counts = overlap.measures(), np.vstack([group.counts for group in groups])
     variables: dict[str, Any] = {name: (dims, measures[name]) for name, dims in DIMS.items()}
     variables["counts"] = (("group", "label"), counts)
     variables["samples"] = ("group", counts.sum(axis=1))
     variables["extreme_samples"] = ("group", extreme)
-    settings = {"by": by or "", **others.record}
+    settings: dict[str, object] = {"by": by or "", **study.record}
     if healthy:
-        band = HealthyBand(healthy, acts, groups, usable)
-        own, facts = band.draw(by, stand_ins, draws, seed)
-        variables, settings = variables | own, settings | facts
-        if facts["no_band"]:
-            warnings.warn(facts["no_band"], NcdWarning, stacklevel=2)
+        band = HealthyBand(healthy, acts, groups, by, stand_ins, draws, seed)
+        variables |= band.variables
+        settings |= {"stand_ins": band.column, "draws": band.draws, "seed": seed}
+        settings["no_band"] = reasons = " ".join(sorted(band.reasons))
+        if reasons:
+            warnings.warn(reasons, NcdWarning, stacklevel=2)
+
     coordinates = {
         "group": ("group", names, {"by": by or ""}),
         "sign": [1, -1],

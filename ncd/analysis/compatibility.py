@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ncd.analysis.clusters import Units
+from ncd.analysis.clusters import clusters_of
 from ncd.core.checks import as_list
 from ncd.core.errors import NcdError, listing
 from ncd.core.names import folded_name
 from ncd.core.provenance import Provenance
 from ncd.reduce.profile import layer_runs
+from ncd.stats.design import Clusters
 from ncd.store.activations import Activations, require_activations
 from ncd.store.sources import read_cells
 
@@ -73,12 +74,12 @@ def relabelled_like(made: Provenance, acts: Activations) -> Activations:
     return acts.relabel(merges) if merges else acts
 
 
-def fingerprints(acts: Activations, profile: xr.Dataset, units: Units) -> xr.Dataset:
+def fingerprints(acts: Activations, profile: xr.Dataset, clusters: Clusters) -> xr.Dataset:
     """Checksums of some of the samples and units, by which other data are told from them."""
     known = xr.Dataset(attrs={"share": min(_MOST_FINGERPRINTS / len(acts), 1), **_telling(profile)})
     rows, times = np.unique(_row_keys(known, acts), return_counts=True)
     known.attrs["twins"] = float(times[times > 1].sum() / max(times.sum(), 1))
-    keys = np.sort(_unit_keys(units))[:_MOST_FINGERPRINTS]
+    keys = np.sort(_cluster_keys(clusters))[:_MOST_FINGERPRINTS]
     return known.assign(rows=("row", rows), units=("unit", keys))
 
 
@@ -92,14 +93,15 @@ def overlap_faults(
 ) -> dict[str, str]:
     """Whether held-out activations share units or samples with those that were fingerprinted."""
     if unit in ("item", *acts.groups):
-        units = Units.of(acts, unit)
+        clusters = clusters_of(acts, unit)
         # Every recording numbers its items from 0.
-        numbered = unit == "item" and units.values.dtype.kind == "i"
+        numbered = unit == "item" and clusters.values.dtype.kind == "i"
         comparable = not numbered or made.recording == acts.provenance.recording
-        if comparable and (both := np.isin(_unit_keys(units), known["units"].values)).any():
+        if comparable and (both := np.isin(_cluster_keys(clusters), known["units"].values)).any():
             return {
-                "overlap": f"The held-out data share the {unit} {listing(units.values[both], 4)} "
-                "with the dissected data, and so would confirm detectors that new data may not."
+                "overlap": f"The held-out data share the {unit} "
+                f"{listing(clusters.values[both], 4)} with the dissected data, and so would "
+                "confirm detectors that new data may not."
             }
     matches = matching_rows(known, acts)
     # Fresh samples equal a dissected one as often as the dissected ones equal each other.
@@ -114,9 +116,9 @@ def overlap_faults(
     return {}
 
 
-def _unit_keys(units: Units) -> np.ndarray:
-    values: Any = units.values
-    if units.name != "item" or values.dtype.kind != "i":
+def _cluster_keys(clusters: Clusters) -> np.ndarray:
+    values: Any = clusters.values
+    if clusters.name != "item" or values.dtype.kind != "i":
         values = np.array(list(map(folded_name, values)), object)
     return pd.util.hash_array(values)
 

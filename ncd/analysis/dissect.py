@@ -1,53 +1,97 @@
 """`dissect`: the whole method in one call."""
 
 from concurrent.futures import Executor
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import xarray as xr
+from scipy import sparse
 
-from ncd.analysis.annotated.dissect import FDR, dissect_annotations
-from ncd.analysis.chance import family_tests, resolve_null
-from ncd.analysis.clusters import Units, check_unit
+from ncd._version import __version__
+from ncd.analysis.annotation_draws import AnnotationDraws
+from ncd.analysis.annotation_scorer import sample_score
+from ncd.analysis.clusters import check_clusters, choose_clusters, clusters_of
 from ncd.analysis.compatibility import fingerprints
 from ncd.analysis.dissection import Dissection
-from ncd.analysis.evidence import ChanceTest
+from ncd.analysis.evidence import ChanceTest, RandomConcepts
+from ncd.analysis.inputs import annotated, read_concepts, stray_samples
 from ncd.analysis.layers import Layers, matching_layers, only_layers
-from ncd.analysis.ranked import resampled
-from ncd.analysis.settings import recorded_choices
-from ncd.analysis.steps import score_array, usable_classes
-from ncd.analysis.subsets import Subsets, stored_pieces
-from ncd.analysis.tally import bytes_needed
-from ncd.concepts import as_concepts
+from ncd.analysis.notes import possible_codes
+from ncd.analysis.settings import Settings
+from ncd.analysis.steps import score_array
+from ncd.analysis.trait_draws import TraitDraws
+from ncd.analysis.trait_scorer import TraitScorer, stored_pieces
+from ncd.concepts import Annotations, Concepts
+from ncd.concepts.annotations import STORED_ROW
 from ncd.core import budget
 from ncd.core.checks import MAX_DRAWS, non_negative, share, whole_number
 from ncd.core.errors import NcdError, listing
-from ncd.core.specs import Spec
-from ncd.reduce.job import Job
-from ncd.reduce.profile import dims_of, profile
+from ncd.core.specs import Spec, describe
+from ncd.reduce.block import Reducer
+from ncd.reduce.engine import neuron_count
+from ncd.reduce.profile import profile, usable_classes
 from ncd.reduce.reducers import Histogram
-from ncd.stats.scores import THRESHOLD, Score, compares_medians, resolve_score, scores_classes
-from ncd.stats.scoring import Scoring, Traits
+from ncd.reduce.reduction import Job
+from ncd.stats import curves
+from ncd.stats.class_nulls import family_draws, resolve_null
+from ncd.stats.counts import NullCounts
+from ncd.stats.design import Clusters
+from ncd.stats.scores import (
+    THRESHOLD,
+    Score,
+    compares_medians,
+    resolve_sample_score,
+    resolve_score,
+    scores_classes,
+)
+from ncd.stats.targets import Traits
 from ncd.store.activations import Activations, require_activations
-from ncd.store.joining import as_annotations, names_annotations
+from ncd.store.joining import as_annotations, joined
 from ncd.store.sources import read_cells
 
 _PAPERS, _GENERAL = "median_contrast", "pearson"
 _UNASKED_HISTOGRAM_BYTES = 64_000_000
+_ANNOTATIONS_FDR = 0.05
+
+
+class _Given(NamedTuple):
+    """The arguments of `dissect` that may be None, which leaves the choice to ncd."""
+
+    by: str | None
+    method: object
+    scale: object
+    null: object
+    within: str | None
+    threshold: float | None
+    histograms: bool | None
+    executor: Executor | None
+
+
+class _Prepared(NamedTuple):
+    """What is to be tested, and what was chosen for it. `acts` lack the `extreme` samples."""
+
+    acts: Activations
+    concepts: Concepts | Annotations
+    method: object
+    null: object
+    extreme: list[int]
+    clusters: Clusters
+    nulls: RandomConcepts
 
 
 def dissect(
     acts: Activations,
-    concepts: Any,
+    concepts: object,
     *,
     by: str | None = None,
     within: str | None = None,
     layers: Layers = None,
     threshold: float | None = None,
     fdr: float | None = None,
-    method: Any = None,
-    scale: Any = None,
-    null: Any = None,
+    method: object = None,
+    scale: object = None,
+    null: object = None,
     min_count: int = 5,
     permutations: int = 999,
     seed: int = 0,
@@ -96,87 +140,166 @@ def dissect(
     """
     require_activations(acts)
     acts = only_layers(acts, matching_layers(acts.layers, layers))
-    settings: dict[str, Any] = {
-        "threshold": None if threshold is None else non_negative("threshold", threshold),
-        "fdr": None if fdr is None else share("fdr", fdr),
-        "min_count": whole_number("min_count", min_count, 1, max(len(acts), 5)),
-        "permutations": whole_number("permutations", permutations, 0, MAX_DRAWS),
-        "seed": whole_number("seed", seed, 0),
-    }
-    check_unit(acts, by)
-    given = {"by": by, "method": method, "scale": scale, "null": null}
-    if not (per_sample := names_annotations(concepts, acts)):
-        traits = Traits.of(concepts := as_concepts(concepts), acts.classes)
-    per_sample |= within is not None
-    per_sample |= method is not None and not scores_classes(method)
-    if (rate := fdr or (FDR if per_sample and permutations else 0)) and permutations + 1 < 1 / rate:
+    settings = Settings(
+        threshold=THRESHOLD if threshold is None else non_negative("threshold", threshold),
+        fdr=None if fdr is None else share("fdr", fdr),
+        min_count=whole_number("min_count", min_count, 1, max(len(acts), 5)),
+        permutations=whole_number("permutations", permutations, 0, MAX_DRAWS),
+        seed=whole_number("seed", seed, 0),
+    )
+    check_clusters(acts, by)
+    given = _Given(by, method, scale, null, within, threshold, histograms, executor)
+    table = read_concepts(concepts, acts)
+    if within is not None or (method is not None and not scores_classes(method)):
+        table = as_annotations(table, acts)
+    if isinstance(table, Annotations) and permutations:
+        settings["fdr"] = settings["fdr"] or _ANNOTATIONS_FDR
+    if (rate := settings["fdr"]) and permutations + 1 < 1 / rate:
         raise NcdError(
             f"The false-discovery rate fdr={rate} needs at least {round(1 / rate)} permutations. "
             "Raise `permutations`."
         )
-    if per_sample:
-        annotations, settings["within"] = as_annotations(concepts, acts), within
-        return dissect_annotations(acts, annotations, given, settings, executor)
-    settings["threshold"] = THRESHOLD if threshold is None else settings["threshold"]
-    resolve_null(null)
-    _check_sides(traits, acts.class_counts() > 0, 1)
-    _check_memory(acts, traits, permutations)
 
-    chosen, statistics = _profiled(acts, traits, method, scale, min_count, histograms, executor)
-    settings["min_count"] = statistics.attrs["min_count"]
-    extreme = acts.rows_of_samples(statistics.attrs["extreme_samples"])
-    acts, used_scale = acts.without(extreme["sample"]), "max" if scale is None else scale
-    usable = usable_classes(statistics)
-    _check_sides(traits, usable, settings["min_count"])
-    subsets = Subsets(acts, statistics, Job.of(resolve_score(chosen).reducers), executor)
-    scoring = Scoring(chosen, traits, dims_of(statistics) | subsets.dims)
-    scores = _scores(scoring, subsets, usable)
+    if isinstance(table, Annotations):
+        made = _of_annotations(acts, table, given, settings)
+    else:
+        made = _of_traits(acts, table, given, settings)
+    nulls, shape = made.nulls, (len(acts.layers), len(made.nulls.families.runs))
+    test = ChanceTest(nulls, np.full(shape, settings["threshold"]), settings["fdr"])
+    statistics = nulls.profile().assign_attrs(extreme_samples=made.extreme)
+    if np.isnan(nulls.scores).all():
+        place = "" if within is None else f" within a level of {within!r}"
+        raise NcdError(
+            f"No concept can be scored: none of {listing(nulls.families.concepts)} varies{place}, "
+            f"with at least {min_count} samples on each side. Record more samples, or lower "
+            "`min_count`."
+        )
 
-    units = Units.coarsest(acts, traits, usable) if by is None else Units.of(acts, by)
-    tests = family_tests(traits, usable, acts.codes, units, null, permutations, seed)
-    shape = (len(acts.layers), len(traits.families.runs))
-    thresholds = None if fdr else np.full(shape, settings["threshold"])
-    test = ChanceTest(scoring, statistics, subsets, scores, thresholds, fdr)
-    evidence = test.run(tests if permutations else ())
-
-    specs = {"method": Spec.of("scores", chosen), "scale": Spec.of("reducers", used_scale)}
-    specs |= {} if null is None else {"null": Spec.of("nulls", null)}
-    uses_scale = bool(getattr(scoring.score, "uses_scale", True))
-    settings |= recorded_choices(given, specs, units, uses_scale=uses_scale)
+    objects = {"method": made.method, "scale": "max" if scale is None else scale}
+    specs = {
+        "method": Spec.of("scores", made.method),
+        "scale": Spec.of("reducers", objects["scale"]),
+    }
+    specs |= {} if made.null is None else {"null": Spec.of("nulls", made.null)}
+    settings |= Settings(
+        method=str(specs["method"]),
+        scale=str(specs["scale"]),
+        null=str(specs["null"]) if "null" in specs else None,
+        automatic=[
+            name for name in ("by", "method", "scale", "null") if getattr(given, name) is None
+        ],
+        by=made.clusters.name,
+        units=len(made.clusters.values),
+        ncd=__version__,
+    )
     return Dissection(
         profile=statistics,
-        concepts=concepts,
-        scores=score_array(scores, statistics, traits.families, specs["method"]),
-        evidence=evidence.table,
+        concepts=made.concepts,
+        scores=score_array(nulls.scores, statistics, nulls.families, specs["method"]),
+        evidence=test.evidence,
         settings=settings,
         provenance=acts.provenance,
         plugins=specs,
-        extreme_samples=extreme,
-        _curve=evidence.curve,
-        _fingerprints=fingerprints(acts, statistics, units),
-        _objects={"method": chosen, "scale": used_scale, "bases": acts._bases},
+        extreme_samples=acts.rows_of_samples(made.extreme),
+        _curve=test.curve,
+        _fingerprints=fingerprints(made.acts, statistics, made.clusters),
+        _objects=objects | {"bases": acts._bases},
     )
 
 
-def _profiled(
-    acts: Activations,
-    traits: Traits,
-    method: Any,
-    scale: Any,
-    min_count: int,
-    histograms: bool | None,
-    executor: Executor | None,
-) -> tuple[Any, xr.Dataset]:
-    """The score, which the data choose if `method` is None, and a profile that serves it."""
+def _of_traits(
+    acts: Activations, concepts: Concepts, given: _Given, settings: Settings
+) -> _Prepared:
+    """Profile the classes, and score them."""
+    traits, draws = Traits.of(concepts, acts.classes), settings["permutations"]
+    resolve_null(given.null)
+    _check_sides(traits, acts.class_counts() > 0, 1)
+    _check_memory(acts, traits, draws)
+    method, statistics = _profiled(acts, traits, given, settings["min_count"])
+    extreme, settings["min_count"] = (statistics.attrs[k] for k in ("extreme_samples", "min_count"))
+    acts, usable = acts.without(extreme), usable_classes(statistics)
+    _check_sides(traits, usable, settings["min_count"])
 
-    def run(score: Any, least: int = min_count) -> tuple[Any, xr.Dataset]:
-        reducers = _reducers(resolve_score(score), acts, histograms)
-        return score, profile(
-            acts, reducers=reducers, min_count=least, scale=scale, executor=executor
+    scorer = TraitScorer(acts, statistics, method, traits, given.executor)
+    settings["uses_scale"] = bool(getattr(scorer.scoring.score, "uses_scale", True))
+    pieces = stored_pieces(statistics) if scorer.is_stored else scorer.rescore([scorer.picks()], 1)
+    scores = np.hstack([scorer.scores(piece.statistics)[0] for piece in pieces])
+    scored = traits._replace(table=np.where(usable[:, None], traits.table, np.nan))
+    clusters = clusters_of(acts, choose_clusters(acts, scored, given.by).clusters[0])
+    tests = family_draws(traits, usable, acts.codes, clusters, given.null, draws, settings["seed"])
+    nulls = TraitDraws(
+        scorer.scoring, statistics, scores, tests if draws else (), scorer, bool(settings["fdr"])
+    )
+    return _Prepared(acts, concepts, method, given.null, extreme, clusters, nulls)
+
+
+def _of_annotations(
+    acts: Activations, annotations: Annotations, given: _Given, settings: Settings
+) -> _Prepared:
+    """Join the annotations to the samples. They are scored as they are tested."""
+    if given.null not in (None, "units"):
+        raise NcdError(
+            f"The null {describe(given.null)} shuffles classes, and annotations have none. "
+            "They are shuffled among independent units: leave `null` out, and name those with `by`."
         )
+    if given.scale not in (None, "max"):
+        raise NcdError(
+            "No score of annotations depends on the scale. Leave `scale` out, or pass 'max' to "
+            "keep the samples that are extreme for most neurons."
+        )
+    method, values = "pearson" if given.method is None else given.method, joined(annotations, acts)
+    annotations, extreme = _lasting(annotations, acts, values), np.zeros(0, int)
+    if resolve_sample_score(method).reads == "values" and given.scale is None:
+        extreme = stray_samples(acts, values, acts.codes, given.executor)
+    if len(extreme):
+        acts, values = acts.without(extreme), values[np.delete(np.arange(len(acts)), extreme)]
+    targets = annotated(acts, annotations, values, given.within)
+    score = sample_score(method, targets)
+    names, passed_over = choose_clusters(
+        acts, targets, given.by, within=given.within, keys=annotations.on, classes=True
+    )
+    settings |= Settings(
+        threshold=float(score.threshold) if given.threshold is None else settings["threshold"],
+        within=given.within,
+        uses_scale=False,
+        given_by=given.by,
+        whole_numbers=possible_codes(annotations),
+        passed_over={k: v for k, v in zip(targets.families.runs, passed_over, strict=True) if v},
+    )
+    least, draws, seed = settings["min_count"], settings["permutations"], settings["seed"]
+    nulls = AnnotationDraws(
+        acts, targets, score, names, given.executor, min_count=least, draws=draws, seed=seed
+    )
+    # Controls and bands need every class on both sides, so they never hold classes out.
+    moved = (clusters_of(acts, name) for name in sorted(set(names) - {"label"}) or ["item"])
+    clusters = min(moved, key=lambda each: len(each.values))
+    return _Prepared(acts, annotations, method, None, extreme.tolist(), clusters, nulls)
 
-    if method is not None:
-        return run(method)
+
+def _lasting(annotations: Annotations, acts: Activations, values: sparse.csc_array) -> Annotations:
+    """Key a table by item and position, which another run of the same batches has too."""
+    is_by_row = annotations.on == (STORED_ROW,) and annotations.origin == "table"
+    if not (is_by_row and acts.provenance.model):
+        return annotations
+    on = ("item", "position")
+    keys = pd.MultiIndex.from_arrays([acts.column(name) for name in on], names=on)
+    if not keys.is_unique:
+        return annotations
+    return annotations.changed(keys=keys, on=on, values=values)
+
+
+def _profiled(
+    acts: Activations, traits: Traits, given: _Given, min_count: int
+) -> tuple[object, xr.Dataset]:
+    """The score, which the data choose unless it is given, and a profile that serves it."""
+
+    def run(score: object, least: int = min_count) -> tuple[object, xr.Dataset]:
+        reducers = _reducers(resolve_score(score), acts, given.histograms)
+        options = {"min_count": least, "scale": given.scale, "executor": given.executor}
+        return score, profile(acts, reducers=reducers, **options)
+
+    if given.method is not None:
+        return run(given.method)
     if not _medians_apply(acts, traits, min_count):
         return run(_GENERAL, 1)
     if any(basis.sparse for basis in acts.provenance.bases.values()):
@@ -187,28 +310,11 @@ def _profiled(
     return (right, statistics) if right == guess else run(right)
 
 
-def _scores(scoring: Scoring, subsets: Subsets, usable: np.ndarray) -> np.ndarray:
-    """`concept × neuron`, from the profile if that could keep what the score reads."""
-    if subsets.is_stored:
-        pieces = stored_pieces(subsets.profile)
-    elif scoring.shares_sorts:
-        once = iter([np.ones(len(subsets.codes), np.uint8)])
-        pieces = resampled(subsets, scoring.traits.cells, lambda _counts: usable, once)
-        return np.hstack([piece.statistics[0]["scores"] for piece in pieces])
-    else:
-        pieces = subsets.reduce([[subsets.of()]])
-    return np.hstack([scoring.scores(piece.statistics[0], usable) for piece in pieces])
-
-
-def _neurons(acts: Activations) -> int:
-    return sum(acts.source(layer).units for layer in acts.layers)
-
-
 def _check_sides(traits: Traits, usable: np.ndarray, min_count: int) -> None:
     classes, scored = traits.in_play(usable)
     if not len(scored):
         enough = f"a class with at least {min_count} samples" if min_count > 1 else "samples"
-        unlisted = np.flatnonzero(np.isnan(traits.cells).all(axis=1))
+        unlisted = np.flatnonzero(np.isnan(traits.table).all(axis=1))
         kept, lacking = (listing(traits.classes[i] for i in each) for each in (classes, unlisted))
         mend = "Record more samples, or lower `min_count`" if min_count > 1 else "Check the names"
         raise NcdError(
@@ -218,10 +324,10 @@ def _check_sides(traits: Traits, usable: np.ndarray, min_count: int) -> None:
 
 
 def _check_memory(acts: Activations, traits: Traits, permutations: int) -> None:
-    neurons, (classes, concepts) = _neurons(acts), traits.cells.shape
+    neurons, (classes, concepts) = neuron_count(acts), traits.table.shape
     budget.require(
         8 * neurons * (classes + 4 * concepts)
-        + 2 * bytes_needed(len(acts.layers), concepts, permutations)
+        + 2 * len(acts.layers) * NullCounts.bytes_needed(permutations + 1, concepts, curves.DRAWS)
         + 32 * permutations * classes,
         f"Scoring {neurons:,} neurons in {classes:,} classes for {concepts:,} concepts",
         "use fewer layers, concepts or permutations",
@@ -230,7 +336,7 @@ def _check_memory(acts: Activations, traits: Traits, permutations: int) -> None:
 
 def _medians_apply(acts: Activations, traits: Traits, min_count: int) -> bool:
     """Whether the classes with `min_count` samples hold half the data, and a concept's sides."""
-    counts = acts.class_counts() * ~np.isnan(traits.cells).all(axis=1)
+    counts = acts.class_counts() * ~np.isnan(traits.table).all(axis=1)
     usable = counts >= min_count
     return 2 * counts[usable].sum() >= counts.sum() and len(traits.in_play(usable)[1]) > 0
 
@@ -241,14 +347,13 @@ def _starts_below_zero(acts: Activations) -> bool:
     return any((read_cells(s, rows, np.arange(min(s.units, s.tile))) < 0).any() for s in sources)
 
 
-def _reducers(score: Score, acts: Activations, histograms: bool | None) -> list[Any]:
+def _reducers(score: Score, acts: Activations, histograms: bool | None) -> list[Reducer]:
     """What the profile keeps. A score's statistics that are too large are used as they stream."""
-    neurons, classes = _neurons(acts), len(acts.classes)
+    neurons, classes = neuron_count(acts), len(acts.classes)
     if histograms is None:
         room = min(_UNASKED_HISTOGRAM_BYTES, budget.budget() / 8)
         histograms = 4 * Histogram.bins * neurons * classes <= room
     extras = ["median", "outliers", *["histogram"] * histograms]
     extras += [] if compares_medians(score) else ["moments"]
-    size = sum(array.nbytes for _, array in Job.of(score.reducers).probe(classes).values())
-    fits = size * neurons <= budget.budget() / 2
+    fits = Job.of(score.reducers).unit_bytes(classes) * neurons <= budget.budget() / 2
     return list(Job.of(score.reducers if fits else (), extras=extras).reducers)

@@ -11,12 +11,14 @@ import pandas as pd
 import xarray as xr
 
 import ncd
-from ncd.analysis import format1, notes, saved
-from ncd.analysis.annotated import notes as annotated_notes
+from ncd.analysis import format1, saved
 from ncd.analysis.compatibility import Allow, allowed, model_faults
 from ncd.analysis.embedding import embed
-from ncd.analysis.steps import detector_table, usable_classes
-from ncd.analysis.subsets import stored_statistics
+from ncd.analysis.notes import notes_on
+from ncd.analysis.scorer import stored
+from ncd.analysis.settings import Settings
+from ncd.analysis.steps import detector_table
+from ncd.analysis.trait_scorer import scoring_for
 from ncd.concepts import Annotations, Concepts
 from ncd.core.checks import as_list, non_negative
 from ncd.core.display import Display, Shown
@@ -26,12 +28,11 @@ from ncd.core.provenance import Provenance
 from ncd.core.specs import Spec
 from ncd.printing.containers import Frame
 from ncd.printing.tables import of_dissection
-from ncd.reduce.job import Job
-from ncd.reduce.profile import dims_of, layer_runs, representation_vectors
+from ncd.reduce.profile import layer_runs, representation_vectors
 from ncd.stats import curves
 from ncd.stats.detectors import DetectorSet, Families, Rule, top_scores
-from ncd.stats.scores import resolve_score
-from ncd.stats.scoring import Scoring, Traits
+from ncd.stats.scoring import Scoring
+from ncd.stats.targets import Traits
 from ncd.store.activations import Activations
 
 
@@ -71,7 +72,7 @@ class Dissection(Shown):
     concepts: Concepts | Annotations
     scores: xr.DataArray
     evidence: xr.Dataset
-    settings: dict[str, Any]
+    settings: Settings
     provenance: Provenance
     plugins: dict[str, Spec]
     extreme_samples: pd.DataFrame
@@ -125,18 +126,8 @@ class Dissection(Shown):
 
     @cached_property
     def _notes(self) -> list[str]:
-        if isinstance(self.concepts, Annotations):
-            return [
-                *annotated_notes.on_the_concepts(self.profile, self.concepts, self.settings),
-                *notes.unused(self.profile, self.extreme_samples),
-                *annotated_notes.on_the_test(self.profile, self.evidence, self.settings),
-            ]
-        return [
-            *notes.left_out(self.profile, self._traits, self.concepts),
-            *notes.unused(self.profile, self.extreme_samples),
-            *notes.choices(self.profile, self.settings, self.provenance),
-            *notes.on_the_test(self.profile, self._traits, self.evidence, self.settings),
-        ]
+        tested = self.profile, self.evidence, self.settings
+        return list(notes_on(self.concepts, *tested, self.provenance, self.extreme_samples))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -323,16 +314,11 @@ class Dissection(Shown):
     @cached_property
     def _scoring(self) -> Scoring:
         """The score. It must give the stored scores, as a name can come to mean other code."""
-        method = self._plugin("method", "scores")
-        outputs = Job.of(resolve_score(method).reducers).probe(self.profile.sizes["label"])
-        dims = dims_of(self.profile)
-        scoring = Scoring(method, self._traits, {k: own for k, (own, _) in outputs.items()} | dims)
-        if outputs.keys() <= dims.keys() or self._curve is None:
+        scoring, reads = scoring_for(self._plugin("method", "scores"), self._traits, self.profile)
+        if reads <= set(self.profile) or self._curve is None:
             best = int(np.nan_to_num(np.abs(self.scores.values)).max(axis=1).argmax())
             some = slice(max(best - 15, 0), best + 1)
-            again = scoring.scores(
-                stored_statistics(self.profile, some), usable_classes(self.profile)
-            )
+            again = scoring.scores(stored(self.profile).of_neurons(some))[0]
             if not np.allclose(again.T, self.scores.values[some], 1e-6, 1e-9, equal_nan=True):
                 raise NcdError(
                     f"The score {self.settings['method']!r} here is not the one that made this "

@@ -7,11 +7,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ncd.analysis.chance import family_tests
-from ncd.analysis.clusters import Units
 from ncd.analysis.evidence import ChanceTest
-from ncd.analysis.steps import usable_classes
+from ncd.analysis.settings import Settings
+from ncd.analysis.trait_draws import TraitDraws
 from ncd.core.specs import Spec
+from ncd.reduce.profile import usable_classes
+from ncd.stats.class_nulls import family_draws
+from ncd.stats.design import Clusters
 from ncd.stats.scoring import Scoring
 from ncd.stats.significance import holm
 
@@ -42,16 +44,17 @@ def upgraded(parts: dict[str, Any]) -> dict[str, Any]:
 
 
 def chance_curve(
-    profile: xr.Dataset, scoring: Scoring, scores: xr.DataArray, settings: dict[str, Any]
+    profile: xr.Dataset, scoring: Scoring, scores: xr.DataArray, settings: Settings
 ) -> xr.Dataset:
     """Format 1 kept no curve, so its random tables are drawn again, on the stored statistics."""
     classes = np.arange(profile.sizes["label"])
-    units, draws = Units("item", classes, classes, classes), settings["permutations"] or 99
+    clusters, draws = Clusters("item", classes, classes, classes), settings["permutations"] or 99
     usable, traits = usable_classes(profile), scoring.traits
-    tests = family_tests(traits, usable, classes, units, "classes", draws, settings["seed"])
+    tests = family_draws(traits, usable, classes, clusters, "classes", draws, settings["seed"])
     shape = (len(set(profile["layer"].values)), len(traits.families.runs))
     thresholds = np.full(shape, settings["threshold"])
-    return ChanceTest(scoring, profile, None, scores.values.T, thresholds, None).run(tests).curve
+    nulls = TraitDraws(scoring, profile, scores.values.T, tests, None)
+    return ChanceTest(nulls, thresholds, None).curve
 
 
 def _spec(text: str) -> Spec:

@@ -1,22 +1,35 @@
 """What a dissection records of how it was made."""
 
-from typing import Any
-
-from ncd._version import __version__
-from ncd.analysis.clusters import Units
-from ncd.core.specs import Spec
+from typing import TypedDict
 
 
-def recorded_choices(
-    given: dict[str, Any], specs: dict[str, Spec], units: Units, *, uses_scale: bool
-) -> dict[str, Any]:
-    """The settings that ncd may choose, as they were used. It chose those `given` as None."""
-    return {
-        "null": None,
-        **{name: str(spec) for name, spec in specs.items()},
-        "automatic": [name for name, value in given.items() if value is None],
-        "by": units.name,
-        "units": len(units.values),
-        "ncd": __version__,
-        "uses_scale": uses_scale,
-    }
+class Settings(TypedDict, total=False):
+    """The arguments of `dissect` as they were used, with plugins by their names.
+
+    Attributes:
+        automatic: The arguments that ncd chose.
+        units: How many clusters `by` has.
+        uses_scale: Whether the scale changes the score.
+        ncd: The version.
+        given_by: The argument `by`, as it was passed. Only annotations have this and the next.
+        whole_numbers: The real columns that may be codes.
+        passed_over: By family, a group that fixes it and was not its cluster.
+    """
+
+    threshold: float
+    fdr: float | None
+    min_count: int
+    permutations: int
+    seed: int
+    method: str
+    scale: str
+    null: str | None
+    by: str
+    within: str | None
+    automatic: list[str]
+    units: int
+    uses_scale: bool
+    ncd: str
+    given_by: str | None
+    whole_numbers: list[str]
+    passed_over: dict[str, str]

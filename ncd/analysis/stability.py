@@ -2,20 +2,18 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ncd.analysis.clusters import groups_of
 from ncd.analysis.compatibility import Allow, allowed, overlap_faults
-from ncd.analysis.dissection import Dissection
-from ncd.analysis.ranked import resampled
-from ncd.analysis.reference import Reference
-from ncd.analysis.references import beside, dissected
-from ncd.concepts import Annotations
+from ncd.analysis.dissection import Dissection, require_dissection
+from ncd.analysis.study import Study
+from ncd.core import budget
 from ncd.core.checks import MAX_DRAWS, whole_number
 from ncd.core.errors import NcdError
+from ncd.reduce.subsets import Weights
 from ncd.store.activations import Activations
 
 
@@ -51,61 +49,48 @@ def stability(
         >>> ncd.stability(found, simulation.acts, resamples=20)["stability"].min().item()
         1.0
     """
-    # A resample's own scale costs a sort. For annotations, it also sets the cutoffs of IoU.
-    rescales = dissection.settings["uses_scale"] or isinstance(dissection.concepts, Annotations)
-    reference = dissected(dissection, acts, executor, own_scale=rescales)
+    require_dissection(dissection)
+    # A resample's own scale costs a sort, so it gets one only where that changes its scores.
+    rescales = dissection.settings["uses_scale"] or "cutoffs" in dissection.profile
+    study = Study.of_dissected(dissection, acts, executor, own_scale=rescales)
     by = dissection.settings["by"] if by is None else by
     resamples = whole_number("resamples", resamples, 1, MAX_DRAWS)
     seed = whole_number("seed", seed, 0)
-    index, names = groups_of(reference.acts, by)
+    clusters, names = groups_of(study.acts, by)
     if len(names) < 2:
         raise NcdError(
             f"There is only one {by!r}, so there is nothing to resample. Pass a finer `by`."
         )
-    random = np.random.default_rng(seed)
-
-    def draws() -> Iterator[np.ndarray]:
-        for _ in range(resamples):
-            times = np.bincount(random.integers(len(names), size=len(names)), minlength=len(names))
-            yield times.astype(np.uint8)[index]  # 256 times has a chance below 1e-500
-
-    neuron, family, _, _ = reference.detectors.members()
+    # Only the detectors are scored again.
+    neuron, family, _, _ = study.detectors.members()
     chosen, place = np.unique(neuron, return_inverse=True)
-    again = _chosen_again(reference, chosen, draws(), resamples)
+    first, layers = study.detectors.choices[:, chosen], dissection._layer_numbers[chosen]
+    again = np.zeros(first.shape, int)
+    if len(chosen):
+        scorer = study.scorer.of_neurons(chosen)
+        batches = budget.batched(_bootstrap(clusters, resamples, seed), scorer.share)
+        pieces = (piece for batch in batches for piece in scorer.rescore(batch, study.min_count))
+        for piece in study.watched("Resampling", pieces, resamples, len(chosen)):
+            for _, scores in scorer.in_runs(piece):
+                choices = study.rule.detect(scores, layers[piece.neurons.start]).choices
+                again[:, piece.neurons] += (choices == first[:, piece.neurons]).sum(axis=0)
     table = dissection.detectors.assign(stability=again[family, place] / resamples)
-    table.attrs = {"by": by, "resamples": resamples, "seed": seed, **reference.record}
+    table.attrs = {"by": by, "resamples": resamples, "seed": seed, **study.record}
     return table
 
 
-def _chosen_again(
-    reference: Reference, neurons: np.ndarray, draws: Iterator[np.ndarray], count: int
-) -> np.ndarray:
-    """`family × neuron`: in how many of `count` draws some neurons detect what they did."""
-    found, first = reference.found, reference.detectors.choices[:, neurons]
-    again, layers = np.zeros(first.shape, int), found._layer_numbers[neurons]
-    if not len(neurons):
-        return again
-    subsets = reference.subsets.of_neurons(neurons)
-    if reference.is_ranked:
-        pieces = resampled(subsets, reference.scoring.traits.cells, reference.usable_in, draws)
-    else:
-        pieces = subsets.resample(draws)
-    for whole in reference.watched("Resampling", pieces, count, len(neurons)):
-        for _, _, own, stack in whole.in_runs(found.scores.sizes["concept"]):
-            if reference.is_ranked:
-                scores = stack.take("scores")
-            else:
-                scores = reference.scores(stack, reference.usable_in(stack.take("counts")))
-            choices = reference.rule.detect(scores, layers[own.start]).choices
-            again[:, own] += (choices == first[:, own]).sum(axis=0)
-    return again
+def _bootstrap(clusters: np.ndarray, resamples: int, seed: int) -> Iterator[Weights]:
+    random, size = np.random.default_rng(seed), clusters.max() + 1
+    for _ in range(resamples):
+        times = np.bincount(random.integers(size, size=size), minlength=size)
+        yield Weights(clusters, times.astype(np.uint8))  # 256 times has a chance below 1e-500
 
 
 def confirm(
     dissection: Dissection,
     held_out: Activations,
     *,
-    annotations: Any = None,
+    annotations: object = None,
     allow: Allow = (),
     executor: Executor | None = None,
 ) -> pd.DataFrame:
@@ -126,24 +111,22 @@ def confirm(
         >>> ncd.confirm(found, acts.select(~first))["confirmed"].sum().item()
         12
     """
-    reference = beside(dissection, held_out, executor, allow, annotations=annotations)
-    acts, known, faults = reference.acts, dissection._fingerprints, dict(reference.faults)
+    study = Study(dissection, held_out, executor, allow, annotations=annotations)
+    acts, known, faults = study.acts, dissection._fingerprints, dict(study.faults)
     if known is not None:
         faults |= overlap_faults(known, dissection.provenance, dissection.settings["by"], acts)
-    elif reference.is_dissected():
+    elif study.is_dissected():
         faults["overlap"] = "These are the very samples that were dissected, which confirm nothing."
-    record = reference.record | {"allowed": allowed(faults, allow)}
+    record = study.record | {"allowed": allowed(faults, allow)}
 
-    subset = reference.subsets.of(np.flatnonzero(reference.ordinary(np.zeros(len(acts), int))))
-    usable = reference.usable_in(np.bincount(subset.labels, minlength=len(reference.usable)))
-    pieces = reference.pieces("Confirming", [subset])
-    scores = np.hstack([reference.scores(each.statistics, usable)[0] for each in pieces])
-    # With its rivals set aside, a detector's own concept passes the rule or nothing does.
-    neuron, family, concept, _ = reference.detectors.members()
+    scores = study.scores("Confirming", np.flatnonzero(study.ordinary(np.zeros(len(acts), int))))
+
+    # With the other concepts left out, a detector's own concept passes the rule or nothing does.
+    neuron, family, concept, _ = study.detectors.members()
     alone = np.full(scores.shape, np.nan)
     alone[concept, neuron] = scores[concept, neuron]
-    again = reference.rule.detect(alone, dissection._layer_numbers).choices
-    confirmed = (again == reference.detectors.choices)[family, neuron]
+    again = study.rule.detect(alone, dissection._layer_numbers).choices
+    confirmed = (again == study.detectors.choices)[family, neuron]
     table = dissection.detectors.assign(held_out_score=alone[concept, neuron], confirmed=confirmed)
     table.attrs = record
     return table

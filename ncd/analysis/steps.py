@@ -1,7 +1,5 @@
 """The method's steps one at a time, on labelled arrays and tables."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -12,13 +10,16 @@ from ncd.core.errors import NcdError
 from ncd.core.specs import Spec
 from ncd.printing.containers import Frame
 from ncd.reduce.block import CLASS_DIMS
-from ncd.reduce.profile import dims_of
+from ncd.reduce.profile import dims_of, usable_classes
 from ncd.stats.detectors import DetectorSet, Families, Rule
 from ncd.stats.overlap import dice_of
-from ncd.stats.scoring import Scoring, Traits
+from ncd.stats.scoring import Scoring, SubsetStatistics
+from ncd.stats.targets import Traits
 
 
-def score(profile: xr.Dataset, concepts: Any, method: Any = "median_contrast") -> xr.DataArray:
+def score(
+    profile: xr.Dataset, concepts: object, method: object = "median_contrast"
+) -> xr.DataArray:
     """Score every neuron for every concept.
 
     Args:
@@ -52,7 +53,7 @@ def score(profile: xr.Dataset, concepts: Any, method: Any = "median_contrast") -
     traits = Traits.of(as_concepts(concepts), profile["label"].values)
     scoring = Scoring(method, traits, dims_of(profile))
     statistics = {str(name): each.values for name, each in profile.items()}
-    values = scoring.scores(statistics, usable_classes(profile))
+    values = scoring.scores(SubsetStatistics.single(statistics, usable_classes(profile)))[0]
     return score_array(values, profile, traits.families, Spec.of("scores", method))
 
 
@@ -107,11 +108,6 @@ def dice(a: pd.DataFrame, b: pd.DataFrame, *, by_concept: bool = False) -> float
         raise NcdError(f"`dice` takes two tables with the columns {keys}, such as `.detectors`.")
     first, second = (set(each[keys].itertuples(index=False, name=None)) for each in (a, b))
     return float(dice_of(len(first & second), len(first), len(second)))
-
-
-def usable_classes(profile: xr.Dataset) -> np.ndarray:
-    """Which of a profile's classes have enough samples."""
-    return profile["counts"].values >= profile.attrs.get("min_count", 1)
 
 
 def score_array(

@@ -5,13 +5,8 @@ from collections.abc import Collection
 import numpy as np
 import xarray as xr
 
+from ncd.stats.constants import HEAVY_TAILS, LEAST_LOSS, LIGHT_TAILS
 from ncd.stats.significance import BAND, LEVEL
-
-# A band of no width, as from inputs without noise, must not turn a rounding error into a loss.
-_LEAST_LOSS = 0.05
-# Degrees of freedom for Student's t. Some healthy groups stray much further than a normal
-# distribution allows, so a loss must be rare under heavy tails. Light tails only raise a doubt.
-HEAVY_TAILS, _LIGHT_TAILS = 4, 30
 
 
 def losses(comparison: xr.Dataset, concepts: Collection[str]) -> xr.Dataset:
@@ -31,9 +26,9 @@ def losses(comparison: xr.Dataset, concepts: Collection[str]) -> xr.Dataset:
 
     def limit(freedom: int) -> xr.DataArray:
         stretch = float(stdtrit(freedom, risk) / stdtrit(freedom, BAND[0]))
-        return typical - (stretch * (typical - low)).clip(_LEAST_LOSS)
+        return typical - (stretch * (typical - low)).clip(LEAST_LOSS)
 
-    limits = {"under": low, "doubtful": limit(_LIGHT_TAILS), "lost": limit(HEAVY_TAILS)}
+    limits = {"under": low, "doubtful": limit(LIGHT_TAILS), "lost": limit(HEAVY_TAILS)}
     marks = {name: banded & (anps < each) for name, each in limits.items()}
     judged = banded & (limits["lost"] > 0)
     return xr.Dataset({"anps": anps, "banded": banded, "judged": judged, **marks})

@@ -141,7 +141,7 @@ def _smallest_p(found: Dissection) -> dict[str, pd.Series]:
     if not isinstance(found.concepts, Concepts):
         return {"alone": alone, "corrected": alone}
     # The draws for any trait with sides of the same sizes can hit this one's split, too.
-    cells = found._traits.cells[found.profile["counts"].values >= found.settings["min_count"]]
+    cells = found._traits.table[found.profile["counts"].values >= found.settings["min_count"]]
     sides = np.sort([(cells == 1).sum(axis=0), (cells == 0).sum(axis=0)], axis=0)
     hits = (alone - ~facts["exact"] / facts["tables"]).where(facts["null"] == "classes", 0)
     others = hits.groupby(list(sides)).transform("sum") - hits

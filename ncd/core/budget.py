@@ -2,8 +2,10 @@
 
 import os
 import re
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import cache
+from typing import TypeVar
 
 from ncd.core.errors import LimitError, NcdError
 
@@ -13,6 +15,7 @@ _DEFAULT_SHARE, _LEAST_DEFAULT = 1 / 4, 512_000_000
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
+_Item = TypeVar("_Item")
 _chosen: list[int | None] = [None]
 
 
@@ -54,6 +57,19 @@ def require(needed: float, work: str, mend: str = "") -> None:
             f'Raise it with ncd.memory_budget("{size_text(needed * 1.25)}") or NCD_MEMORY'
             + (f", or {mend}." if mend else ".")
         )
+
+
+def batched(items: Iterable[_Item], share: Callable[[_Item], float]) -> Iterator[list[_Item]]:
+    """Runs of items whose shares of some room add up to 1 at most, or else of one item."""
+    batch: list[_Item] = []
+    used = 0.0
+    for item in items:
+        if (used := used + (own := share(item))) > 1 + 1e-9 and batch:
+            yield batch
+            batch, used = [], own
+        batch.append(item)
+    if batch:
+        yield batch
 
 
 def size_text(size: float) -> str:

@@ -8,10 +8,10 @@ import pandas as pd
 from scipy import sparse
 
 from ncd._version import __version__
-from ncd.analysis.annotated.units import chosen_units
-from ncd.analysis.clusters import check_unit, groups_of
+from ncd.analysis.clusters import check_clusters, choose_clusters, groups_of
+from ncd.analysis.inputs import annotated, read_concepts
 from ncd.analysis.layers import Layers, matching_layers
-from ncd.concepts import Annotations, as_concepts
+from ncd.concepts import Annotations
 from ncd.concepts.formulas import Literal, formula_text, unreadable
 from ncd.core.checks import MAX_DRAWS, as_list, share, whole_number
 from ncd.core.errors import LimitError, NcdError, listing, unknown
@@ -22,9 +22,8 @@ from ncd.printing.containers import Frame, summarised
 from ncd.printing.summaries import of_formulas
 from ncd.reduce.arrangement import Arrangement
 from ncd.reduce.engine import BlockPass
-from ncd.stats.annotated.aligned import Aligned
 from ncd.store.activations import Activations, require_activations
-from ncd.store.joining import as_annotations, joined, names_annotations
+from ncd.store.joining import as_annotations, joined
 
 MAX_LENGTH = 10
 _BYTES_PER_ROW, _BYTES_PER_NAME = 600, 150
@@ -45,7 +44,7 @@ class _Values(tuple[Any, ...]):
 
 def explain(
     acts: Activations,
-    concepts: Any,
+    concepts: object,
     *,
     length: int = 3,
     top: float = 0.005,
@@ -101,9 +100,8 @@ def explain(
         raise NcdError(f"`shorten` must be True or False, not {shorten!r}.")
     draws = whole_number("permutations", permutations, 0, MAX_DRAWS)
     seed, wanted = whole_number("seed", seed, 0), _wanted(acts, layers, units)
-    check_unit(acts, by)
-    per_sample = names_annotations(concepts, acts)
-    annotations = as_annotations(concepts if per_sample else as_concepts(concepts), acts)
+    check_clusters(acts, by)
+    annotations = as_annotations(read_concepts(concepts, acts), acts)
     values, random = joined(annotations, acts), np.random.default_rng(seed)
     by = _coarsest(acts, annotations, values) if by is None else by
     halves, held_out = _split(acts, by, random)
@@ -117,14 +115,16 @@ def explain(
 
     tables = literals.choosing, literals.scoring, literals.by_word
     gain, test = clear_gain(len(literals.names)) * shorten, (draws, int(random.integers(2**62)))
-    search = Search(*tables, halves, wanted, top, length, gain, *test)
+    every = np.concatenate([wanted.get(k, [False] * acts.source(k).units) for k in acts.layers])
+    search = Search(*tables, halves, every, top, length, gain, *test)
     neurons = [(layer, unit) for layer, own in wanted.items() for unit in np.flatnonzero(own)]
     held = (
         _BYTES_PER_ROW * len(neurons) + _BYTES_PER_NAME * len(literals.names) + 40 * len(held_out)
     )
-    walk = BlockPass(acts, list(wanted), search, Arrangement.in_order(acts), search.needs(held))
-    found = [each for result in walk.run(executor) for each in result.statistics]
-
+    walk = BlockPass(acts, Arrangement.in_order(acts), [search], held, list(wanted))
+    found = [
+        each for result in walk.run(executor, None, every) for each in result.statistics.values()
+    ]
     rows = [(*neuron, *own) for neuron, own in zip(neurons, found, strict=True)]
     table = Frame(rows, columns=["layer", "unit", *Found._fields])
     for column in ("formula", "concept"):
@@ -158,7 +158,9 @@ def _wanted(acts: Activations, layers: Layers, units: Any) -> dict[str, np.ndarr
 def _coarsest(acts: Activations, annotations: Annotations, values: sparse.csc_array) -> str:
     if not acts.groups:
         return "item"
-    names = chosen_units(acts, annotations, Aligned(annotations.concepts, values)).units
+    names = choose_clusters(
+        acts, annotated(acts, annotations, values, None), None, keys=annotations.on
+    ).clusters
     return min(sorted(set(names)), key=lambda name: len(pd.unique(acts.column(name))))
 
 

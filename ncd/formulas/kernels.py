@@ -13,7 +13,7 @@ from numba.core import types
 from ncd.formulas.halves import BUNDLES
 from ncd.formulas.literals import Table
 from ncd.reduce.kernels.lanes import intrinsic, kernel, lowest_bit
-from ncd.stats.annotated.kernels import random_below
+from ncd.stats.null_kernels import random_below
 
 # Besag and Clifford's rule: a test ends once so many draws did as well as the neuron.
 _ENOUGH = 20

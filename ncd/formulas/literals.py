@@ -1,5 +1,6 @@
 """Turns concepts into the bit sets that formulas are made of."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
@@ -10,9 +11,8 @@ from scipy import sparse
 from ncd.concepts.columns import Concept
 from ncd.concepts.formulas import Literal
 from ncd.core import budget
-from ncd.formulas.cuts import round_cuts
 from ncd.formulas.halves import WORD, Halves
-from ncd.stats.annotated.aligned import parts_of
+from ncd.stats.targets import arrays_of
 
 # A mask is present in a cell of which it covers this share or more.
 PRESENT = 0.5
@@ -20,6 +20,9 @@ PRESENT = 0.5
 _BYTES_PER_WORD = 56
 
 Words = tuple[np.ndarray, np.ndarray]
+_TAILS = (0.02, 0.1, 0.25, 0.5)
+# For a rounder value, a cut may move by this part of the tail that it cuts off.
+_LEEWAY = 0.2
 
 
 class Table(NamedTuple):
@@ -82,9 +85,9 @@ class Literals(NamedTuple):
         gap_sets, used = np.array(gaps, np.int64) + len(names), {each.name for each in names}
         return cls(
             names + [~each for each in names],
-            Table(len(halves.bundles), gap_sets, *parts_of(first)),
-            Table(len(halves.segments), gap_sets, *parts_of(second)),
-            parts_of(first.tocsr()),
+            Table(len(halves.bundles), gap_sets, *arrays_of(first)),
+            Table(len(halves.segments), gap_sets, *arrays_of(second)),
+            arrays_of(first.tocsr()),
             [concepts[i].name for i in order if concepts[i].name not in used],
         )
 
@@ -121,3 +124,26 @@ def _matrices(sets: list[Words], halves: Halves) -> tuple[sparse.csc_array, spar
     starts = np.cumsum([0, *(len(own) for own, _ in sets)], dtype=np.int32)
     whole = sparse.csc_array((bits, words, starts), shape=(sum(halves.words), len(sets)))
     return whole[: halves.words[0]], whole[halves.words[0] :]
+
+
+def round_cuts(entries: np.ndarray, zeros: int, top: float) -> list[float]:
+    """Cuts near some quantiles of `entries` and so many zeros. Each has values on both sides."""
+    values, counts = np.unique(np.append(entries, [0.0] * min(zeros, 1)), return_counts=True)
+    if len(values) < 2:
+        return []
+    counts[values == 0] += max(zeros - 1, 0)
+    tails = np.array([top, *_TAILS])[:, None] * [1 - _LEEWAY, 1 + _LEEWAY]
+    levels = np.vstack([tails, 1 - tails[:, ::-1]])
+    spans = np.searchsorted(np.cumsum(counts), levels * counts.sum()).clip(max=len(values) - 2)
+    lows, highs = values[spans[:, 0]].tolist(), values[spans[:, 1] + 1].tolist()
+    return sorted(set(map(_roundest, lows, highs)))
+
+
+def _roundest(low: float, high: float) -> float:
+    """A number with few digits, from `low` on and below `high`."""
+    coarsest = -math.ceil(math.log10(max(abs(low), abs(high))))
+    for digits in range(max(coarsest - 1, -307), coarsest + 17):
+        for near in (low / 2 + high / 2, low):
+            if low <= (cut := round(near, digits)) < high:
+                return cut + 0.0  # not -0.0
+    return low

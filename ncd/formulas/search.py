@@ -1,7 +1,6 @@
 """`Search`: the work that finds, scores and tests a formula for each unit of a block."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,9 +8,11 @@ import numpy as np
 
 from ncd.formulas.halves import Halves
 from ncd.formulas.literals import Table
+from ncd.reduce.arrangement import Arrangement
+from ncd.reduce.block import Block
 from ncd.reduce.plan import Needs
+from ncd.reduce.readings import top_marks
 from ncd.reduce.task import Task
-from ncd.stats.annotated.tops import top_marks
 from ncd.store.sources import TILE
 
 # On benchmarks/explaining.py, 40 gives a mean IoU 2% above that of 10, in a third more time.
@@ -37,7 +38,7 @@ class Found(NamedTuple):
 
 @dataclass(frozen=True)
 class Search:
-    """Gives a `Found` for each of a task's units that is `wanted`, per layer.
+    """The `Work` that gives a `Found` for each neuron that is `wanted`.
 
     Attributes:
         least_gain: By how many standard errors a longer formula must be better. It may be 0.
@@ -47,37 +48,32 @@ class Search:
     scoring: Table
     by_word: tuple[np.ndarray, np.ndarray, np.ndarray]
     halves: Halves
-    wanted: Mapping[str, np.ndarray]
+    wanted: np.ndarray
     top: float
     length: int
     least_gain: float
     draws: int
     seed: int
 
-    def needs(self, held: int) -> Needs:
-        """The memory that it takes, while the caller holds so many bytes."""
+    def needs(self, arrangement: Arrangement, itemsize: int) -> Needs:
+        """See `Work`."""
         arrays = (*self.choosing[1:], *self.scoring[1:], *self.by_word, *self.halves)
         scratch = 40 * len(self.halves.places) + 160 * len(self.choosing.starts)
-        return Needs(1000, scratch, held=held, work=sum(each.nbytes for each in arrays))
+        return Needs(1000, scratch, work=sum(each.nbytes for each in arrays))
 
-    def __call__(self, task: Task) -> list[Found]:
-        """Go through the task's blocks."""
+    def __call__(self, block: Block, neurons: slice, task: Task) -> None:
+        """See `Work`."""
         from ncd.formulas.kernels import invert, overlaps, top_sets
 
-        wanted, found = self.wanted[task.layer][task.units], []
-        if not wanted.any():
-            return []
-        first = self.halves.words[0]
-        everything = np.zeros(first, np.int64)
-        invert(everything, self.choosing.samples)
+        if not self.wanted[neurons].any():
+            return
+        first, tops = self.halves.words[0], np.zeros((TILE, sum(self.halves.words)), np.int64)
+        invert(everything := np.zeros(first, np.int64), self.choosing.samples)
         sizes = overlaps(self.choosing, self.by_word, everything)
-        for units, block in task.blocks():
-            if wanted[units].any():
-                tops = np.zeros((TILE, sum(self.halves.words)), np.int64)
-                top_sets(top_marks(block, self.top)[0], self.halves.places, tops)
-                for unit in np.flatnonzero(wanted[units]):
-                    found.append(self._explain(tops[unit, :first], tops[unit, first:], sizes))
-        return found
+        top_sets(top_marks(block, self.top)[0], self.halves.places, tops)
+        for unit in np.flatnonzero(self.wanted[neurons]):
+            found = self._explain(tops[unit, :first], tops[unit, first:], sizes)
+            task.results[neurons.start + unit] = found
 
     def _explain(self, chooses: np.ndarray, scores: np.ndarray, sizes: np.ndarray) -> Found:
         from ncd.formulas.kernels import count, holds, moved_p_value

@@ -19,9 +19,9 @@ from ncd.concepts import Concepts
 from ncd.core.checks import MAX_DRAWS, as_list, whole_number
 from ncd.core.errors import NcdError, NcdWarning
 from ncd.core.names import class_names
+from ncd.intervention.controls import Controls
 from ncd.intervention.outcomes import LABEL, MEASURES, PREDICTION, Judge, Metric, Predict
 from ncd.intervention.removal import MODES, check_invertible
-from ncd.intervention.rivals import Rivals
 from ncd.intervention.subject import Subject, subject_of
 from ncd.intervention.survey import Batches, Survey
 from ncd.intervention.table import doubts, notes, table_of
@@ -153,12 +153,12 @@ def ablate(
             )
         survey = Survey(capture, read, subject, names)
         acts = _units_on_batches(subject, survey.acts)
-        rivals = Rivals(subject, survey, acts, annotations, by, draws, seed)
+        controls = Controls(subject, survey, acts, annotations, by, draws, seed)
         for tap in capture.readers:
-            check_invertible(tap, rivals.bases().get(tap.name))
+            check_invertible(tap, controls.bases().get(tap.name))
         live, means = _live_and_means(subject, acts)
-        contests = [rivals.contest(each, live) for each in subject.targets]
-        for layer, basis in (used := rivals.bases()).items():
+        contests = [controls.contest(each, live) for each in subject.targets]
+        for layer, basis in (used := controls.bases()).items():
             stack.enter_context(basis.at_rest())
             if basis.is_affine:
                 means[layer] = dense(basis.split(survey.means[layer][None]).features)[0]
@@ -169,7 +169,7 @@ def ablate(
     table = table_of(contests, modes, sums, judge.target != PREDICTION)
     for doubt in (said := list(doubts(table, sums, draws))):
         warnings.warn(doubt, NcdWarning, stacklevel=2)
-    said += [*notes(table, subject.has_traits), *dict.fromkeys(rivals.notes)]
+    said += [*notes(table, subject.has_traits), *dict.fromkeys(controls.notes)]
     if judge.is_assumed and not callable(metric) and not predict:
         said.append(
             "The batches have no labels, so the output was read as scores of classes, and the "

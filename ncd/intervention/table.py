@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from ncd.core.errors import listing
+from ncd.intervention.controls import Contest
 from ncd.intervention.outcomes import MEASURES
-from ncd.intervention.rivals import Contest
 from ncd.intervention.trials import Sums
 from ncd.printing.containers import Frame
 from ncd.stats.overlap import ratio

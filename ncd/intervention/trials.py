@@ -13,10 +13,10 @@ from ncd.capture.capture import Capture
 from ncd.capture.fingerprints import fingerprint
 from ncd.core.errors import NcdError
 from ncd.core.progress import progress_bar
+from ncd.intervention.controls import Contest
 from ncd.intervention.outcomes import Exam, Judge
 from ncd.intervention.removal import Remover, Unchanged
 from ncd.intervention.replay import Replay
-from ncd.intervention.rivals import Contest
 from ncd.intervention.sides import Outputs
 from ncd.intervention.subject import Subject, Units
 from ncd.intervention.survey import Batches, Reading, Survey, not_the_same_items

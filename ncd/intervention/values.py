@@ -7,14 +7,17 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ncd.analysis.annotated.reference import values_on
-from ncd.analysis.dissect import dissect
+from ncd.analysis.annotation_scorer import sample_scores
+from ncd.analysis.clusters import groups_of
 from ncd.analysis.dissection import Dissection
-from ncd.analysis.reference import as_dissected
+from ncd.analysis.inputs import values_on
+from ncd.analysis.study import as_dissected
 from ncd.concepts import Annotations
 from ncd.concepts.columns import Concept, with_unknowns
 from ncd.core.errors import NcdError, unknown
 from ncd.intervention.subject import Subject
+from ncd.reduce.engine import neuron_runs
+from ncd.stats.targets import Annotated
 from ncd.store.activations import Activations
 from ncd.store.joining import as_annotations, joined
 
@@ -57,18 +60,15 @@ def values_of(subject: Subject, acts: Activations, given: Any) -> Values | None:
             "to them, as when they were recorded, or pass `annotations`."
         )
     same = given is None and _are_dissected(found, acts)
-    return Values(ours.concepts, values_on(found, acts, given, same))
+    return Values(ours.concepts, values_on(ours, found.provenance, acts, given, same))
 
 
 def scores_of(
-    acts: Activations, values: np.ndarray, method: Any, within: str | None
+    acts: Activations, values: np.ndarray, method: object, levels: np.ndarray
 ) -> dict[str, np.ndarray]:
-    """Per layer, the `concept × unit` scores of `sample × concept` values."""
-    names = [f"{number:06}" for number in range(values.shape[1])]
-    concepts = Annotations(values, names, on="sample")
-    options = {"method": method, "within": within, "scale": "max", "min_count": 1}
-    found = dissect(acts, concepts, by="item", permutations=0, **options)
-    return {layer: found.scores.values[run].T for layer, run in found.layers.items()}
+    """Per layer, the `draw × unit` scores of some `draw × sample` values of a concept."""
+    scores = sample_scores(acts, Annotated.of_draws(values, levels), method)
+    return {layer: scores[:, run] for layer, run in neuron_runs(acts).items()}
 
 
 def _are_dissected(found: Dissection, acts: Activations) -> bool:
@@ -80,9 +80,12 @@ def _are_dissected(found: Dissection, acts: Activations) -> bool:
     detectors = found.detectors
     name = detectors["concept"][detectors["layer"].isin(acts.layers)].iloc[0]
     try:
-        values = Values(ours.concepts, values_on(found, acts, same_samples=True)).of(name)[0]
+        values = Values(
+            ours.concepts, values_on(ours, found.provenance, acts, same_samples=True)
+        ).of(name)[0]
         method, within = found._plugin("method", "scores"), found.settings["within"]
-        scores = scores_of(acts, values[:, None], method, within)
+        levels = groups_of(acts, within)[0] if within else np.zeros(len(acts), int)
+        scores = scores_of(acts, values[None], method, levels)
     except NcdError:  # such as items that the table lacks
         return False
     stored = found.scores.values[:, pd.Index(found.scores["concept"].values).get_loc(name)]

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ncd.analysis.annotated.reference import values_on
 from ncd.analysis.compatibility import model_faults, relabelled_like
 from ncd.analysis.dissection import Dissection
+from ncd.analysis.inputs import values_on
 from ncd.concepts import Annotations
 from ncd.concepts.columns import with_unknowns
 from ncd.core.errors import NcdError
@@ -29,7 +29,7 @@ class ConceptValues:
         self._places = {name: place for place, name in enumerate(ours.names)}
         self.acts, self.kinds, self._table = acts, kinds_of(found), None
         if isinstance(ours, Annotations):
-            self._values = values_on(found, acts, annotations).tocsr()
+            self._values = values_on(ours, found.provenance, acts, annotations).tocsr()
             self._concepts = ours.concepts
         elif annotations is not None:
             raise NcdError("This dissection is of traits of classes, so leave `annotations` out.")

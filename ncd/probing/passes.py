@@ -11,7 +11,7 @@ from scipy.linalg import lapack
 
 from ncd.core.threads import one_blas_thread
 from ncd.probing.folds import BAND_ROWS, Split
-from ncd.stats.annotated.sheet import membership
+from ncd.stats.targets import membership
 
 # What centring leaves of a constant is far below this share of its squares.
 _ROUNDING = 1e-12

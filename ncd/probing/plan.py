@@ -5,15 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ncd.analysis.annotated.units import chosen_units
-from ncd.analysis.clusters import Units, fixes, groups_of
+from ncd.analysis.clusters import choose_clusters, fixes, groups_of
+from ncd.analysis.inputs import annotated
 from ncd.concepts import Annotations, Concepts
 from ncd.probing.folds import Split, centred, deal, kinds_of, smaller_side
 from ncd.probing.judging import Judge
-from ncd.stats.annotated.aligned import Aligned
-from ncd.stats.scoring import Traits
+from ncd.stats.targets import Targets, Traits
 from ncd.store.activations import Activations
-from ncd.store.joining import joined
+from ncd.store.joining import as_annotations, joined
 
 CLASSES = "label"
 # The most concepts that share folds, and the most values that they may have between them.
@@ -51,47 +50,41 @@ class Plan:
     """
 
     def __init__(
-        self,
-        acts: Activations,
-        annotations: Annotations,
-        table: Concepts | None,
-        settings: dict[str, Any],
+        self, acts: Activations, concepts: Concepts | Annotations, settings: dict[str, Any]
     ) -> None:
-        self._acts, self._settings, self._values = acts, settings, joined(annotations, acts)
-        self._aligned = aligned = Aligned(annotations.concepts, self._values)
-        self.concepts = annotations.concepts
-        places = {name: place for place, name in enumerate(annotations.names)}
-        # `Aligned` sorts the concepts, and the result keeps them as they were given.
-        self._given = np.array([places[each.name] for each in aligned.concepts])
+        annotations, by, within = as_annotations(concepts, acts), settings["by"], settings["within"]
+        self._targets = targets = annotated(acts, annotations, joined(annotations, acts), within)
+        self.concepts, self._settings, self._levels = (
+            annotations.concepts,
+            settings,
+            targets.levels.astype(int),
+        )
         self.real = np.array([each.kind == "real" for each in self.concepts])
-        by, within = settings["by"], settings["within"]
-        self._numbers = {CLASSES: acts.codes}
-        self._levels = np.zeros(len(acts), int)
-        if within is not None:
-            self._levels = self._numbers[within] = groups_of(acts, within, argument="within")[0]
-        if by is None and table is not None:
-            traits = Traits.of(table, acts.classes)
-            by = Units.coarsest(acts, traits, acts.class_counts() > 0).name
         self.by = np.full(len(self.concepts), by, object)
         if by is None:
-            names = chosen_units(acts, annotations, aligned, within=within).units
-            self.by[self._given] = names[aligned.family_of]
+            own: Targets = (
+                Traits.of(concepts, acts.classes) if isinstance(concepts, Concepts) else targets
+            )
+            names = choose_clusters(acts, own, None, within=within, keys=annotations.on).clusters
+            # The targets are sorted, and the result keeps the concepts as they were given.
+            self.by[targets.columns] = names[targets.family_of] if own is targets else names[0]
+        self._numbers = {CLASSES: acts.codes} | ({} if within is None else {within: self._levels})
         self._numbers |= {name: groups_of(acts, name)[0] for name in set(self.by)}
 
     def values(self, concept: int, samples: np.ndarray) -> np.ndarray:
         """A concept's values on some samples."""
-        return np.asarray(self._values[:, [concept]].toarray()[samples, 0], float)
+        return np.asarray(self._targets.values[:, [concept]].toarray()[samples, 0], float)
 
     def batches(self) -> Iterator[Batch]:
         """All concepts that have both sides in at least two units."""
-        for concepts, known in self._aligned.by_known_samples():
+        for concepts, known in self._targets.by_known_samples():
             samples = np.flatnonzero(known)
             if not len(samples):
                 continue
             units = {name: _renumbered(each[samples]) for name, each in self._numbers.items()}
             levels = self._levels[samples]
             waiting: dict[Holdout, list[tuple[int, list[np.ndarray]]]] = {}
-            for concept in self._given[concepts]:
+            for concept in self._targets.columns[concepts]:
                 holdout, kinds = self._holdout(concept, samples, units)
                 if holdout.folds < 2:
                     continue

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from ncd._version import __version__
-from ncd.analysis.annotated.passes import stray_samples
-from ncd.analysis.clusters import Units, check_unit
-from ncd.analysis.layers import Layers, matching_layers
-from ncd.concepts import Annotations, as_concepts
+from ncd.analysis.clusters import check_clusters, evenly_spaced
+from ncd.analysis.inputs import read_concepts, stray_samples
+from ncd.analysis.layers import Layers, matching_layers, only_layers
+from ncd.concepts import Annotations, Concepts
 from ncd.core import budget
 from ncd.core.checks import as_list, whole_number
 from ncd.core.errors import NcdError, listing
@@ -22,7 +22,7 @@ from ncd.probing.result import Probes
 from ncd.reduce.extremes import extreme_samples
 from ncd.stats.significance import holm
 from ncd.store.activations import Activations, require_activations
-from ncd.store.joining import as_annotations, joined, names_annotations
+from ncd.store.joining import as_annotations, joined
 
 _MOST_FOLDS, _SCREENED = 20, 256
 _UNTOLD = Verdict(np.nan, np.nan, np.nan, np.nan)
@@ -30,7 +30,7 @@ _UNTOLD = Verdict(np.nan, np.nan, np.nan, np.nan)
 
 def probe(
     acts: Activations,
-    concepts: Any,
+    concepts: object,
     *,
     by: str | None = None,
     within: str | None = None,
@@ -67,28 +67,28 @@ def probe(
         True
     """
     require_activations(acts)
-    check_unit(acts, by)
+    check_clusters(acts, by)
     if sizes is not None:
         sizes = sorted({whole_number("sizes", size, 1) for size in as_list(sizes)})
     widths = {name: acts.source(name).units for name in matching_layers(acts.layers, layers)}
     settings: dict[str, Any] = {"by": by, "within": within, "sizes": sizes, "ncd": __version__}
     settings["folds"] = whole_number("folds", folds, 2, _MOST_FOLDS)
     settings["seed"] = whole_number("seed", seed, 0)
-    table = None if names_annotations(concepts, acts) else as_concepts(concepts)
-    annotations = as_annotations(concepts if table is None else table, acts)
+    table = read_concepts(concepts, acts)
+    annotations = as_annotations(table, acts)
     budget.require(
         (8 * sum(widths.values()) + 40_000 * len(widths)) * len(annotations.names),
         f"The result for {len(annotations.names):,} concepts in {len(widths):,} layers",
         "use fewer layers or concepts",
     )
-    settings["recorded_samples"], used = len(acts), Units.of(acts, "item").samples
+    settings["recorded_samples"], used = len(acts), evenly_spaced(acts)
     if len(used) < len(acts):
         acts = acts.select(np.bincount(used, minlength=len(acts)) > 0)
     stray = _stray(acts, annotations, widths)
     settings["extreme_samples"], acts = used[stray].tolist(), acts.without(stray)
     settings["samples"] = len(acts)
 
-    plan = Plan(acts, annotations, table, settings)
+    plan = Plan(acts, table, settings)
     found: dict[tuple[str, int], Probed] = {}
     facts: dict[int, dict[str, Any]] = {}
     with progress_bar("Probing", len(widths) * len(plan.concepts), "concepts") as bar:
@@ -108,7 +108,7 @@ def probe(
             "least two independent units on each side, one to train on and one to test. Record "
             "more units, or check `by` and `within`."
         )
-    described = _concepts(plan, facts, is_table=table is not None)
+    described = _concepts(plan, facts, is_table=isinstance(table, Concepts))
     return Probes(
         _table=_table(found, described, widths, sizes),
         concepts=described,
@@ -128,9 +128,9 @@ def _stray(acts: Activations, annotations: Annotations, widths: dict[str, int]) 
     """The few samples, such as a loud clip, that would outweigh all others in a fit."""
     # What is extreme for most neurons is so for some, and that nearly always saves a whole pass.
     some = {k: acts.source(k).of_units(slice(0, min(n, _SCREENED))) for k, n in widths.items()}
-    if not extreme_samples(replace(acts, _sources=some), list(widths), acts.codes, None):
+    if not extreme_samples(replace(acts, _sources=some), acts.codes, None):
         return np.zeros(0, int)
-    return stray_samples(acts, list(widths), joined(annotations, acts), acts.codes, None)
+    return stray_samples(only_layers(acts, widths), joined(annotations, acts), acts.codes, None)
 
 
 def _concepts(plan: Plan, facts: dict[int, dict[str, Any]], *, is_table: bool) -> pd.DataFrame:

@@ -10,19 +10,19 @@ import numpy as np
 from ncd.store.activations import Activations
 from ncd.store.columns import count_codes
 
-# Parts that share rows are copied out of the block this many rows at a time, to stay in the cache.
+# Subsets that share rows are copied out this many rows at a time, to stay in the cache.
 _GATHERED_ROWS = 8192
 
 
 @dataclass(frozen=True)
 class Arrangement:
-    """Samples ordered by part, then by class. A part is a group, or one resampling of the data.
+    """Samples ordered by subset, then by class. Subsets may share rows.
 
     Attributes:
         rows: The stored rows to read, ascending.
         targets: Where each of them goes in a block.
-        counts: The number of samples per part and class.
-        picks: None if the block is then in order. Where parts share rows, each is read once, and
+        counts: The number of samples per subset and class.
+        picks: None if the block is then in order. Where subsets share rows, each is read once, and
             this gives the block's row for each place in the order.
     """
 
@@ -39,7 +39,7 @@ class Arrangement:
         shape: tuple[int, int],
         samples: np.ndarray | None = None,
     ) -> "Arrangement":
-        """Put each of `samples` (by default, all) in its cell: `part * classes + class`."""
+        """Put each of `samples` (by default, all) in its cell: `subset * classes + class`."""
         from ncd.reduce.kernels.rows import places
 
         rows = acts.source_rows(samples)
@@ -49,10 +49,9 @@ class Arrangement:
         return cls._placed(rows, place, counts.reshape(shape))
 
     @classmethod
-    def in_order(cls, acts: Activations, samples: np.ndarray | None = None) -> "Arrangement":
-        """Blocks with some samples (by default, all) in their own order, as one class."""
-        size = len(acts if samples is None else samples)
-        return cls.of(acts, np.zeros(size, np.int16), (1, 1), samples)
+    def in_order(cls, acts: Activations) -> "Arrangement":
+        """Blocks with all samples in their own order, as one class."""
+        return cls.of(acts, np.zeros(len(acts), np.int16), (1, 1))
 
     @classmethod
     def _placed(cls, rows: np.ndarray, place: np.ndarray, counts: np.ndarray) -> "Arrangement":
@@ -70,13 +69,8 @@ class Arrangement:
         return cls(distinct, np.arange(distinct.size, dtype=np.int32), counts, inverse)
 
     @property
-    def parts(self) -> int:
-        """How many parts there are."""
-        return self.counts.shape[0]
-
-    @property
     def classes(self) -> int:
-        """How many classes each part has."""
+        """How many classes each subset has."""
         return self.counts.shape[1]
 
     @property
@@ -84,6 +78,10 @@ class Arrangement:
         """The memory that the arrangement takes."""
         arrays = (self.rows, self.targets, self.counts, self.picks)
         return sum(array.nbytes for array in arrays if array is not None)
+
+    def places(self, acts: Activations, samples: np.ndarray) -> np.ndarray:
+        """The row that each of some samples has in a block."""
+        return self.targets[np.searchsorted(self.rows, acts.source_rows(samples))]
 
     def packed(self) -> "PackedArrangement":
         """The same, in about a byte per sample, and far less where labels come in runs."""
@@ -97,17 +95,17 @@ class Arrangement:
 
     @cached_property
     def gathered_rows(self) -> int:
-        """The most rows that a run of parts copies out of the block."""
+        """The most rows that a run of subsets copies out of the block."""
         return 0 if self.picks is None else max(int(self.counts.sum(axis=1).max()), _GATHERED_ROWS)
 
     def runs(self) -> Iterator[tuple[range, np.ndarray, np.ndarray | None]]:
-        """Runs of parts, each with the bounds of its classes and the rows to copy, if any."""
+        """Runs of subsets, each with the bounds of its classes and the rows to copy, if any."""
         bounds = np.append(0, np.cumsum(self.counts))
         if self.picks is None:
-            yield range(self.parts), bounds, None
+            yield range(len(self.counts)), bounds, None
             return
         edges, first = bounds[:: self.classes], 0
-        while first < self.parts:
+        while first < len(self.counts):
             reach = int(np.searchsorted(edges, edges[first] + _GATHERED_ROWS, "right")) - 1
             stop = max(reach, first + 1)
             own = bounds[first * self.classes : stop * self.classes + 1]

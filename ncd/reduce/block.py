@@ -10,9 +10,6 @@ from ncd.core.errors import NcdError
 from ncd.store.sources import TILE
 
 CLASS_DIMS = ("label", "other_label")
-# The dimensions of a statistic per row, which is summed over the blocks of a layer.
-PER_ROW = ("row",)
-
 Statistics = dict[str, tuple[tuple[str, ...], np.ndarray]]
 
 
@@ -48,9 +45,7 @@ class Block:
         rows = np.asarray(values, np.result_type(values, np.float32))[np.argsort(labels)]
         bounds = np.append(0, np.cumsum(np.bincount(labels, minlength=classes)))
         low, high = rows.min(axis=0, initial=0), rows.max(axis=0, initial=0)
-        flat = np.append(rows, np.zeros(TILE, rows.dtype))
-        flat.flags.writeable = False
-        return cls(flat, bounds, low.astype(float), high.astype(float))
+        return cls(with_slack(rows), bounds, low.astype(float), high.astype(float))
 
     @property
     def units(self) -> int:
@@ -94,6 +89,26 @@ class Block:
 def span_of(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     """What `h - low` is divided by to normalise it."""
     return np.where(high > low, high - low, np.inf)
+
+
+def with_slack(values: np.ndarray) -> np.ndarray:
+    """A flat, read-only copy, followed by the zeros that kernels may read past the last value."""
+    flat = np.zeros(values.size + TILE, values.dtype)
+    flat[: values.size].reshape(values.shape)[...] = values
+    return read_only(flat)
+
+
+def read_only(buffer: np.ndarray) -> np.ndarray:
+    """A view that cannot be written to."""
+    view = buffer.view()
+    view.flags.writeable = False
+    return view
+
+
+def aligned(size: int, dtype: np.dtype) -> np.ndarray:
+    """An array that starts on a cache line, so that no vector straddles two."""
+    raw = np.empty(size * dtype.itemsize + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][: size * dtype.itemsize].view(dtype)
 
 
 class Reducer(Protocol):

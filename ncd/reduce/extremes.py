@@ -5,17 +5,16 @@ data can tell. Only if there are some does a second pass ask whether they distor
 """
 
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import ClassVar
 
 import numpy as np
 
 from ncd.reduce.arrangement import Arrangement
-from ncd.reduce.block import PER_ROW, Block, Statistics
-from ncd.reduce.engine import Result
-from ncd.reduce.job import Job
-from ncd.reduce.reduction import Reduction
+from ncd.reduce.block import Block
+from ncd.reduce.engine import BlockPass, Result, neuron_runs
+from ncd.reduce.plan import Needs
+from ncd.reduce.task import Task
 from ncd.store.activations import Activations
 
 # At most this share of the samples is suspected, in one layer.
@@ -33,47 +32,56 @@ _MOST_STEPS = 2**20
 
 @dataclass(frozen=True)
 class _Loudness:
-    """Per row, the sum over units of the absolute value, as a share of the unit's largest."""
+    """The `Work` that sums each row's absolute values, as shares of their units' largest."""
 
     steps: int
-    row_bytes: ClassVar[int] = 12  # the sums of a block, of its task and of the layer
 
-    def __call__(self, block: Block) -> Statistics:
+    def needs(self, arrangement: Arrangement, itemsize: int) -> Needs:
+        # The sums of a block, of its task and of the layer.
+        return Needs(scratch=12 * arrangement.rows.size, per_task=4 * arrangement.rows.size)
+
+    def __call__(self, block: Block, neurons: slice, task: Task) -> None:
         from ncd.reduce.kernels.rows import loudness
 
         largest = np.maximum(block.high, -block.low)
         factors = self.steps / np.where(largest > 1e-30, largest, np.inf)
-        sums = np.empty(block.bounds[-1], np.int32)
+        sums = task.results.setdefault("loudness", np.zeros(block.bounds[-1], np.int32))
         loudness(block.values, factors.astype(block.flat.dtype), sums)
-        return {"loudness": (PER_ROW, sums)}
 
 
-def _distortion(block: Block) -> Statistics:
-    """Per suspect (class 1): its active units, those at twice their usual level among the rest
-    (class 0), and those whose maximum it lifts."""
-    from ncd.reduce.kernels.rows import magnitudes
+class _Distortion:
+    """The `Work` that counts, for each suspect (class 1): its active units, those at twice their
+    usual level among the others (class 0), and those whose maximum it lifts."""
 
-    largest, total, nonzero = rest = np.zeros((3, block.units))
-    magnitudes(block.of_classes(0, 1).values, rest)
-    suspects = np.abs(block.values[block.bounds[1] :]) * (nonzero > 0)
-    levels = (0, 2 * total / np.maximum(nonzero, 1), _MARGIN * largest)
-    return {"distortion": (PER_ROW, np.array([(suspects > each).sum(axis=1) for each in levels]))}
+    def needs(self, arrangement: Arrangement, itemsize: int) -> Needs:
+        return Needs(scratch_per_unit=3 * itemsize * int(arrangement.counts[0, 1]))
+
+    def __call__(self, block: Block, neurons: slice, task: Task) -> None:
+        from ncd.reduce.kernels.rows import magnitudes
+
+        others, suspects = np.split(block.values, task.arrangement.counts[0, :1])
+        largest, total, nonzero = found = np.zeros((3, block.units))
+        magnitudes(others, found)
+        sizes, usual = np.abs(suspects) * (nonzero > 0), total / np.maximum(nonzero, 1)
+        counts = np.array(
+            [(sizes > each).sum(axis=1) for each in (0, 2 * usual, _MARGIN * largest)]
+        )
+        task.results["counts"] = task.results.get("counts", 0) + counts
 
 
 class Screen:
-    """Watches a pass over all samples, each of which is judged against the others of its cell."""
+    """Watches a pass over all samples, each of which is judged against the others of its cell.
+
+    The pass needs its `arrangement` and its `work`.
+    """
 
     def __init__(self, acts: Activations, cells: np.ndarray, count: int) -> None:
-        self.acts = acts
+        self.acts, self._layers = acts, list(neuron_runs(acts).items())
         self.arrangement = Arrangement.of(acts, cells, (1, count))
+        widest = max(acts.source(layer).units for layer in acts.layers)
+        self.work = _Loudness(min(_MOST_STEPS, 2**30 // widest))  # so that a sum fits 32 bits
         self._loudness: np.ndarray | None = None
         self._suspects: dict[str, np.ndarray] = {}
-
-    def added_to(self, job: Job) -> Job:
-        """The job, with what `add` needs."""
-        widest = max(self.acts.source(layer).units for layer in self.acts.layers)
-        steps = min(_MOST_STEPS, 2**30 // widest)  # so that a layer's sum fits 32 bits
-        return replace(job, reducers=(*job.reducers, _Loudness(steps)))
 
     def add(self, result: Result) -> None:
         """Take in the next result of a pass over `arrangement`."""
@@ -81,9 +89,10 @@ class Screen:
             self._loudness = np.require(result.statistics.pop("loudness"), requirements="W")
         else:
             self._loudness += result.statistics.pop("loudness")
-        if result.units.stop == self.acts.source(result.layer).units:
+        layer, run = self._layers[result.layer]
+        if result.neurons.stop == run.stop:
             if (loud := self._too_loud(self._loudness)).any():
-                self._suspects[result.layer] = self.arrangement.rows[loud[self.arrangement.targets]]
+                self._suspects[layer] = self.arrangement.rows[loud[self.arrangement.targets]]
             self._loudness = None
 
     def extreme_samples(self, executor: Executor | None, held: int = 0) -> list[int]:
@@ -119,9 +128,9 @@ class Screen:
         suspects[rows] = True
         suspects = suspects[self.acts.source_rows()]
         arrangement = Arrangement.of(self.acts, suspects.astype(np.int16), (1, 2))
-        walk = Reduction(self.acts, [layer], Job((_distortion,)), arrangement, held=held)
+        walk = BlockPass(self.acts, arrangement, [_Distortion()], held, [layer])
         results = walk.run(executor)
-        active, raised, lifted = counts = np.sum([r.statistics["distortion"] for r in results], 0)
+        active, raised, lifted = counts = np.sum([r.statistics["counts"] for r in results], 0)
         kept = (raised > active / 2) | (lifted > 0)
         active, raised, lifted = counts[:, kept].sum(axis=1)
         broad = raised > active / 2 and raised >= _FEWEST_NEURONS * kept.sum()
@@ -130,18 +139,13 @@ class Screen:
 
 
 def extreme_samples(
-    acts: Activations,
-    layers: list[str],
-    cells: np.ndarray,
-    executor: Executor | None,
-    held: int = 0,
+    acts: Activations, cells: np.ndarray, executor: Executor | None, held: int = 0
 ) -> list[int]:
-    """Screen some layers in a pass of their own. `cells` number the samples' cells from 0.
+    """Screen a recording in a pass of their own. `cells` number the samples' cells from 0.
 
     `held` counts the bytes that the caller holds meanwhile.
     """
     screen = Screen(acts, cells, int(cells.max()) + 1)
-    job = screen.added_to(Job(()))
-    for result in Reduction(acts, layers, job, screen.arrangement, held=held).run(executor):
+    for result in BlockPass(acts, screen.arrangement, [screen.work], held).run(executor):
         screen.add(result)
     return screen.extreme_samples(executor, held)

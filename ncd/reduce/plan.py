@@ -2,7 +2,7 @@
 
 import math
 import pickle
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -50,26 +50,31 @@ class Needs(NamedTuple):
         scratch: What a worker uses, however wide its block is. `per_task` is a part of it.
         scratch_per_unit: What it uses for each unit of the block.
         per_task: A task's results that do not grow with its units.
-        held: What the caller holds meanwhile.
         work: The work's own data.
         effort: Not bytes, but how many values could be reduced in the time that a unit takes.
     """
 
-    per_unit: int
+    per_unit: int = 0
     scratch: int = 0
     scratch_per_unit: int = 0
     per_task: int = 0
-    held: int = 0
     work: int = 0
     effort: int = 0
+
+    @classmethod
+    def together(cls, needs: Iterable["Needs"]) -> "Needs":
+        """Those of several works in one pass."""
+        return cls(*map(sum, zip(*needs, strict=True)))
 
 
 class Planner:
     """Plans for each kind of executor. What cannot fit is refused here."""
 
-    def __init__(self, sources: Collection[Source], needs: Needs, arrangement: Arrangement) -> None:
+    def __init__(
+        self, sources: Collection[Source], needs: Needs, arrangement: Arrangement, held: int
+    ) -> None:
         self.sources, self.needs, self.arrangement = sources, needs, arrangement
-        self.unit_bytes, self.held = needs.per_unit, needs.held + needs.work + arrangement.nbytes
+        self.unit_bytes, self.held = needs.per_unit, held + needs.work + arrangement.nbytes
         self.neurons = sum(source.units for source in sources)
         self.rows = arrangement.rows.size + arrangement.gathered_rows
         self._require(self._worker_bytes(1), "use fewer layers, classes or reducers")

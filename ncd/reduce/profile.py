@@ -13,10 +13,11 @@ from ncd.core.progress import progress_bar
 from ncd.core.specs import Spec
 from ncd.reduce.arrangement import Arrangement
 from ncd.reduce.block import CLASS_DIMS
+from ncd.reduce.engine import BlockPass, itemsize_of, neuron_count
 from ncd.reduce.extremes import Screen
-from ncd.reduce.job import Job
 from ncd.reduce.reducers import Histogram
-from ncd.reduce.reduction import Reduction
+from ncd.reduce.reduction import Job, Reduction
+from ncd.reduce.task import Work
 from ncd.store.activations import Activations, require_activations
 
 
@@ -71,26 +72,24 @@ def _reduced(
 ) -> xr.Dataset:
     classes = len(acts.classes)
     arrangement = screen.arrangement if screen else Arrangement.of(acts, acts.codes, (1, classes))
-    job = screen.added_to(job) if screen else job
-    reduction = Reduction(acts, acts.layers, job, arrangement, keeps_results=True)
+    works: list[Work] = [Reduction(job), screen.work] if screen else [Reduction(job)]
+    neurons, itemsize = neuron_count(acts), itemsize_of(acts)
+    walk = BlockPass(acts, arrangement, works, neurons * job.unit_bytes(classes, itemsize))
+    outputs = job.probe(classes, itemsize)
     arrays = {
-        name: np.empty((reduction.neurons, *array.shape[1:]), array.dtype)
-        for name, (_, array) in reduction.outputs.items()
+        name: np.empty((neurons, *array.shape[1:]), array.dtype)
+        for name, (_, array) in outputs.items()
     }
-    done = 0
-    with progress_bar("Profiling", reduction.neurons, "neurons") as bar:
-        for result in reduction.run(executor):
-            width = result.units.stop - result.units.start
+    with progress_bar("Profiling", neurons, "neurons") as bar:
+        for result in walk.run(executor):
             for name, array in arrays.items():
-                array[done : done + width] = result.statistics[name][0]
+                array[result.neurons] = result.statistics[name][0]
             if screen:
                 screen.add(result)
-            done += width
-            bar.update(width)
-
+            bar.update(result.neurons.stop - result.neurons.start)
     counts = arrangement.counts[0]
     variables: dict[str, Any] = {}
-    for name, (dims, _) in reduction.outputs.items():
+    for name, (dims, _) in outputs.items():
         for axis, dim in enumerate(dims):
             if dim in CLASS_DIMS and arrays[name].dtype.kind == "f":
                 np.moveaxis(arrays[name], axis, 0)[counts < min_count] = np.nan
@@ -114,6 +113,11 @@ def neuron_coordinates(acts: Activations) -> dict[str, Any]:
 def dims_of(profile: xr.Dataset) -> dict[Any, Any]:
     """The dimensions of each of a profile's statistics."""
     return {name: each.dims for name, each in profile.variables.items()}
+
+
+def usable_classes(profile: xr.Dataset) -> np.ndarray:
+    """Which of a profile's classes have enough samples."""
+    return profile["counts"].values >= profile.attrs.get("min_count", 1)
 
 
 def layer_runs(profile: xr.Dataset) -> dict[str, slice]:

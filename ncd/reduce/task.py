@@ -1,17 +1,21 @@
 """One worker's share of a pass: it reads some blocks, and hands them to the work."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 
 from ncd.reduce.arrangement import Arrangement, PackedArrangement
-from ncd.reduce.block import Block
+from ncd.reduce.block import Block, aligned, read_only
+from ncd.reduce.plan import Needs
 from ncd.store.sources import TILE, Source
 
 # Beyond this, differences and squares overflow double precision.
 _LARGEST = 1e150
+# Arrays by name, or what a work counts under a key of its own.
+Results = dict[Any, Any]
 
 
 class NotFinite(Exception):
@@ -19,46 +23,67 @@ class NotFinite(Exception):
 
 
 class Work(Protocol):
-    """What is done with a task's blocks. It is pickled, if the executor has other processes."""
+    """What is done with each block. It is pickled, if the executor has other processes."""
 
-    def __call__(self, task: "Task") -> Any:
-        """Go through `task.blocks()`, and return one result for them all."""
+    def needs(self, arrangement: Arrangement, itemsize: int) -> Needs:
+        """The memory that it takes."""
+
+    def __call__(self, block: Block, neurons: slice, task: "Task") -> None:
+        """Add to `task.results` what it finds in a block, which is valid only until it returns."""
 
 
 @dataclass(frozen=True)
 class Task:
-    """Some units of one layer. It reads its own data.
+    """Some neurons of one layer. It reads its own data.
 
     Attributes:
-        units: Which of the layer's units.
-        source: Those units alone.
+        layer: The layer's number.
+        neurons: Their places among those of all layers.
+        source: Those neurons alone.
         spans: The start and stop of each block in `source`.
-        scale: The units' `low` and `high`, if they are fixed.
+        scale: The neurons' `low` and `high`, if they are fixed.
     """
 
-    layer: str
-    units: slice
+    layer: int
+    neurons: slice
     source: Source
     spans: list[tuple[int, int]]
     arrangement: Arrangement
-    scale: tuple[np.ndarray, np.ndarray] | None
+    scale: np.ndarray | None
+    results: Results = field(default_factory=dict)
 
-    def blocks(self) -> Iterator[tuple[slice, Block]]:
-        """Each block's place among the task's units, and the block, valid until the next."""
-        buffer, bounds = self.buffer(self.arrangement.rows.size), [0, self.arrangement.rows.size]
+    def run(self, works: Sequence[Work]) -> Results:
+        """Hand each block to each work."""
+        rows, first = self.arrangement.rows.size, self.neurons.start
+        buffer = self._buffer(rows)
         for start, stop in self.spans:
             reach = self._read(start, stop, buffer)
-            block = Block(read_only(buffer), np.array(bounds), *np.zeros((2, stop - start)))
+            block = Block(read_only(buffer), np.array([0, rows]), *np.zeros((2, stop - start)))
             block = _on_extent(block, reach) if block.units == TILE else on_own_extent(block)
             if not (usable := block.high - block.low < _LARGEST).all():
                 raise self._locate(block, start, int(np.argmin(usable)))
-            if self.scale:
-                low, high = (edge[start:stop].astype(float) for edge in self.scale)
+            if self.scale is not None:
+                low, high = self.scale[:, start:stop]
                 block = replace(block, low=low, high=high)
-            yield slice(start, stop), block
+            for work in works:
+                work(block, slice(first + start, first + stop), self)
+        return self.results
 
-    def buffer(self, rows: int) -> np.ndarray:
-        """Room for so many rows of the widest block."""
+    def put(
+        self, name: str, neurons: slice, values: np.ndarray, first: int = 0, subsets: int = 0
+    ) -> None:
+        """Keep `subset × neuron × ...` values: those of all subsets, or of a run among so many."""
+        if name not in self.results:
+            self.results[name] = _room_like(values, subsets or len(values), self.source.units)
+        own = slice(neurons.start - self.neurons.start, neurons.stop - self.neurons.start)
+        self.results[name][first : first + len(values), own] = values
+
+    @cached_property
+    def spare(self) -> np.ndarray:
+        """Room for the rows that a run of subsets copies out of a block."""
+        return self._buffer(self.arrangement.gathered_rows)
+
+    def _buffer(self, rows: int) -> np.ndarray:
         width = max(stop - start for start, stop in self.spans)
         return aligned(rows * width + TILE, np.dtype(f"f{self.source.itemsize}"))
 
@@ -81,12 +106,14 @@ class Task:
         return NotFinite(int(self.arrangement.rows[index]), start + unit, value)
 
 
-def run_task(arrangement: Arrangement | PackedArrangement, work: Work, **fields: Any) -> Any:
+def run_task(
+    arrangement: Arrangement | PackedArrangement, works: Sequence[Work], **fields: Any
+) -> Results | NotFinite:
     """What an executor runs, in this process or in another."""
     if isinstance(arrangement, PackedArrangement):
         arrangement = arrangement.unpacked()
     try:
-        return work(Task(arrangement=arrangement, **fields))
+        return Task(arrangement=arrangement, **fields).run(works)
     except NotFinite as found:  # returned, or Dask would log it as a crash
         return found.with_traceback(None)
 
@@ -112,19 +139,6 @@ def _on_extent(block: Block, reach: np.ndarray) -> Block:
     return replace(block, low=least + poison, high=most + poison)
 
 
-def read_only(buffer: np.ndarray) -> np.ndarray:
-    """A view that cannot be written to."""
-    view = buffer.view()
-    view.flags.writeable = False
-    return view
-
-
-def aligned(size: int, dtype: np.dtype) -> np.ndarray:
-    """An array that starts on a cache line, so that no vector straddles two."""
-    raw = np.empty(size * dtype.itemsize + 64, np.uint8)
-    return raw[-raw.ctypes.data % 64 :][: size * dtype.itemsize].view(dtype)
-
-
 def _flattened(band: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, int]:
     """View a band as one read-only run of memory with a row stride, copying only if need be."""
     step, size = band.strides[0], dtype.itemsize
@@ -134,3 +148,10 @@ def _flattened(band: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, int]:
         step = band.shape[1] * size
     length = (len(band) - 1) * step // size + band.shape[1]
     return np.lib.stride_tricks.as_strided(band, (length,), (size,), writeable=False), step // size
+
+
+def _room_like(array: np.ndarray, subsets: int, units: int) -> np.ndarray:
+    """Units vary fastest in memory, as the kernels have them, unless each has a whole table."""
+    if array.ndim > 3 and array.flags.c_contiguous:
+        return np.empty((subsets, units, *array.shape[2:]), array.dtype)
+    return np.moveaxis(np.empty((subsets, *array.shape[2:], units), array.dtype), -1, 1)

@@ -9,7 +9,6 @@ import xarray as xr
 
 from ncd._version import __version__
 from ncd.analysis.dissection import Dissection
-from ncd.answering.losses import HEAVY_TAILS
 from ncd.concepts import Concepts
 from ncd.core.display import counted
 from ncd.plot.selection import is_annotated
@@ -17,6 +16,7 @@ from ncd.printing.words import how_drawn, own_parts, scale_of, series
 from ncd.reduce.reducers import QuantileScale
 from ncd.report import annotated, probes
 from ncd.report.extras import Extras
+from ncd.stats.constants import HEAVY_TAILS
 from ncd.stats.significance import LEVEL
 
 _SCALES = {

@@ -23,15 +23,6 @@ def count_above(scores: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
     return scores.size - np.searchsorted(np.sort(scores, axis=None), thresholds, "right")
 
 
-def steps_of(scores: np.ndarray, step: float) -> np.ndarray:
-    """How many scores end within each step."""
-    from ncd.stats.kernels import count_steps
-
-    counts = np.zeros((1, STEPS), np.int32)
-    count_steps(np.ascontiguousarray(scores[None]), step, counts)
-    return counts[0]
-
-
 def beside_chance(steps: np.ndarray, whole: np.ndarray, exact: bool) -> dict[str, np.ndarray]:
     """The measures at each step, from the `draw × step` numbers of scores that end within it."""
     used = np.flatnonzero(steps.any(axis=0)).max(initial=0) + 1

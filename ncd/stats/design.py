@@ -3,16 +3,131 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from ncd.stats.cells import Cells
+from ncd.reduce.subsets import ranks_within
+from ncd.stats import constants
 
-# A class with this many units is large enough for its noise to hardly matter.
-LARGE_CLASS = 100
-_NEARLY_EQUAL, _FAR = 1.1, 1.25
 # Whether units take sides is judged on this many cells, against this many random tables.
 _JUDGED_CELLS, _JUDGED_TABLES = 20_000, 200
+
+
+class Clusters(NamedTuple):
+    """The samples that tests draw on, each with its cluster, which is its independent unit.
+
+    Attributes:
+        name: The column of `acts.samples` that the clusters come from.
+        samples: Rows of `acts.samples`: all of them, or evenly spaced ones of each huge class.
+        numbers: The cluster of each of those, as an index into `values`.
+        values: The clusters, as the column spells them.
+    """
+
+    name: str
+    samples: np.ndarray
+    numbers: np.ndarray
+    values: np.ndarray
+
+
+@dataclass(frozen=True)
+class Cells:
+    """Each cell holds the samples that one cluster has of one class. They are sorted by cluster.
+
+    Attributes:
+        samples: The samples, cell after cell, each cell's in their own order.
+        starts: Where each cell begins in `samples`.
+        shuffled: Whether each cell's runs are in a random order already.
+    """
+
+    samples: np.ndarray
+    starts: np.ndarray
+    sizes: np.ndarray
+    labels: np.ndarray
+    clusters: np.ndarray
+    shuffled: bool = False
+
+    @classmethod
+    def of(
+        cls, labels: np.ndarray, clusters: np.ndarray, names: np.ndarray | None = None
+    ) -> "Cells":
+        """Group samples by their class and cluster, both numbered from 0. `names` number them."""
+        order = np.argsort(
+            clusters.astype(np.int64) * (int(labels.max()) + 1) + labels, kind="stable"
+        )
+        return cls._cut(order if names is None else names[order], labels[order], clusters[order])
+
+    @classmethod
+    def of_runs(cls, labels: np.ndarray, clusters: np.ndarray) -> "Cells":
+        """Make a cell of each run of one class among a cluster's samples."""
+        order = np.argsort(clusters, kind="stable")
+        return cls._cut(order, labels[order], clusters[order])
+
+    @classmethod
+    def _cut(cls, samples: np.ndarray, labels: np.ndarray, clusters: np.ndarray) -> "Cells":
+        starts = np.flatnonzero(
+            np.r_[True, (labels[1:] != labels[:-1]) | (clusters[1:] != clusters[:-1])]
+        )
+        return cls(
+            samples, starts, np.diff(starts, append=len(samples)), labels[starts], clusters[starts]
+        )
+
+    @property
+    def cluster_starts(self) -> np.ndarray:
+        """The first cell of each cluster."""
+        return np.flatnonzero(np.diff(self.clusters, prepend=-1))
+
+    def common_size(self) -> int:
+        """The size that half of the cells reach in every class."""
+        counts = np.bincount(self.labels)
+        ordered = self.sizes[np.lexsort((self.sizes, self.labels))]
+        return int(ordered[np.cumsum(counts) - counts + (counts - 1) // 2].min())
+
+    def explained(self, table: np.ndarray) -> float:
+        """The largest share of a concept's variance that the clusters explain, beyond chance."""
+        best = 0.0
+        for column in table.T:
+            present, absent = (
+                np.add.reduceat(self.sizes * (column == side)[self.labels], self.cluster_starts)
+                for side in (1, 0)
+            )
+            sizes = present + absent
+            if (
+                present.any()
+                and absent.any()
+                and (freedom := sizes.sum() - np.count_nonzero(sizes))
+            ):
+                within = (present * absent / np.maximum(sizes, 1)).sum() / freedom
+                best = max(best, 1 - within * sizes.sum() ** 2 / present.sum() / absent.sum())
+        return best
+
+    def by_class(self, priority: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The cells by class and then by their cluster's `priority`, and their ranks in class."""
+        order = np.lexsort((priority[self.clusters], self.labels))
+        return order, ranks_within(np.bincount(self.labels))
+
+    def shared_first(self, random: np.random.Generator) -> np.ndarray:
+        """A random priority of the clusters, in which those with the most classes come first."""
+        classes = np.bincount(self.clusters)
+        return random.random(len(classes)) - classes
+
+    def stretches(
+        self,
+        cells: np.ndarray,
+        lengths: np.ndarray,
+        random: np.random.Generator,
+        most: int | None = None,
+    ) -> np.ndarray:
+        """Consecutive samples from each of some cells, thinned evenly to at `most` so many.
+
+        Neighbours are alike, so a cell cut down at random would be less noisy than a short one.
+        """
+        kept = lengths if most is None else np.minimum(lengths, most)
+        starts = self.starts[cells]
+        if not self.shuffled:
+            starts = starts + random.integers(self.sizes[cells] - lengths + 1)
+        steps = ranks_within(kept) * lengths.repeat(kept) // kept.repeat(kept)
+        return self.samples[starts.repeat(kept) + steps]
 
 
 @dataclass(frozen=True)
@@ -62,14 +177,14 @@ class Design:
         classes = np.arange(len(self.table)) if classes is None else classes
         own = np.flatnonzero(np.isin(cells.labels, classes))
         units, samples = (np.bincount(cells.labels, w)[classes] for w in (None, cells.sizes))
-        if _alike(units) and _alike(samples) and units.min() >= LARGE_CLASS:
+        if _alike(units) and _alike(samples) and units.min() >= constants.LARGE_CLASS:
             found = np.sort(cells.stretches(own, cells.sizes[own], random))
         else:
             order, ranks = cells.by_class(cells.shared_first(random))
             chosen = order[np.isin(cells.labels[order], classes) & (ranks < units.min())]
             found = self._of_equal_sizes(chosen.reshape(len(classes), -1), random)
         leans = any(
-            real > max(np.quantile(others, 0.98), _NEARLY_EQUAL * others.mean())
+            real > max(np.quantile(others, 0.98), constants.NEARLY_EQUAL * others.mean())
             for real, others in self._unit_noise(found)
         )
         if leans and (apart := self._apart(classes, random)).size:
@@ -78,14 +193,17 @@ class Design:
 
     def units_take_sides(self, samples: np.ndarray) -> bool:
         """Whether, on some samples, the units go with a real concept far beyond chance."""
-        return any(real > _FAR * others.max() for real, others in self._unit_noise(samples))
+        return any(
+            real > constants.TAKING_SIDES * others.max()
+            for real, others in self._unit_noise(samples)
+        )
 
     def _unit_noise(self, samples: np.ndarray) -> Iterator[tuple[float, np.ndarray]]:
         """How much the units' own offsets would move each concept's score, and other splits'."""
         cells = Cells.of(self.labels[samples], self.units[samples])
-        if len(cells.unit_starts) == len(cells.units):
+        if len(cells.cluster_starts) == len(cells.clusters):
             return
-        starts = cells.unit_starts[cells.unit_starts < _JUDGED_CELLS]
+        starts = cells.cluster_starts[cells.cluster_starts < _JUDGED_CELLS]
         classes, labels = np.unique(cells.labels, return_inverse=True)
         shares = (cells.sizes / np.bincount(labels, cells.sizes)[labels])[:_JUDGED_CELLS, None]
         orders = np.tile(np.arange(len(classes)), (_JUDGED_TABLES, 1))
@@ -111,12 +229,12 @@ class Design:
         order = np.lexsort((random.random(len(cells.sizes)), -cells.sizes, cells.labels))
         offers = np.split(order, np.cumsum(np.bincount(cells.labels))[:-1])
         offers = sorted((offers[label] for label in classes), key=len)
-        quota = min(len(offers[0]), len(cells.unit_starts) // len(classes))
+        quota = min(len(offers[0]), len(cells.cluster_starts) // len(classes))
         while quota:
-            free, chosen = np.ones(cells.units.max() + 1, bool), []
+            free, chosen = np.ones(cells.clusters.max() + 1, bool), []
             for own in offers:
-                chosen.append(own[free[cells.units[own]]][:quota])
-                free[cells.units[chosen[-1]]] = False
+                chosen.append(own[free[cells.clusters[own]]][:quota])
+                free[cells.clusters[chosen[-1]]] = False
             if min(map(len, chosen)) == quota:
                 return np.array(chosen)
             quota = 3 * quota // 4
@@ -124,4 +242,4 @@ class Design:
 
 
 def _alike(sizes: np.ndarray) -> bool:
-    return bool(sizes.max() <= _NEARLY_EQUAL * sizes.min())
+    return bool(sizes.max() <= constants.NEARLY_EQUAL * sizes.min())

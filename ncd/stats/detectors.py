@@ -101,16 +101,16 @@ class Rule:
         return DetectorSet(choices.reshape(*scores.shape[:-2], *choices.shape[1:]), self.families)
 
 
-def rival_scores(scores: np.ndarray) -> np.ndarray:
+def runner_up_scores(scores: np.ndarray) -> np.ndarray:
     """For `concept × neuron` scores, the size that each must pass to be its neuron's top one."""
     from ncd.stats.kernels import TIE
 
     ((top,), (best,)), neurons = top_scores(scores[None]), np.arange(scores.shape[1])
     others = np.abs(scores)
     others[top, neurons] = 0
-    rivals = np.tile(best + 2 * TIE, (len(scores), 1))
-    rivals[top, neurons] = others.max(axis=0) - 3 * TIE
-    return rivals
+    sizes = np.tile(best + 2 * TIE, (len(scores), 1))
+    sizes[top, neurons] = others.max(axis=0) - 3 * TIE
+    return sizes
 
 
 def top_scores(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,4 +1,4 @@
-"""Kernels that pick each neuron's top concept, and count the outcomes."""
+"""Kernels that pick each neuron's top concept, and that count."""
 
 import numpy as np
 
@@ -32,38 +32,25 @@ def top_choices(
 
 
 @kernel
-def tally_tops(
-    top: np.ndarray,
-    best: np.ndarray,
-    threshold: float,
-    level: float,
-    counts: np.ndarray,
-    squares: np.ndarray,
+def count_tops(
+    tops: tuple[np.ndarray, ...],
+    runner_up: np.ndarray,
+    own: np.ndarray,
+    limits: tuple[float, float],
+    out: tuple[np.ndarray, ...],
 ) -> None:
-    """Add the neurons past `threshold` by concept, and the squares past `level`, per draw."""
+    """See `NullCounts`. `tops` are some scores of the `own` concepts, with their `top_scores`."""
+    (scores, top, best), (threshold, level), (counts, squares, singles) = tops, limits, out
     for draw in range(best.shape[0]):
         for neuron in range(best.shape[1]):
-            size = best[draw, neuron]
-            if size > threshold or size > level:
-                counts[draw, top[draw, neuron]] += size > threshold
-                squares[draw] += max(size - level, 0) ** 2
-
-
-@kernel
-def sum_squares(
-    scores: np.ndarray, best: np.ndarray, rivals: np.ndarray, level: float, out: np.ndarray
-) -> None:
-    """Per draw and concept, add the squares past `level` of the scores that beat their rival.
-
-    `best` has each neuron's top score, which rules most neurons out.
-    """
-    for draw in range(scores.shape[0]):
-        for neuron in range(scores.shape[2]):
+            if best[draw, neuron] > threshold:
+                counts[draw, own[top[draw, neuron]]] += 1
             if best[draw, neuron] + TIE >= level:
-                for concept in range(scores.shape[1]):
-                    size = abs(scores[draw, concept, neuron]) - TIE
-                    beats = size > max(rivals[concept, neuron], level)
-                    out[draw, concept] += (size - level) ** 2 if beats else 0
+                squares[draw] += max(best[draw, neuron] - level, 0) ** 2
+                for index, concept in enumerate(own):
+                    size = abs(scores[draw, index, neuron]) - TIE
+                    beats = size > max(runner_up[concept, neuron], level)
+                    singles[draw, concept] += (size - level) ** 2 if beats else 0
 
 
 @kernel
@@ -74,3 +61,37 @@ def count_steps(best: np.ndarray, step: float, out: np.ndarray) -> None:
         for neuron in range(best.shape[1]):
             if best[draw, neuron] > 0:
                 out[draw, int(min(best[draw, neuron] / step, last))] += 1
+
+
+@kernel
+def count_bins(
+    sizes: np.ndarray, kept: np.ndarray, floor: float, shift: int, first: int, out: np.ndarray
+) -> None:
+    """Count the `draw × neuron` sizes of the `kept` neurons past a floor, by their leading bits."""
+    for draw in range(sizes.shape[0]):
+        for neuron in range(sizes.shape[1]):
+            if sizes[draw, neuron] > floor and kept[neuron]:
+                out[max((np.float64(sizes[draw, neuron]).view(np.int64) >> shift) - first, 0)] += 1
+
+
+@kernel
+def column_totals(
+    starts: np.ndarray, rows: np.ndarray, weights: np.ndarray, groups: np.ndarray, size: int
+) -> np.ndarray:
+    """Of a sparse matrix, a row for each column and group of rows that has entries.
+
+    It holds the column, the group, and the entries' number, sum and sum of squares.
+    """
+    out = np.zeros((np.minimum(np.diff(starts), size).sum(), 5))
+    places, used = np.full(size, -1), 0
+    for column in range(starts.size - 1):
+        first = used
+        for entry in range(starts[column], starts[column + 1]):
+            group, weight = groups[rows[entry]], np.float64(weights[entry])
+            if places[group] < first:
+                places[group], out[used, 0], out[used, 1] = used, column, group
+                used += 1
+            out[places[group], 2] += 1
+            out[places[group], 3] += weight
+            out[places[group], 4] += weight * weight
+    return out[:used]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ncd.stats.detectors import DetectorSet, Families
-from ncd.stats.stack import Arrays, Stack
+from ncd.stats.scoring import SubsetStatistics
 
 _SUMS_AT_ONCE = 200_000
 
@@ -69,75 +69,67 @@ class Overlap(NamedTuple):
         }
 
 
-class Response:
-    """Measures how strongly a reference's detectors respond. ANPS is a ratio of two such sums.
+def class_responses(
+    detectors: DetectorSet,
+    own: SubsetStatistics,
+    reference: SubsetStatistics,
+    table: np.ndarray,
+    centre: str,
+) -> np.ndarray:
+    """How strongly a reference's detectors respond, on each subset's classes. ANPS is their ratio.
 
     A neuron that never goes below 0 responds by its medians on its side of the concept, as in
-    DSIT. For any other neuron 0 is no floor, so it responds by its contrast between the sides.
-    So does one that fires too seldom to have any median above 0.
+    DSIT. For any other neuron 0 is no floor, so it responds by the contrast of the statistic
+    `centre` between the sides. So does one that fires too seldom to have any median above 0.
+
+    Returns:
+        `(own, reference) × subset × concept × side`.
     """
+    neurons, _, concepts, sides = detectors.members()
+    places, place = np.unique(2 * concepts + sides, return_inverse=True)
+    its_side, other_side = (table[:, places // 2] == side for side in (1 - places % 2, places % 2))
+    if (by_level := reference.arrays["low"][0, neurons] == 0).any():  # else medians may be lacking
+        by_level &= (its_side.T[place] & (reference.arrays["medians"][0, neurons] > 0)).any(axis=1)
+    # Per kind of response, which neurons count for each concept and side.
+    members = np.zeros((2, detectors.choices.shape[1], len(places)))
+    members[by_level.astype(int), neurons, place] = 1
+    usable, sums = own.usable, np.zeros((2, len(own), 2 * table.shape[1]))
 
-    def __init__(
-        self, detectors: DetectorSet, cells: np.ndarray, reference: Arrays, centre: str
-    ) -> None:
-        neurons, _, concepts, sides = detectors.members()
-        self._concepts, self._reference = cells.shape[1], Stack.single(reference)
-        self._places, place = np.unique(2 * concepts + sides, return_inverse=True)
-        concepts, sides = np.divmod(self._places, 2)
-        self._own, self._other = (cells[:, concepts] == side for side in (1 - sides, sides))
-        if (by_level := reference["low"][neurons] == 0).any():  # else there may be no medians
-            by_level &= (self._own.T[place] & (reference["medians"][neurons] > 0)).any(axis=1)
-        # Per kind of response, which neurons count for each concept and side.
-        members = np.zeros((2, len(reference["low"]), len(self._places)))
-        members[by_level.astype(int), neurons, place] = 1
-        (self._by_contrast, self._by_level), self._centre = members, centre
-
-    def sums(self, stack: Stack, usable: np.ndarray) -> np.ndarray:
-        """The response in each subset, and the reference's, on the subset's `usable` classes.
-
-        Returns `(own, reference) × subset × concept × side`.
-        """
-        sums = np.zeros((2, len(stack), 2 * self._concepts))
-        for total, each in zip(sums, (stack, self._reference), strict=True):
-            if self._by_level.any():
-                total[:, self._places] += self._sides(each, "medians", self._by_level, usable)[0]
-            if self._by_contrast.any():
-                own, other = self._sides(each, self._centre, self._by_contrast, usable)
-                balance = ratio(*(1.0 * usable @ side for side in (self._own, self._other)))
-                total[:, self._places] += np.nan_to_num(own - other * balance)
-        return sums.reshape(2, len(stack), -1, 2)
-
-    def _sides(self, stack: Stack, name: str, members: np.ndarray, usable: np.ndarray) -> Any:
-        """A statistic, summed over the members and over the classes of their own and other side."""
-        array, parts = stack.arrays[name].mT, np.broadcast_to(stack.parts, usable.shape)
-        sums = np.zeros((2, len(usable), members.shape[1]))
-        step = max(1, _SUMS_AT_ONCE // sums[0].size)
+    def summed(subsets: SubsetStatistics, name: str, members: np.ndarray) -> np.ndarray:
+        """A statistic, summed over the members and over the classes of each of the two sides."""
+        array, sources = subsets.arrays[name].mT, np.broadcast_to(subsets.sources, usable.shape)
+        found = np.zeros((2, len(usable), len(places)))
+        step = max(1, _SUMS_AT_ONCE // found[0].size)
         for classes in (slice(at, at + step) for at in range(0, usable.shape[1], step)):
             totals = np.ascontiguousarray(array[:, classes]) @ members
-            totals = totals[parts[:, classes], np.arange(totals.shape[1])]
+            totals = totals[sources[:, classes], np.arange(totals.shape[1])]
             totals[~usable[:, classes]] = 0
-            for total, side in zip(sums, (self._own, self._other), strict=True):
+            for total, side in zip(found, (its_side, other_side), strict=True):
                 total += np.einsum("skp,kp->sp", totals, side[classes].astype(float))
-        return sums
+        return found
+
+    for total, subsets in zip(sums, (own, reference), strict=True):
+        if by_level.any():
+            total[:, places] += summed(subsets, "medians", members[1])[0]
+        if not by_level.all():
+            its, other = summed(subsets, centre, members[0])
+            balance = ratio(1.0 * usable @ its_side, 1.0 * usable @ other_side)
+            total[:, places] += np.nan_to_num(its - other * balance)
+    return sums.reshape(2, len(own), -1, 2)
 
 
-class Slopes:
-    """The `Response` to annotations: a detector's slope on its concept, which for a concept that is
-    true or false is the difference between the means of the two sides."""
+def slope_responses(detectors: DetectorSet, own: np.ndarray, reference: np.ndarray) -> np.ndarray:
+    """`class_responses` for annotations, from `subset × neuron × concept` slopes on the concepts.
 
-    def __init__(self, detectors: DetectorSet, reference: Arrays) -> None:
-        self._neurons, _, self._concepts, self._sides = detectors.members()
-        self._reference = reference
-
-    def sums(self, stack: Stack, usable: np.ndarray) -> np.ndarray:
-        """See `Response`. A concept that a subset has no slope for counts in neither sum."""
-        pairs = self._neurons, self._concepts
-        own = stack.arrays["contrasts"][stack.parts, *pairs]
-        both = np.array([own, np.where(np.isnan(own), np.nan, self._reference["contrasts"][pairs])])
-        sums = np.zeros((2, len(stack), self._reference["contrasts"].shape[1], 2))
-        signed = np.nan_to_num(both) * (1 - 2 * self._sides)
-        np.add.at(sums.T, (self._sides, self._concepts), signed.T)  # type: ignore[arg-type]
-        return sums
+    For a concept that is true or false, a slope is the difference between the two sides' means. A
+    concept that a subset has no slope for counts in neither sum.
+    """
+    neurons, _, concepts, sides = detectors.members()
+    slopes = own[:, neurons, concepts]
+    both = np.array([slopes, np.where(np.isnan(slopes), np.nan, reference[:, neurons, concepts])])
+    sums = np.zeros((2, len(own), own.shape[2], 2))
+    np.add.at(sums.T, (sides, concepts), (np.nan_to_num(both) * (1 - 2 * sides)).T)  # type: ignore[arg-type]
+    return sums
 
 
 def anps_of(own: np.ndarray, reference: np.ndarray, families: Families) -> dict[str, np.ndarray]:

@@ -1,8 +1,8 @@
 """Scores: how strongly each neuron tells a concept's presence from its absence."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol
+from typing import ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -10,9 +10,11 @@ from ncd.core import plugins
 from ncd.core.checks import share
 from ncd.core.errors import NcdError
 from ncd.core.specs import describe
-from ncd.stats.stack import Arrays
 
 THRESHOLD = 0.25
+# A variance below this share of the mean square is what rounding leaves of a constant.
+_ROUNDING = 1e-13
+Arrays = Mapping[str, np.ndarray]
 
 
 class Score(Protocol):
@@ -31,7 +33,7 @@ class Score(Protocol):
     """
 
     @property
-    def reducers(self) -> Sequence[Any]:
+    def reducers(self) -> Sequence[object]:
         """The reducers whose statistics it reads."""
 
     def __call__(self, profile: Arrays, present: np.ndarray, absent: np.ndarray) -> np.ndarray:
@@ -117,14 +119,9 @@ class MedianContrast:
 
     def __call__(self, profile: Arrays, present: np.ndarray, absent: np.ndarray) -> np.ndarray:
         """Score some neurons for some concepts."""
-        medians = profile["medians"]
-        return medians @ present / present.sum(axis=0) - medians @ absent / absent.sum(axis=0)
+        return ((_shares(present) - _shares(absent)).mT @ profile["medians"].mT).mT
 
-    def many(self, profile: Arrays, present: np.ndarray, absent: np.ndarray) -> np.ndarray:
-        """The same as one sum."""
-        from ncd.stats.class_sums import median_contrasts
-
-        return median_contrasts(profile, present, absent).mT
+    many = __call__
 
     def summed(self, profile: Arrays) -> tuple[np.ndarray, float]:
         """See `Score`."""
@@ -167,12 +164,12 @@ class Auroc:
         if len(dominance) == len(present) == 1:
             return Auroc.__call__(self, {"dominance": dominance[0]}, present[0], absent[0])[None]
         totals, rows = [], dominance.reshape(len(dominance), -1, dominance.shape[-1]).mT
-        starts = np.flatnonzero((applies[..., 1:] != applies[..., :-1]).any(axis=(0, 1))) + 1
-        for start, own in zip([0, *starts], np.split(present, starts, axis=2), strict=True):
-            rivals = (
-                applies[None, :, :, start] if len(dominance) == 1 else applies[:, None, :, start]
+        starts = _runs_of(applies)[0]
+        for start, own in zip(starts, np.split(present, starts[1:], axis=2), strict=True):
+            others = (
+                applies[None, ..., start] if len(dominance) == 1 else applies[:, None, :, start]
             )
-            totals.append((rivals @ rows).reshape(-1, *dominance.shape[1:3]) @ own)
+            totals.append((others @ rows).reshape(-1, *dominance.shape[1:3]) @ own)
         return np.dstack(totals) / (present.sum(axis=1) * absent.sum(axis=1))[:, None]
 
     def summed(self, profile: Arrays) -> tuple[np.ndarray, float]:
@@ -200,10 +197,21 @@ class Pearson:
 
     def __call__(self, profile: Arrays, present: np.ndarray, absent: np.ndarray) -> np.ndarray:
         """Score some neurons for some concepts."""
-        from ncd.stats.class_sums import correlations
-
-        scores = correlations(profile, present, absent)
-        return scores.mT if present.ndim > 2 or len(scores) > 1 else scores[0].T
+        applies, means = present + absent, profile["means"].mT
+        weights = _shares(applies)
+        share = (present * weights).sum(axis=-2, keepdims=True)
+        contrasts = weights * (present - share) / np.sqrt(share * (1 - share))
+        # From the median of three classes, a nearly constant neuron's variance is accurate.
+        first, middle, last = (means[..., [at], :] for at in (0, means.shape[-2] // 2, -1))
+        steps = means - middle.clip(np.minimum(first, last), np.maximum(first, last))
+        runs, owners = _runs_of(applies)
+        weights = weights[..., runs].mT
+        squares = weights @ (steps * steps + profile["variances"].mT)
+        spread = squares - (weights @ steps) ** 2
+        scale = 1 / np.sqrt(np.where(spread > _ROUNDING * squares, spread, np.inf))
+        scores = contrasts.mT @ steps
+        scores *= scale[..., owners, :] if len(runs) > 1 else scale
+        return scores.clip(-1, 1, out=scores).mT
 
     many = __call__
 
@@ -245,13 +253,23 @@ class Iou:
         return both / (either - both)
 
 
-def scores_classes(method: Any) -> bool:
+def _shares(side: np.ndarray) -> np.ndarray:
+    return side / side.sum(axis=-2, keepdims=True)
+
+
+def _runs_of(applies: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Runs of concepts that apply to the same classes, as a family's do: starts, and each one's."""
+    differs = (applies[..., 1:] != applies[..., :-1]).any(axis=tuple(range(applies.ndim - 1)))
+    return np.flatnonzero(opens := np.r_[True, differs]), np.cumsum(opens) - 1
+
+
+def scores_classes(method: object) -> bool:
     """Whether a score takes traits of classes, or else annotations alone."""
     found = plugins.resolve("scores", method)
     return hasattr(found, "reducers") or not hasattr(found, "of_sums")
 
 
-def resolve_sample_score(method: Any) -> SampleScore:
+def resolve_sample_score(method: object) -> SampleScore:
     """The score of annotations behind a name or an object."""
     found: SampleScore = plugins.resolve("scores", method)
     if not all(hasattr(found, name) for name in ("of_sums", "reads", "signed", "threshold")):
@@ -263,7 +281,7 @@ def resolve_sample_score(method: Any) -> SampleScore:
     return found
 
 
-def resolve_score(method: Any) -> Score:
+def resolve_score(method: object) -> Score:
     """The score behind a name or an object."""
     found: Score = plugins.resolve("scores", method)
     if not callable(found) or not hasattr(found, "reducers"):

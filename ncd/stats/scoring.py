@@ -1,120 +1,152 @@
-"""`Scoring`: a score and a table of class traits, which turn statistics into scores."""
+"""`Scoring`: a score and a table of class traits, which turn per-class statistics into scores."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from types import EllipsisType
+from typing import Any, Self
 
 import numpy as np
 
-from ncd.concepts import Concepts
-from ncd.concepts.grid import two_sided
-from ncd.core.errors import NcdError, listing
-from ncd.core.names import unmatched
+from ncd.core.errors import NcdError
 from ncd.core.plugins import declared
 from ncd.core.specs import describe
-from ncd.stats.detectors import Families
-from ncd.stats.scores import Auroc, resolve_score
-from ncd.stats.stack import Arrays, Dims, Narrowed, Stack
+from ncd.reduce.block import CLASS_DIMS
+from ncd.stats.scores import Arrays, resolve_score
+from ncd.stats.targets import Traits
 
 # Scores are made about this many at a time, so that they stay in the cache.
 SCORES_AT_ONCE = 200_000
 _CELLS_AT_ONCE = 1_000_000
 # From here on, the test against chance spends its time in the matrix product.
 _MANY_CLASSES = 40
-# Each set of classes to which some concepts apply takes a walk through the sorted values.
-_MOST_SCOPES = 12
+
+Dims = Mapping[Hashable, Sequence[Hashable]]
+# Given the rows of a table that the draws get from one on, yields runs of them with their first.
+TableScores = Callable[[np.ndarray, int], Iterator[tuple[int, np.ndarray]]]
 
 
-class Traits(NamedTuple):
-    """A concept table lined up with some classes. Concepts are sorted by family and name.
+@dataclass(frozen=True)
+class SubsetStatistics:
+    """The statistics of some subsets of the samples, for the same neurons.
 
     Attributes:
-        cells: `class × concept`, as 1, 0 or NaN.
+        arrays: Each statistic. Its first axis runs over what was reduced, which are the sources.
+        sources: `subset × 1`: each subset's. Or `subset × class`, where they take each class from
+            another source, so that a class which they have in common is reduced only once.
+        usable: `subset × class`: the classes on which each is scored.
+        scores: `subset × concept × neuron`, if they are known already.
     """
 
-    classes: list[str]
-    cells: np.ndarray
-    families: Families
+    arrays: Arrays
+    sources: np.ndarray
+    usable: np.ndarray
+    scores: np.ndarray | None = None
 
     @classmethod
-    def of(cls, concepts: Concepts, classes: Iterable[Any]) -> "Traits":
-        """Line a table up. Its own order of rows and columns changes nothing."""
-        labels = list(map(str, classes))
-        missing, _ = unmatched(labels, concepts.classes, ("the data", "the concept table"))
-        if len(missing) == len(labels):
-            raise NcdError(
-                f"No class of the data ({listing(labels, 5)}) is in the concept table "
-                f"({listing(concepts.classes, 5)}). If the labels are integers, pass their names "
-                "as `classes` when you record, or rename them with `relabel`."
-            )
-        families, order = Families.sorting(concepts.names, concepts.families)
-        rows = {name: row for row, name in enumerate(concepts.classes)}
-        cells = np.vstack([concepts.matrix[:, order], np.full(len(order), np.nan)])
-        return cls(labels, cells[[rows.get(label, -1) for label in labels]], families)
+    def single(cls, statistics: Arrays, usable: np.ndarray) -> Self:
+        """The statistics of one subset."""
+        arrays = {name: array[None] for name, array in statistics.items()}
+        return cls(arrays, np.zeros((1, 1), int), usable[None])
 
-    def in_play(
-        self, usable: np.ndarray, concepts: slice = slice(None)
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The usable classes to which some concepts apply, by name; and those with both sides."""
-        cells = self.cells[:, concepts]
-        classes = np.flatnonzero(usable & ~np.isnan(cells).all(axis=1))
-        classes = np.array(sorted(classes.tolist(), key=self.classes.__getitem__), int)
-        return classes, np.flatnonzero(two_sided(cells[classes]))
+    def __len__(self) -> int:
+        return len(self.usable)
+
+    def some(self, subsets: slice | np.ndarray) -> Self:
+        """Some of the subsets."""
+        first, last = (sources := self.sources[subsets]).min(), sources.max()
+        arrays = {name: array[first : last + 1] for name, array in self.arrays.items()}
+        scores = None if self.scores is None else self.scores[subsets]
+        return type(self)(arrays, sources - first, self.usable[subsets], scores)
+
+    def of_neurons(self, neurons: slice) -> Self:
+        """A run of the neurons."""
+        arrays = {k: v if k == "counts" else v[:, neurons] for k, v in self.arrays.items()}
+        scores = None if self.scores is None else self.scores[..., neurons]
+        return replace(self, arrays=arrays, scores=scores)
+
+    def take(self, name: str, dims: Sequence[Hashable], classes: np.ndarray) -> np.ndarray:
+        """A statistic of each subset. Its `dims` of classes get `classes`, a row per subset."""
+        array, sources = self.arrays[name], self.sources
+        axes = [axis for axis, dim in enumerate(dims) if dim in CLASS_DIMS]
+        if axes and sources.shape[1] > 1:
+            sources = sources[np.arange(len(sources))[:, None], classes]
+        if axes and axes[0] < 2:
+            # Each class's run of neurons is copied whole, which is how the kernels lay them out.
+            first = axes.pop(0) + 1
+            taken = array.swapaxes(1, first)[sources, classes].swapaxes(1, first)
+        else:
+            taken = array[sources[:, 0]]
+        for axis in axes:
+            rows = np.broadcast_to(classes, (len(taken), classes.shape[1]))
+            each = [one.take(own, axis) for one, own in zip(taken, rows, strict=True)]
+            taken = np.array(each) if len(each) > 1 else each[0][None]
+        return taken
+
+
+class Narrowed(Mapping[str, np.ndarray]):
+    """What a score is given: statistics on some classes, each made when it is first read.
+
+    With `axis=0`, those of the first subset come without the axis of subsets.
+    """
+
+    def __init__(
+        self, subsets: SubsetStatistics, dims: Dims, classes: np.ndarray, axis: int | EllipsisType
+    ) -> None:
+        self._subsets, self._dims, self._classes = subsets, dims, np.atleast_2d(classes)
+        self._axis, self._made = axis, dict[str, np.ndarray]()
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self._made:
+            taken = self._subsets.take(name, self._dims.get(name, ()), self._classes)
+            self._made[name] = taken[self._axis]
+        return self._made[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._subsets.arrays)
+
+    def __len__(self) -> int:
+        return len(self._subsets.arrays)
 
 
 class Scoring:
-    """A score and a table. `dims` names the dimensions of each statistic that it may be given.
+    """A score and a table. `dims` names the dimensions of each statistic that it may be given."""
 
-    Attributes:
-        shares_sorts: Whether the score is AUROC, and resamples are quicker as `RankedParts`.
-    """
-
-    def __init__(self, method: Any, traits: Traits, dims: Dims) -> None:
+    def __init__(self, method: object, traits: Traits, dims: Dims) -> None:
         self.name, self.score, self.traits = describe(method), resolve_score(method), traits
-        self._dims = {"counts": ("label",), **dims}
+        self.dims: Dims = {"counts": ("label",), **dims}
         self.many, self.summed = (declared(self.score, name) for name in ("many", "summed"))
         self._classes = traits.in_play(np.ones(len(traits.classes), bool))[0]
-        self.shares_sorts = type(self.score) is Auroc and (
-            len({each.tobytes() for each in np.isnan(traits.cells.T)}) <= _MOST_SCOPES
-        )
 
-    def scores(self, statistics: Arrays, usable: np.ndarray) -> np.ndarray:
-        """`concept × neuron` scores on the `usable` classes; NaN where a side has none."""
-        return self.of_subsets(Stack.single(statistics), usable)[0]
+    def scores(self, subsets: SubsetStatistics) -> np.ndarray:
+        """`subset × concept × neuron`, with NaN where a side has no class.
 
-    def of_subsets(self, stack: Stack, usable: np.ndarray) -> np.ndarray:
-        """The scores of some subsets of the same neurons, as `subset × concept × neuron`.
-
-        `usable` has one row of classes for all, or one for each. One subset may have several.
+        The statistics of one subset may come with many rows of usable classes.
         """
-        usable = np.atleast_2d(usable)
-        usable = usable[:1] if len(stack) > 1 and (usable == usable[0]).all() else usable
+        if subsets.scores is not None:
+            return subsets.scores
+        usable, sources = subsets.usable, len(subsets.sources)
+        count, neurons = len(usable), subsets.arrays["dead"].shape[1]
         classes = self._classes[usable[:, self._classes].any(axis=0)]
-        return self.of_table(stack, classes, self.traits.cells[classes], usable[:, classes])
-
-    def of_table(
-        self, stack: Stack, classes: np.ndarray, table: np.ndarray, usable: Any = True
-    ) -> np.ndarray:
-        """The same for any table of some classes, of which `usable` marks each subset's."""
-        usable = np.atleast_2d(usable & np.ones(len(classes), bool))
+        table = self.traits.table[classes]
+        usable = usable[: 1 if sources > 1 and (usable == usable[0]).all() else None, classes]
         sides = [side & usable[..., None] for side in (table == 1, table == 0)]
         scored = sides[0].any(axis=1) & sides[1].any(axis=1)
-        count, neurons = max(len(stack), len(usable)), stack.arrays["dead"].shape[1]
         # A copy of many subsets' pairs of classes would take more memory than it saves time.
-        has_pairs = any("other_label" in self._dims.get(name, ()) for name in stack.arrays)
-        if self.many and count > 1 and scored.any() and not (has_pairs and len(stack) > 1):
+        has_pairs = any("other_label" in self.dims.get(name, ()) for name in subsets.arrays)
+        if self.many and count > 1 and scored.any() and not (has_pairs and sources > 1):
             # A class that a subset lacks has no statistics, so one that it has stands in.
-            lacks = ~usable & (len(stack) > 1)
+            lacks = ~usable & (sources > 1)
             classes = np.where(lacks, classes[usable.argmax(axis=1), None], classes)
-            narrowed = Narrowed(stack, self._dims, classes if lacks.any() else classes[:1])
+            narrowed = Narrowed(subsets, self.dims, classes if lacks.any() else classes[:1], ...)
             with np.errstate(divide="ignore", invalid="ignore"):
                 result = self.call(self.many, narrowed, *(side.astype(float) for side in sides))
         else:
             result = np.empty((count, table.shape[1], neurons))
             for index, own in enumerate(result):
-                subset, row = stack.some([index % len(stack)]), index % len(usable)
+                subset, row = subsets.some(np.array([index % sources])), index % len(usable)
                 if scored[row].any():
-                    narrowed = Narrowed(subset, self._dims, classes[usable[row]], 0)
+                    narrowed = Narrowed(subset, self.dims, classes[usable[row]], 0)
                     cells = table[usable[row]][:, scored[row]]
                     own[scored[row]] = self.call(self.score, narrowed, *_sides_of(cells))
         unscored = ~np.broadcast_to(scored, result.shape[:2])
@@ -132,41 +164,33 @@ class Scoring:
         return bool(self.summed) and len(table) >= _MANY_CLASSES and not np.isnan(table).any()
 
     def of_random_tables(
-        self, statistics: Arrays, classes: np.ndarray, table: np.ndarray
-    ) -> Callable[[np.ndarray], Iterator[tuple[int, np.ndarray]]]:
-        """What scores the tables `table[rows[draw]]` on some classes, given the `rows`.
+        self, subset: SubsetStatistics, classes: np.ndarray, table: np.ndarray
+    ) -> TableScores:
+        """What scores the tables `table[rows[draw]]` on some classes of one subset.
 
-        It yields a few draws at a time: the first of them, and `draw × concept × neuron` scores.
-        Under AUROC, the statistics may be just the `standings` of those classes.
+        Where it `sums_over` the table, AUROC needs no more than each class's `mean_ranks`.
         """
-        neurons, sides = len(statistics["dead"]), _sides_of(table)
+        dead, sides = subset.arrays["dead"][0], _sides_of(table)
+        narrowed = partial(Narrowed, subset, self.dims, classes)
         if self.sums_over(table):
-            if self.shares_sorts and "standings" in statistics:
-                values, power = statistics["standings"], 1
-            else:
-                values, power = self.summed(self.on(statistics, classes))
-            score = _by_sums(values * ~statistics["dead"][:, None], power)
+            ranks = subset.arrays.get("mean_ranks")
+            values, power = self.summed(narrowed(0)) if ranks is None else (ranks[0][:, classes], 1)
+            score = _by_sums(values * ~dead[:, None], power)
             sides = ((2 * table - 1).astype(np.float32),)
-        elif self.many:
-            score = partial(self.call, self.many, self.on(statistics, classes, ...))
         else:
-            score = partial(self.call, self.score, self.on(statistics, classes))
-        columns = min(SCORES_AT_ONCE // neurons, _CELLS_AT_ONCE // len(classes))
+            score = partial(self.call, self.many or self.score, narrowed(... if self.many else 0))
+        columns = min(SCORES_AT_ONCE // len(dead), _CELLS_AT_ONCE // len(classes))
         step = max(1, columns // table.shape[1])
 
-        def scored(rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        def scored(rows: np.ndarray, start: int) -> Iterator[tuple[int, np.ndarray]]:
             for first in range(0, len(rows), step):
                 own = rows[first : first + step].T
                 scores = score(*(side[own].reshape(len(own), -1) for side in sides))
-                yield first, scores.reshape(own.shape[1], -1, neurons)
+                yield start + first, scores.reshape(own.shape[1], -1, len(dead))
 
         return scored
 
-    def on(self, statistics: Arrays, classes: np.ndarray, axis: Any = 0) -> Arrays:
-        """Statistics narrowed to some classes. See `Narrowed`."""
-        return Narrowed(Stack.single(statistics), self._dims, classes, axis)
-
-    def call(self, score: Any, statistics: Arrays, *sides: np.ndarray) -> np.ndarray:
+    def call(self, score: Callable[..., Any], statistics: Arrays, *sides: np.ndarray) -> np.ndarray:
         """Call the score. Return `(..., concept, neuron)`, with 0 for dead neurons."""
         dead = statistics["dead"]
         sides = tuple(np.array(side, ndmin=dead.ndim + 1, copy=None) for side in sides)

@@ -1,4 +1,4 @@
-"""From what the draws of a null get to chance levels, p-values and corrected p-values.
+"""From what the draws of a null get to chance levels and p-values; and prediction limits.
 
 Arrays have the draws on their first axis, and draw 0 is the real one.
 """
@@ -11,6 +11,8 @@ LEVEL = 0.05
 BAND = (0.025, 0.975)
 # Two draws that are the same split can differ by this much, through rounding.
 _SLACK = 1e-9
+# With fewer stand-ins, more than 1 healthy group in 40 falls below them all.
+FEWEST_STAND_INS = 39
 
 
 def p_values(statistics: np.ndarray) -> np.ndarray:
@@ -72,3 +74,23 @@ def holm(p_values: np.ndarray) -> np.ndarray:
     adjusted[order] = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1))
     # Rounded, so that 50 × 0.001 is not above 0.05. A tiny p stays as it is.
     return np.where(adjusted > 1e-6, np.minimum(adjusted, 1).round(12), adjusted)
+
+
+def healthy_range(values: np.ndarray) -> np.ndarray:
+    """The median, low and high of `stand-in × ...` values in [0, 1]; NaN where too few are known.
+
+    Order statistics hold for any shape of distribution, but hang on the luck of one or two
+    stand-ins. Student's prediction interval (Crawford and Howell's test) is steadier, so the wider
+    of the two is taken.
+    """
+    from scipy.special import stdtrit
+
+    known = np.isfinite(values).sum(axis=0)
+    enough = known >= FEWEST_STAND_INS
+    values, known = np.where(enough, values, 0), np.where(enough, known, len(values))
+    ordered, outside = np.sort(values, axis=0), np.maximum((known + 1) // (FEWEST_STAND_INS + 1), 1)
+    low, high = np.take_along_axis(ordered, np.stack([outside - 1, known - outside]), axis=0)
+    mean, spread = np.nanmean(values, axis=0), np.nanstd(values, axis=0, ddof=1)
+    reach = stdtrit(known - 1, BAND[1]) * spread * np.sqrt(1 + 1 / known)
+    band = [np.nanmedian(values, axis=0), np.fmin(low, mean - reach), np.fmax(high, mean + reach)]
+    return np.where(enough, np.clip(band, 0, 1), np.nan)

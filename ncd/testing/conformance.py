@@ -2,22 +2,23 @@
 
 import pickle
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ncd.analysis.chance import checked_draws, resolve_null
-from ncd.analysis.subsets import stored_statistics
+from ncd.analysis.scorer import stored
 from ncd.concepts import Concepts
 from ncd.core import plugins
 from ncd.core.errors import NcdError
 from ncd.reduce.block import CLASS_DIMS, Block
-from ncd.reduce.job import Job
 from ncd.reduce.profile import dims_of, profile
+from ncd.reduce.reduction import Job
+from ncd.stats.class_nulls import checked_draws, resolve_null
 from ncd.stats.design import Design
 from ncd.stats.scores import Sums, resolve_sample_score, resolve_score, scores_classes
-from ncd.stats.scoring import Scoring, Traits
-from ncd.stats.stack import Arrays, Stack
+from ncd.stats.scoring import Narrowed, Scoring, SubsetStatistics
+from ncd.stats.targets import Traits
 from ncd.testing.simulation import simulate
 
 
@@ -128,10 +129,10 @@ def _check_class_score(method: Any) -> None:
     statistics = profile(simulated.acts, reducers=call.reducers)
     traits = Traits.of(simulated.concepts, simulated.acts.classes)
     scoring = Scoring(call, traits, dims_of(statistics))
-    present, absent = traits.cells, 1 - traits.cells
+    present, absent = traits.table, 1 - traits.table
 
     def run(how: Any, neurons: slice, order: np.ndarray, *sides: np.ndarray) -> np.ndarray:
-        narrowed = scoring.on(stored_statistics(statistics, neurons), order)
+        narrowed = Narrowed(stored(statistics).of_neurons(neurons), scoring.dims, order, 0)
         try:
             return scoring.call(how, narrowed, *(side[order] for side in sides))
         except NcdError as error:
@@ -148,7 +149,7 @@ def _check_class_score(method: Any) -> None:
         ),
     ):
         _same(scores, other, fault)
-    _check_shortcuts(scoring, stored_statistics(statistics, every))
+    _check_shortcuts(scoring, stored(statistics))
     _same(
         scores[:, 3:9],
         run(call, slice(3, 9), order, present, absent),
@@ -169,22 +170,22 @@ def _check_class_score(method: Any) -> None:
     )
 
 
-def _check_shortcuts(scoring: Scoring, statistics: Arrays) -> None:
+def _check_shortcuts(scoring: Scoring, statistics: SubsetStatistics) -> None:
     """`many` and `summed` give what the score itself gives."""
     usable = ~np.eye(len(scoring.traits.classes), dtype=bool)[:3]
-    plain = np.array([scoring.scores(statistics, each) for each in usable])
-    for stack in (Stack.single(statistics), Stack.single(statistics).some([0, 0, 0])):
+    plain = np.vstack([scoring.scores(replace(statistics, usable=each[None])) for each in usable])
+    for subsets in (statistics, statistics.some(np.zeros(3, int))):
         _same(
             plain,
-            scoring.of_subsets(stack, usable),
+            scoring.scores(replace(subsets, usable=usable)),
             "`many` disagrees with the score when it is called once for each subset.",
         )
     if scoring.summed:
-        present, classes = scoring.traits.cells, np.arange(usable.shape[1])
-        values, power = scoring.summed(scoring.on(statistics, classes))
+        present, classes = scoring.traits.table, np.arange(usable.shape[1])
+        values, power = scoring.summed(Narrowed(statistics, scoring.dims, classes, 0))
         summed = values @ present / (present.sum(axis=0) * (1 - present).sum(axis=0)) ** power
         _same(
-            scoring.scores(statistics, classes >= 0),
+            scoring.scores(statistics)[0],
             summed.T,
             "`summed` disagrees with the score itself.",
         )

@@ -140,6 +140,17 @@ def greater(_typing: Any, left: Any, right: Any) -> Any:
 
 
 @intrinsic
+def converted(_typing: Any, values: Any, like: Any) -> Any:
+    """Floats in the precision of the array `like`."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        cast = builder.fpext if like.dtype.bitwidth > values.dtype.bitwidth else builder.fptrunc
+        return cast(args[0], context.get_value_type(signature.return_type))
+
+    return Lanes(like.dtype)(values, like), build
+
+
+@intrinsic
 def as_bytes(_typing: Any, values: Any) -> Any:
     """Flags as 0 or 1, or floats in [0, 256) rounded down."""
 

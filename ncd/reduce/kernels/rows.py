@@ -117,12 +117,12 @@ def count_outside(
 
 @kernel
 def loudness(values: np.ndarray, factors: np.ndarray, out: np.ndarray) -> None:
-    """Per row, the sum of each unit's absolute value times its factor, rounded down."""
+    """Add to each row's sum each unit's absolute value times its factor, rounded down."""
     for row in range(values.shape[0]):
         total = np.int32(0)
         for unit in range(values.shape[1]):
             total = np.int32(total + np.int32(abs(values[row, unit]) * factors[unit]))
-        out[row] = total
+        out[row] += total
 
 
 @kernel

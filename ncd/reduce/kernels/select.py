@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from ncd.reduce.block import aligned
 from ncd.reduce.kernels.lanes import (
     LANES,
     as_bits,
@@ -32,7 +33,6 @@ from ncd.reduce.kernels.lanes import (
     where,
 )
 from ncd.reduce.kernels.rows import BYTE_RUN, picked
-from ncd.reduce.task import aligned
 
 _SMALL_CLASS = 64
 _SAMPLED_ROWS = 12

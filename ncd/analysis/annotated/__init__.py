@@ -1,1 +1,0 @@
-"""What dissecting, testing and comparing need for annotations, which are concepts per sample."""

@@ -1,0 +1,127 @@
+"""The front end that the calls share: from a user's concepts to their values on the samples."""
+
+from concurrent.futures import Executor
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from ncd.analysis.clusters import groups_of
+from ncd.concepts import Annotations, Concepts, as_concepts
+from ncd.concepts.annotations import STORED_ROW
+from ncd.core.errors import NcdError, listing
+from ncd.core.provenance import Provenance
+from ncd.reduce.extremes import extreme_samples
+from ncd.stats import constants
+from ncd.stats.targets import Annotated
+from ncd.store.activations import Activations
+from ncd.store.joining import as_annotations, joined, names_annotations, of_columns
+
+
+def read_concepts(concepts: object, acts: Activations) -> Concepts | Annotations:
+    """A table of class traits or annotations, from anything that the argument `concepts` takes."""
+    if names_annotations(concepts, acts):
+        return as_annotations(concepts, acts)
+    return as_concepts(concepts)
+
+
+def annotated(
+    acts: Activations, annotations: Annotations, values: sparse.csc_array, within: str | None
+) -> Annotated:
+    """The targets, given the annotations' `values` on these samples."""
+    levels = np.zeros(len(acts), int)
+    if within is not None:
+        levels = groups_of(acts, within, argument="within")[0]
+    return Annotated(annotations.concepts, values, levels)
+
+
+def stray_samples(
+    acts: Activations, values: sparse.csc_array, cells: np.ndarray, executor: Executor | None
+) -> np.ndarray:
+    """The samples that are extreme within their cells, unless a rare concept accounts for it."""
+    held = values.data.nbytes + values.indices.nbytes
+    found = np.array(extreme_samples(acts, cells, executor, held), int)
+    if not len(found):
+        return found
+    theirs = np.nan_to_num(values[found].toarray()) != 0
+    unknown = np.add.reduceat(
+        np.append(np.isnan(values.data), False), values.indptr[:-1], dtype=int
+    )
+    own = theirs.sum(axis=0) >= np.maximum(
+        constants.OWN_SHARE * (np.diff(values.indptr) - unknown), 2
+    )
+    return found[~theirs[:, own].any(axis=1)]
+
+
+def values_on(
+    ours: Annotations,
+    made: Provenance,
+    acts: Activations,
+    given: object = None,
+    same_samples: bool = False,
+) -> sparse.csc_array:
+    """The annotations of a dissection, whose activations were `made` so, on some others' samples.
+
+    They are those that are `given`, or else come from where the dissected ones came. With
+    `same_samples`, the caller sees to it that the items are the dissected ones.
+    """
+    if given is not None:
+        theirs = as_annotations(given, acts)
+    elif ours.origin == "columns":
+        names = list(dict.fromkeys(each.column for each in ours.concepts))
+        theirs = of_columns(
+            acts, names, [each.column for each in ours.concepts if each.kind == "level"]
+        )
+    elif ours.origin == "recorded":
+        if acts.annotations is None:
+            raise NcdError(
+                "The dissection is of recorded annotations, and these activations were recorded "
+                "without `annotations`. Record them with the same ones, or pass a table of them."
+            )
+        theirs = acts.annotations
+    else:
+        theirs = ours.changed(recording=acts.provenance.recording)
+        if not same_samples and _counts_other_items(ours, made, acts):
+            raise NcdError(
+                "The dissection's annotations are joined by number, and this is another recording, "
+                "whose items are numbered from 0 again. Pass its own as `annotations`, or the same "
+                "table if the items are the same."
+            )
+    return _as_concepts_of(ours, theirs, joined(theirs, acts))
+
+
+def _counts_other_items(annotations: Annotations, made: Provenance, acts: Activations) -> bool:
+    if acts.provenance.recording == made.recording:
+        return False
+    if "item" not in annotations.on:
+        return annotations.on == (STORED_ROW,)
+    # Items that users number themselves need not begin at 0. A selection may hide the first ones.
+    items = acts.stored_column("item")
+    return items.dtype.kind == "i" and (bool(acts.provenance.model) or items.min() == 0)
+
+
+def _as_concepts_of(
+    ours: Annotations, theirs: Annotations, values: sparse.csc_array
+) -> sparse.csc_array:
+    """Put `values` in our columns. Levels that we lack count as none of ours."""
+    if ours.names == theirs.names:
+        return values
+    names, columns = set(theirs.names), {(each.column, each.kind) for each in theirs.concepts}
+    if lacking := [
+        each.column
+        for each in ours.concepts
+        if each.name not in names
+        and (each.kind not in ("level", "tag") or (each.column, each.kind) not in columns)
+    ]:
+        raise NcdError(
+            f"These annotations lack the dissected {listing(dict.fromkeys(lacking))}, or have "
+            f"another kind of value there. They have {listing(theirs.names)}."
+        )
+    firsts = {family: index for index, family in reversed(list(enumerate(ours.families)))}
+    of_name = pd.Index(ours.names).get_indexer(pd.Index(theirs.names))
+    of_family = np.array([firsts.get(family, -1) for family in theirs.families])
+    entries = values.tocoo()
+    targets = np.where(np.isnan(entries.data), of_family[entries.col], of_name[entries.col])
+    kept = targets >= 0
+    shape = (values.shape[0], len(ours.names))
+    return sparse.csc_array((entries.data[kept], (entries.row[kept], targets[kept])), shape=shape)

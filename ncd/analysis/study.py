@@ -1,0 +1,147 @@
+"""`Study`: a dissection beside activations that belong with it, which it can score again."""
+
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from ncd.analysis.annotation_scorer import AnnotationScorer
+from ncd.analysis.compatibility import Allow, allowed, matching_rows, model_faults, relabelled_like
+from ncd.analysis.dissection import Dissection, require_dissection
+from ncd.analysis.inputs import annotated, values_on
+from ncd.analysis.layers import only_layers
+from ncd.analysis.scorer import Piece, Scorer, stored
+from ncd.analysis.trait_scorer import TraitScorer
+from ncd.concepts import Annotations
+from ncd.core.errors import NcdError
+from ncd.core.progress import progress_bar
+from ncd.reduce.block import span_of
+from ncd.store.activations import Activations, require_activations
+from ncd.store.sources import read_cells
+
+
+class Study:
+    """A dissection's rule and detectors, with a `Scorer` for some activations.
+
+    Args:
+        own_scale: Each subset is normalised as if it were the reference.
+        compares: Subsets will be set beside the reference, by Dice and ANPS.
+        annotations: Those of the activations, if they are not where the dissected ones came from.
+        same_samples: The activations are meant to be of the dissected samples.
+
+    Attributes:
+        acts: The activations, with the dissection's layers and its merges of classes.
+        reference: The dissection's own statistics and scores.
+        faults: How the activations differ from the dissected ones, which was allowed.
+        record: What a result notes of where it came from.
+    """
+
+    def __init__(
+        self,
+        found: Dissection,
+        acts: Activations,
+        executor: Executor | None,
+        allow: Allow = (),
+        *,
+        own_scale: bool = False,
+        compares: bool = False,
+        annotations: object = None,
+        same_samples: bool = False,
+    ) -> None:
+        require_dissection(found)
+        self.found, self.faults = found, model_faults(found.provenance, found.layers, acts)
+        differences = allowed(self.faults, allow)
+        self.record: dict[Any, str] = {"dissection": found.fingerprint, "allowed": differences}
+        self.acts = acts = relabelled_like(found.provenance, only_layers(acts, found.layers))
+        self.rule, self.detectors = found._rule, found._detected
+        self.min_count, given = found.settings["min_count"], (acts, found.profile)
+        self.reference = replace(stored(found.profile), scores=found.scores.values.T[None])
+        self.scorer: Scorer
+        if isinstance(found.concepts, Annotations):
+            values = values_on(found.concepts, found.provenance, acts, annotations, same_samples)
+            targets = annotated(acts, found.concepts, values, found.settings["within"])
+            method = found._plugin("method", "scores")
+            self.scorer = AnnotationScorer(*given, method, targets, executor, own_scale, compares)
+        elif annotations is not None:
+            raise NcdError("This dissection is of traits of classes, so it takes no `annotations`.")
+        else:
+            scale = found._plugin("scale", "reducers") if own_scale else None
+            method, traits = found._scoring.score, found._traits
+            self.scorer = TraitScorer(*given, method, traits, executor, scale, compares)
+
+    @classmethod
+    def of_dissected(
+        cls, found: Dissection, acts: Activations, executor: Executor | None, **options: bool
+    ) -> Self:
+        """Take the activations that were dissected, and refuse any others."""
+        made = cls(found, as_dissected(found, acts), executor, same_samples=True, **options)
+        if not made.is_dissected():
+            raise NcdError(
+                "This needs the activations that were dissected, and these have other class "
+                "counts or values. Pass those, with the same `select`."
+            )
+        return made
+
+    def has_dissected_counts(self) -> bool:
+        """Whether each class has as many samples as in the dissection."""
+        counts = np.bincount(self.scorer.codes + 1, minlength=len(self.scorer.usable) + 1)
+        return np.array_equal(counts, np.append(0, self.found.profile["counts"]))
+
+    def is_dissected(self) -> bool:
+        """Whether these are the dissected activations: by their counts, a few neurons and rows."""
+        if not self.has_dissected_counts():
+            return False
+        (layer, run), arrays = list(self.found.layers.items())[-1], self.reference.arrays
+        centre = "median" if "medians" in arrays else "mean"
+        low, high = arrays["low"][0, run], arrays["high"][0, run]
+        centres = arrays[f"{centre}s"][0, run].reshape(len(low), -1)
+        for unit in np.lexsort((high <= low, -np.nanstd(centres, axis=1)))[:3]:
+            raw = read_cells(self.acts.source(layer), self.acts.source_rows(), unit[None])[:, 0]
+            own = pd.Series(raw, dtype=float).groupby(self.scorer.codes).agg(centre)
+            own = (own - low[unit]) / span_of(low[unit], high[unit])
+            if (
+                abs(own - centres[unit, own.index]) > 1e-3
+            ).any():  # another batch size rounds otherwise
+                return False
+        # Values that repeat, as the medians of sparse units and of counts do, prove nothing.
+        known, telling = self.found._fingerprints, centres[unit][self.scorer.usable]
+        if known is None or len(np.unique(telling)) == len(telling) > 2:
+            return True
+        matches = matching_rows(known, self.acts)
+        return bool(matches.sum() >= len(matches) * (1 + known.attrs["twins"]) / 2)
+
+    def ordinary(self, groups: np.ndarray) -> np.ndarray:
+        """Which samples are not extreme within their group, where that would change a score."""
+        keep = np.ones(len(self.acts), bool)
+        if "scale" in self.found.settings["automatic"]:
+            cells = groups.astype(np.int64) * len(self.acts.classes) + self.acts.codes
+            keep[self.scorer.extreme_samples(pd.factorize(cells)[0])] = False
+        return keep
+
+    def watched(
+        self, title: str, pieces: Iterable[Piece], subsets: int, neurons: int = 0
+    ) -> Iterator[Piece]:
+        """The pieces of so many subsets of so many neurons, or of all, with a progress bar."""
+        neurons = neurons or self.found.profile.sizes["neuron"]
+        with progress_bar(title, subsets * neurons, "neurons") as bar:
+            for piece in pieces:
+                yield piece
+                bar.update(len(piece.statistics) * (piece.neurons.stop - piece.neurons.start))
+
+    def scores(self, title: str, samples: np.ndarray | None = None) -> np.ndarray:
+        """`concept × neuron`, on some samples or on all."""
+        pieces = self.scorer.rescore([self.scorer.picks(samples)], self.min_count)
+        scores = (self.scorer.scores(each.statistics) for each in self.watched(title, pieces, 1))
+        return np.hstack([each[0] for each in scores])
+
+
+def as_dissected(found: Dissection, acts: Activations) -> Activations:
+    """Merge classes and leave out extreme samples, as was done for a dissection."""
+    require_dissection(found)
+    require_activations(acts)
+    acts, extreme = relabelled_like(found.provenance, acts), found.extreme_samples["sample"]
+    whole = len(acts) == found.profile["counts"].sum() + len(extreme)
+    return acts.without(extreme) if whole else acts

@@ -1,0 +1,288 @@
+"""`TraitScorer`: the `Scorer` of class traits, which reduces subsets to statistics per class."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ncd.analysis.scorer import Piece, Scorer, stored
+from ncd.core import budget
+from ncd.core.errors import LimitError, NcdError, listing
+from ncd.core.names import unmatched
+from ncd.core.specs import Spec
+from ncd.reduce.arrangement import Arrangement
+from ncd.reduce.block import Block
+from ncd.reduce.extremes import extreme_samples
+from ncd.reduce.plan import Needs
+from ncd.reduce.profile import dims_of, layer_runs
+from ncd.reduce.reduction import Job, Reduction
+from ncd.reduce.resamples import Resamples
+from ncd.reduce.subsets import (
+    MOST_WEIGHTINGS,
+    Picks,
+    Relabelled,
+    Subsets,
+    WeightedRows,
+    Weights,
+)
+from ncd.reduce.task import Task, Work
+from ncd.stats.class_nulls import FamilyDraws
+from ncd.stats.class_ranks import ClassRanks
+from ncd.stats.detectors import DetectorSet
+from ncd.stats.overlap import class_responses
+from ncd.stats.scores import Auroc, compares_medians, resolve_score
+from ncd.stats.scoring import Scoring, SubsetStatistics
+from ncd.stats.targets import Traits
+from ncd.store.activations import Activations
+
+# One pass takes this many classes of subsets, or of resamples; and allows this much for a sample.
+_CELLS_PER_PASS, _RESAMPLED_CELLS, _BYTES_PER_SAMPLE = 8192, 32_768, 250
+# With more, one block of units would keep Ctrl-C waiting.
+_MOST_SAMPLES = 10_000_000
+# Under AUROC, each set of classes to which some concepts apply takes a walk through the values.
+_MOST_SCOPES = 12
+_STORED_NEURONS = 1024
+
+
+def scoring_for(method: object, traits: Traits, profile: xr.Dataset) -> tuple[Scoring, set[str]]:
+    """The scoring of a profile and of its subsets, and the statistics that it reads."""
+    outputs = Job.of(resolve_score(method).reducers).probe(profile.sizes["label"])
+    dims = {name: own for name, (own, _) in outputs.items()} | dims_of(profile)
+    return Scoring(method, traits, dims), set(outputs)
+
+
+def stored_pieces(profile: xr.Dataset) -> Iterator[Piece]:
+    """A profile, in pieces that are small enough to score."""
+    whole = stored(profile)
+    for layer, run in enumerate(layer_runs(profile).values()):
+        for start in range(run.start, run.stop, _STORED_NEURONS):
+            neurons = slice(start, min(start + _STORED_NEURONS, run.stop))
+            yield Piece(layer, neurons, whole.of_neurons(neurons))
+
+
+class TraitScorer(Scorer):
+    """With a `scale`, each subset gets its own.
+
+    Under AUROC, subsets share one sort as `ClassRanks`, in place of the score's own statistics.
+    """
+
+    def __init__(
+        self,
+        acts: Activations,
+        profile: xr.Dataset,
+        method: object,
+        traits: Traits,
+        executor: Executor | None,
+        scale: object = None,
+        compares: bool = False,
+    ) -> None:
+        super().__init__(acts, profile, executor, scale is not None, compares)
+        self.scoring, self._reads = scoring_for(method, traits, profile)
+        self.is_stored, self.concepts = self._reads <= set(profile), traits.table.shape[1]
+        labels, score = traits.classes, self.scoring.score
+        lacking, _ = unmatched(acts.classes, labels, ("these activations", "the reference"))
+        if len(lacking) == len(acts.classes):
+            raise NcdError(
+                f"These activations ({listing(acts.classes, 5)}) share no class with the reference "
+                f"({listing(labels, 5)}). Record both with the same `classes`."
+            )
+        places = pd.Index(labels).get_indexer(pd.Index(acts.classes))
+        self.codes = places.astype(np.int16)[acts.codes]
+        if (self.codes < 0).all():
+            raise NcdError(
+                f"No sample has a class that the reference has ({listing(labels, 5)}). Check the "
+                "labels, and any `select`."
+            )
+        # Format 1 kept no means beside the AUROC.
+        by_means = "means" in profile and not compares_medians(score)
+        self._centre = "means" if by_means else "medians"
+        # Only neurons that never go below 0 respond by their medians under any score.
+        by_medians = not by_means or bool(((profile["low"] == 0) & (profile["high"] > 0)).any())
+        extras = [*["median"] * by_medians, *["moments"] * by_means] * compares
+        self._job, self._beside_ranks = (Job.of(own, scale, extras) for own in (score.reducers, ()))
+        self._kept_bytes = (
+            self._job.unit_bytes(len(labels)) * profile.sizes["neuron"] if compares else 0
+        )
+        scopes = {each.tobytes() for each in np.isnan(traits.table.T)}
+        self._ranks = type(score) is Auroc and len(scopes) <= _MOST_SCOPES
+
+    def rescore(
+        self, subsets: Sequence[Any], least: int, held: int = 0, any_classes: bool = False
+    ) -> Iterator[Piece]:
+        """See `Scorer`."""
+        ranks = self._ranks and not any_classes
+        job = self._beside_ranks if ranks else self._job
+        if not self._shares_rows(subsets[0], job, ranks):
+            subsets = list(map(self._picked, subsets))
+        blocks, works, reduced, sources = self._laid_out(subsets, job)
+        counts = reduced[sources, np.arange(len(self.usable))]
+        usable = (counts >= least) & self.usable
+        if ranks:
+            works.append(self._ranking("scores", subsets, counts * usable, blocks))
+        for layer, neurons, found in self._run(blocks, works, held):
+            shape = len(reduced), neurons.stop - neurons.start
+            for edge in ("low", "high"):
+                found.setdefault(edge, np.broadcast_to(self.profile[edge].values[neurons], shape))
+            found |= {"counts": reduced, "dead": found["high"] <= found["low"]}
+            scores = found.pop("scores").mT if ranks else None
+            yield Piece(layer, neurons, SubsetStatistics(found, sources, usable, scores))
+
+    def share(self, subsets: Subsets) -> float:
+        """See `Scorer`."""
+        job, classes = self._beside_ranks if self._ranks else self._job, len(self.usable)
+        size = 4 * self._kept_bytes * isinstance(subsets, Weights)
+        if self._shares_rows(subsets, job, self._ranks) and not isinstance(subsets, Picks):
+            size = max(size, 8 * len(subsets[0]) * subsets[1].itemsize)
+            return max(size / budget.budget(), classes / _RESAMPLED_CELLS, 1 / MOST_WEIGHTINGS)
+        counts = _sources(self._picked(subsets).counts, job.classwise)[0]
+        size = max(size, _BYTES_PER_SAMPLE * counts.sum())
+        return max(
+            size / budget.budget(), counts.sum() / _MOST_SAMPLES, counts.size / _CELLS_PER_PASS
+        )
+
+    def scores(self, statistics: SubsetStatistics) -> np.ndarray:
+        """See `Scorer`."""
+        return self.scoring.scores(statistics)
+
+    def scores_like(self, reference: SubsetStatistics, others: SubsetStatistics) -> np.ndarray:
+        """See `Scorer`. The reference is scored on each subset's classes."""
+        if (others.usable == reference.usable).all():
+            return self.scores(reference)
+        if not self._reads <= reference.arrays.keys():
+            raise LimitError(
+                "Some groups lack classes, so the reference must be scored again without them, and "
+                f"the statistics of {Spec.of('scores', self.scoring.score)} were too large to "
+                'keep. Dissect with a larger memory budget, or with method="pearson".'
+            )
+        usable = others.usable[: 1 if (others.usable == others.usable[0]).all() else None]
+        return self.scores(replace(reference, usable=usable, scores=None))
+
+    def responses(
+        self, detectors: DetectorSet, own: SubsetStatistics, reference: SubsetStatistics
+    ) -> np.ndarray:
+        """See `Scorer`."""
+        return class_responses(detectors, own, reference, self.scoring.traits.table, self._centre)
+
+    def extreme_samples(self, cells: np.ndarray) -> Sequence[int]:
+        """See `Scorer`."""
+        if compares_medians(self.scoring.score):
+            return []
+        return extreme_samples(self.acts, cells, self.executor)
+
+    def of_concepts(self, concepts: np.ndarray) -> Self:
+        """What scores just these concepts."""
+        made, traits = copy(self), self.scoring.traits
+        traits = traits._replace(table=traits.table[:, concepts])
+        made.scoring, made.concepts = (
+            Scoring(self.scoring.score, traits, self.scoring.dims),
+            len(concepts),
+        )
+        return made
+
+    def for_tables(self, tests: Sequence[FamilyDraws]) -> Iterator[tuple[FamilyDraws, Piece]]:
+        """Each test that permutes classes, with each piece of the statistics of its samples."""
+        whole, fresh = stored(self.profile), defaultdict[bytes, list[FamilyDraws]](list)
+        for test in tests:
+            samples = test.draws.samples
+            if self.is_stored and len(samples) == whole.arrays["counts"][0, test.classes].sum():
+                yield from ((test, piece) for piece in stored_pieces(self.profile))
+            elif self._ranks and self.scoring.sums_over(test.table):
+                blocks = self._laid_out(picks := [self.picks(samples)], self._job)[0]
+                work = self._ranking("mean_ranks", picks, picks[0].counts, blocks)
+                for layer, neurons, found in self._run(blocks, [work], 0):
+                    own = whole.of_neurons(neurons)
+                    yield test, Piece(layer, neurons, replace(own, arrays={**own.arrays, **found}))
+            else:
+                fresh[samples.tobytes()].append(test)
+        subsets = [self.picks(alike[0].draws.samples) for alike in fresh.values()]
+        for piece in self.rescore(subsets, 1, any_classes=True) if fresh else ():
+            for place, alike in enumerate(fresh.values()):
+                yield from ((test, piece.some(slice(place, place + 1))) for test in alike)
+
+    def _shares_rows(self, subsets: Subsets, job: Job, ranks: bool) -> bool:
+        """Whether such subsets are taken as they are, and not as `Picks` that repeat the rows."""
+        return all(job.summaries) if isinstance(subsets, Weights) else ranks
+
+    def _picked(self, subsets: Subsets) -> Picks:
+        if isinstance(subsets, Weights):
+            return self.picks(np.arange(len(self.codes)).repeat(subsets.times[subsets.clusters]))
+        return subsets if isinstance(subsets, Picks) else Picks.of(*subsets, len(self.usable))
+
+    def _laid_out(
+        self, subsets: Sequence[Any], job: Job
+    ) -> tuple[Arrangement, list[Work], np.ndarray, np.ndarray]:
+        """The blocks and works of a job, the class counts of what it reduces, and the sources."""
+        classes, each_own = len(self.usable), np.arange(len(subsets))[:, None]
+        if isinstance(subsets[0], Relabelled):
+            samples = subsets[0].samples
+            counts = np.array([np.bincount(each.labels, minlength=classes) for each in subsets])
+            return Arrangement.of(self.acts, 0 * samples, (1, 1), samples), [], counts, each_own
+        if isinstance(subsets[0], Weights):
+            own, counts = (
+                WeightedRows.of(subsets, self.codes),
+                np.zeros((len(subsets), classes), int),
+            )
+            blocks = Arrangement.of(self.acts, self.codes[own.rows], (1, classes), own.rows)
+            counts[:, blocks.counts[0] > 0] = own.sizes.T
+            return (
+                blocks,
+                [Reduction(job, Resamples.of(own, counts, job.summaries))],
+                counts,
+                each_own,
+            )
+        reduced, sources = zip(*(_sources(a.counts, job.classwise) for a in subsets), strict=True)
+        firsts, counts = np.cumsum([0, *map(len, reduced)]), np.vstack(reduced)
+        budget.require(80 * counts.size, f"Counting {len(counts):,} groups in {classes:,} classes")
+        samples = np.concatenate(list(map(Picks.taken, subsets, reduced)))
+        cells = np.arange(counts.size, dtype=np.int32).repeat(counts.ravel())
+        blocks = Arrangement.of(self.acts, cells, counts.shape, samples)
+        return blocks, [Reduction(job)], counts, np.vstack(list(map(np.add, sources, firsts)))
+
+    def _ranking(
+        self, name: str, subsets: Sequence[Any], counts: np.ndarray, blocks: Arrangement
+    ) -> Work:
+        """What gives the `"scores"` or the `"mean_ranks"` of some subsets."""
+        if isinstance(subsets[0], Relabelled):
+            every, labels = np.arange(len(rows := subsets[0].samples), dtype=np.int32), None
+            times = np.column_stack([each.labels for each in subsets])
+            weighted = WeightedRows(rows, np.array([0, len(rows)]), 0 * every, every, times)
+        else:
+            weighted = WeightedRows.of(subsets, self.codes)
+            labels = self.codes[weighted.rows]
+        weighted = replace(weighted, rows=blocks.places(self.acts, weighted.rows))
+        table = self.scoring.traits.table if name == "scores" else None
+        return _Ranking(name, ClassRanks(table, weighted, labels, counts))
+
+
+@dataclass(frozen=True)
+class _Ranking:
+    """The `Work` that gives the results of some `ClassRanks` under a name."""
+
+    name: str
+    ranks: ClassRanks
+
+    def needs(self, arrangement: Arrangement, itemsize: int) -> Needs:
+        return self.ranks.needs()
+
+    def __call__(self, block: Block, neurons: slice, task: Task) -> None:
+        task.put(self.name, neurons, self.ranks.scores(block).mT)
+
+
+def _sources(counts: np.ndarray, classwise: bool) -> tuple[np.ndarray, np.ndarray]:
+    """For subsets of one queue: the class counts of what must be reduced, and the subsets' sources.
+
+    If classes are reduced apart, source k has the k-th of the lengths that are asked of each class.
+    """
+    if not classwise or len(counts) == 1:
+        return counts, np.arange(len(counts))[:, None]
+    order, classes = np.argsort(counts, axis=0), np.arange(counts.shape[1])
+    ranks = np.cumsum(np.diff(counts[order, classes], axis=0, prepend=-1) > 0, axis=0) - 1
+    lengths, sources = np.zeros((ranks.max() + 1, len(classes)), int), np.empty_like(order)
+    lengths[ranks, classes], sources[order, classes] = counts[order, classes], ranks
+    return lengths, sources

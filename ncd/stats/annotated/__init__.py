@@ -1,1 +1,0 @@
-"""Scores and nulls for concepts per sample, all of which follow from sums over the samples."""

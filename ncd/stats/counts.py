@@ -1,0 +1,164 @@
+"""`NullCounts`: what one family's random concepts get in a layer, and the threshold for a rate."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ncd.stats import curves
+from ncd.stats.detectors import top_scores
+
+# A score's bin is the leading bits of its double. That gives 256 bins to each power of two, at any
+# scale, of which those below `_SMALLEST` are one.
+_SHIFT, _SMALLEST = 44, 2.0**-30
+
+
+class Limits(NamedTuple):
+    """What is counted in one layer and family. Each is a number, or an array of them.
+
+    Attributes:
+        threshold: Detectors are counted past it. It is infinite while a rate has yet to set it.
+        level: Draws are ranked by their squared excess over it.
+        step: That of the curve of chance against the threshold, or 0 for none.
+        fdr: The rate for which a threshold is sought, or 0 for none.
+    """
+
+    threshold: Any
+    level: Any
+    step: Any = 0
+    fdr: Any = 0
+
+
+class Calibration(NamedTuple):
+    """The lowest threshold that keeps the rate, and the best rate in reach."""
+
+    threshold: float
+    best_fdr: float
+    best_threshold: float
+
+
+class NullCounts:
+    """The detectors and statistics of `draw × concept` concepts, of which draw 0 is the real one.
+
+    Attributes:
+        counts: `draw × concept`: the detectors past the threshold.
+        squares: Per draw, the summed squared excess of the top scores over the level.
+        concept_squares: The same per concept. Its draws compete for neurons with the other real
+            concepts, and not with their draws, which would hand it a stronger concept's neurons.
+        highest: Each draw's best score.
+        curve: `draw × step`: how many top scores end in each step, for the first `curve_draws`.
+    """
+
+    def __init__(self, shape: tuple[int, int], limits: Limits, curve_draws: int) -> None:
+        self.limits, self._floor = limits, np.nan_to_num(limits.threshold, posinf=0)
+        self.counts, self.concept_squares = np.zeros(shape, np.int32), np.zeros(shape)
+        self.squares, self.highest = np.zeros((2, shape[0]))
+        curve_draws = min(curve_draws, shape[0]) if limits.step else 0
+        self.curve = np.zeros((curve_draws, curves.STEPS), np.int32)
+        # For the rate: the real top scores, the random ones by bin, and the neurons that beat them.
+        self._tested: list[np.ndarray] = []
+        self._pooled, self._beating, self._missing = np.zeros(1, np.int64), 0, 0
+
+    @staticmethod
+    def bytes_needed(draws: int, concepts: int, curve_draws: int) -> int:
+        """About the memory that it takes."""
+        return (12 * concepts + 16) * draws + 4 * curves.STEPS * min(curve_draws, draws) + 8200
+
+    def add(
+        self,
+        first: int,
+        scores: np.ndarray,
+        runner_up: np.ndarray,
+        own: np.ndarray | None = None,
+        turn: AbstractContextManager[Any] | None = None,
+    ) -> np.ndarray:
+        """Count `draw × concept × neuron` scores from draw `first` on, and return their tops.
+
+        They are of all concepts, or of the `own` ones. `runner_up` is that of the real scores of
+        all. Threads that share the counts pass a lock as `turn`.
+        """
+        from ncd.stats.kernels import count_tops
+
+        draws, (top, sizes) = slice(first, first + len(scores)), top_scores(scores)
+        own, limits = np.arange(scores.shape[1]) if own is None else own, self.limits[:2]
+        out = self.counts[draws], self.squares[draws], self.concept_squares[draws]
+        tops, highest = (np.ascontiguousarray(scores), top, sizes), sizes.max(axis=1)
+        with turn or nullcontext():
+            count_tops(tops, np.ascontiguousarray(runner_up), own, limits, out)
+            np.maximum(self.highest[draws], highest, out=self.highest[draws])
+            if not first:
+                self._tested.append(sizes[0][sizes[0] > self._floor])
+        return sizes
+
+    def add_to_curve(self, first: int, sizes: np.ndarray) -> None:
+        """Count `draw × neuron` top scores from draw `first` on."""
+        from ncd.stats.kernels import count_steps
+
+        count_steps(sizes, self.limits.step, self.curve[first : first + len(sizes)])
+
+    def pool(self, real: np.ndarray, drawn: np.ndarray) -> None:
+        """Keep for the rate some neurons' top scores in all random draws, given the real ones.
+
+        A random concept that resembles the real one takes a share of a true detector's score.
+        Strong detectors would so raise chance, and hide weaker ones. The neurons that beat their
+        own draws are therefore represented by those that do not.
+        """
+        from ncd.stats.kernels import count_bins
+
+        if self.limits.fdr:
+            p_values = (1 + (drawn >= real * (1 - 1e-6)).sum(axis=0)) / (1 + len(drawn))
+            beating, first = (real > self._floor) & (p_values <= self.limits.fdr), _bin(self._floor)
+            self._pooled = _padded(self._pooled, _bin(drawn.max(initial=0)) - first + 1)
+            count_bins(drawn, ~beating, self._floor, _SHIFT, first, self._pooled)
+            self._beating += int(beating.sum())
+
+    def pool_piece(self, first: int, units: slice, sizes: np.ndarray, width: int) -> None:
+        """The same for some draws of some of a layer's `width` units. They wait for all others."""
+        if self.limits.fdr:
+            if not self._missing:
+                self._waiting = np.empty((len(self.counts), width), np.float32)
+                self._missing = self._waiting.size
+            self._waiting[first : first + len(sizes), units] = sizes
+            self._missing -= sizes.size
+            if not self._missing:
+                self.pool(self._waiting[0], self._waiting[1:])
+                del self._waiting
+
+    def merge(self, other: "NullCounts") -> None:
+        """Add the counts of other neurons."""
+        self._pooled = _padded(self._pooled, len(other._pooled))
+        self._pooled[: len(other._pooled)] += other._pooled
+        for name in ("counts", "squares", "concept_squares", "curve", "_tested", "_beating"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.highest = np.maximum(self.highest, other.highest)
+
+    def calibrate(self, real: np.ndarray) -> Calibration | None:
+        """The lowest threshold that keeps the rate, given the layer's top scores on all samples.
+
+        The rate is the permutation plug-in estimate: the mean count of all draws over the real
+        count. There is none if no neuron passes the lowest threshold.
+        """
+        if not real.max() > self._floor:
+            return None
+        bins = np.arange(_bin(self._floor), _bin(np.nextafter(real.max(), 0)) + 1)
+        thresholds = np.append(self._floor, (bins[1:] << _SHIFT).view(float))
+        others = _padded(self._pooled, len(bins))[::-1].cumsum()[::-1][: len(bins)]
+        others = others * len(real) / max(len(real) - self._beating, 1)
+        if self._beating == len(real) and np.isinf(self.limits.threshold):
+            # Nothing says how far below the weakest neuron a threshold could go.
+            others[bins < _bin(np.nextafter(real.min(), 0))] = np.inf
+        whole, tested = (curves.count_above(a, thresholds) for a in (real, np.hstack(self._tested)))
+        # What the tested samples do not show counts as false.
+        false = (tested + others) / len(self.counts) + np.maximum(whole - tested, 0)
+        rates = np.minimum(false / whole, 1)
+        best, keeps = rates.argmin(), rates <= self.limits.fdr
+        lowest = thresholds[keeps.argmax()] if keeps.any() else np.inf
+        return Calibration(lowest, rates[best], thresholds[best])
+
+
+def _bin(size: float) -> int:
+    return int(np.float64(max(size, _SMALLEST)).view(np.int64) >> _SHIFT)
+
+
+def _padded(counts: np.ndarray, size: int) -> np.ndarray:
+    return np.append(counts, np.zeros(size - len(counts), int)) if size > len(counts) else counts
