@@ -116,7 +116,7 @@ def moves_classes(values: np.ndarray, labels: np.ndarray, levels: np.ndarray) ->
 
 
 def _for_traits(acts: Activations, traits: Traits) -> str:
-    samples, fixing = evenly_spaced(acts), {}
+    samples, fixing = evenly_spaced(acts), dict[str, int]()
     for group in coarser_groups(acts, acts.groups, "item", samples):
         known, is_many = group.numbers >= 0, group.size >= constants.MANY_GROUPS
         if not group.follows_class:
@@ -130,7 +130,7 @@ def _for_annotations(
     targets: Annotated, groups: list[Group], by: str | None, keys: Collection[str], out: Choice
 ) -> None:
     """`docs/method.md` has these rules as a table. The groups come with the coarsest first."""
-    runs, known_of = list(targets.families.runs.values()), {}
+    runs, known_of = list(targets.families.runs.values()), dict[int, np.ndarray]()
     explained = np.zeros((len(groups), len(targets.concepts)))
     complete = [row for row, group in enumerate(groups) if group.complete]
     partial = [[row] for row, group in enumerate(groups) if not group.complete]

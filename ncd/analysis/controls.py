@@ -93,5 +93,6 @@ def control_table(
     """Set the real counts beside a control's `layer × family` columns."""
     table = dissection.summary()[["layer", "family", "detectors"]]
     table = table.assign(**{name: values.ravel() for name, values in columns.items()})
-    table.attrs = {**settings, "dissection": dissection.fingerprint}
+    table.attrs.clear()
+    table.attrs.update(settings, dissection=dissection.fingerprint)
     return table

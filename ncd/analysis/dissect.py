@@ -18,7 +18,6 @@ from ncd.analysis.evidence import ChanceTest, RandomConcepts
 from ncd.analysis.inputs import annotated, read_concepts, stray_samples
 from ncd.analysis.layers import Layers, matching_layers, only_layers
 from ncd.analysis.notes import possible_codes
-from ncd.analysis.settings import Settings
 from ncd.analysis.steps import score_array
 from ncd.analysis.trait_draws import TraitDraws
 from ncd.analysis.trait_scorer import TraitScorer, stored_pieces
@@ -45,6 +44,7 @@ from ncd.stats.scores import (
     resolve_score,
     scores_classes,
 )
+from ncd.stats.settings import Settings
 from ncd.stats.targets import Traits
 from ncd.store.activations import Activations, require_activations
 from ncd.store.joining import as_annotations, joined
@@ -295,8 +295,10 @@ def _profiled(
 
     def run(score: object, least: int = min_count) -> tuple[object, xr.Dataset]:
         reducers = _reducers(resolve_score(score), acts, given.histograms)
-        options = {"min_count": least, "scale": given.scale, "executor": given.executor}
-        return score, profile(acts, reducers=reducers, **options)
+        scale, executor = given.scale, given.executor
+        return score, profile(
+            acts, reducers=reducers, min_count=least, scale=scale, executor=executor
+        )
 
     if given.method is not None:
         return run(given.method)

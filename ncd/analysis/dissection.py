@@ -16,7 +16,6 @@ from ncd.analysis.compatibility import Allow, allowed, model_faults
 from ncd.analysis.embedding import embed
 from ncd.analysis.notes import notes_on
 from ncd.analysis.scorer import stored
-from ncd.analysis.settings import Settings
 from ncd.analysis.steps import detector_table
 from ncd.analysis.trait_scorer import scoring_for
 from ncd.concepts import Annotations, Concepts
@@ -32,6 +31,7 @@ from ncd.reduce.profile import layer_runs, representation_vectors
 from ncd.stats import curves
 from ncd.stats.detectors import DetectorSet, Families, Rule, top_scores
 from ncd.stats.scoring import Scoring
+from ncd.stats.settings import Settings
 from ncd.stats.targets import Traits
 from ncd.store.activations import Activations
 

@@ -36,10 +36,10 @@ class FamilyTest(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Tests that share passes. `count` makes their draws, under `layer × family × Limits`."""
+    """Tests that share passes. `draw` counts their draws, under `layer × family × Limits`."""
 
     tests: list[FamilyTest]
-    count: Callable[[np.ndarray], Counts]
+    draw: Callable[[np.ndarray], Counts]
 
 
 class RandomConcepts(Protocol):
@@ -126,7 +126,7 @@ class ChanceTest:
 
     def _run(self, batch: Batch) -> None:
         """Count the draws, and count them again wherever they move the threshold or the level."""
-        counts, settled = batch.count(self._limits), self._limits.copy()
+        counts, settled = batch.draw(self._limits), self._limits.copy()
         runs = list(self._nulls.layers.values())
         for family, concepts, facts in batch.tests:
             sizes, self._facts[family] = self._tops(concepts)[1], facts
@@ -137,7 +137,7 @@ class ChanceTest:
             again = np.zeros_like(settled)
             again[..., :2] = np.where(moved[..., None], settled[..., :2], np.inf)
             counts = {cell: own for cell, own in counts.items() if not moved[cell]}
-            counts = batch.count(again) | counts
+            counts = batch.draw(again) | counts
         for test in batch.tests:
             by_layer = [counts.get((layer, test.family)) for layer in range(len(runs))]
             self._enter(test, by_layer, self._detectors(test.concepts, settled[:, test.family, 0]))

@@ -8,13 +8,13 @@ import pandas as pd
 import xarray as xr
 
 from ncd.analysis.evidence import ChanceTest
-from ncd.analysis.settings import Settings
 from ncd.analysis.trait_draws import TraitDraws
 from ncd.core.specs import Spec
 from ncd.reduce.profile import usable_classes
 from ncd.stats.class_nulls import family_draws
 from ncd.stats.design import Clusters
 from ncd.stats.scoring import Scoring
+from ncd.stats.settings import Settings
 from ncd.stats.significance import holm
 
 # Format 1 named a plugin that was passed as an object by its repr.

@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ncd.analysis.settings import Settings
 from ncd.concepts import Annotations, Concepts
 from ncd.core.display import counted
 from ncd.core.errors import first_few, listing
 from ncd.core.provenance import Provenance
 from ncd.reduce.profile import usable_classes
+from ncd.stats.settings import Settings
 from ncd.stats.significance import LEVEL
 from ncd.stats.targets import Traits
 

@@ -74,10 +74,17 @@ class Study:
 
     @classmethod
     def of_dissected(
-        cls, found: Dissection, acts: Activations, executor: Executor | None, **options: bool
+        cls,
+        found: Dissection,
+        acts: Activations,
+        executor: Executor | None,
+        *,
+        own_scale: bool = False,
+        compares: bool = False,
     ) -> Self:
         """Take the activations that were dissected, and refuse any others."""
-        made = cls(found, as_dissected(found, acts), executor, same_samples=True, **options)
+        acts = as_dissected(found, acts)
+        made = cls(found, acts, executor, own_scale=own_scale, compares=compares, same_samples=True)
         if not made.is_dissected():
             raise NcdError(
                 "This needs the activations that were dissected, and these have other class "

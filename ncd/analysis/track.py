@@ -104,8 +104,8 @@ def _faults(name: Any, found: Dissection, first: Dissection) -> dict[str, str]:
     faults = {}
     if other:
         faults["settings"] = (
-            f"Run {name!r} has {other[0]}={ours[other[0]]!r}, and the first has "
-            f"{theirs[other[0]]!r}, so their counts cannot be compared. Dissect them alike."
+            f"Run {name!r} has {other[0]}={ours.get(other[0])!r}, and the first has "
+            f"{theirs.get(other[0])!r}, so their counts cannot be compared. Dissect them alike."
         )
     for kind in first.provenance.differences(found.provenance, found.layers.keys() & first.layers):
         if kind != "weights":

@@ -234,7 +234,7 @@ class Concepts(Shown):
         return Display([title], [table], ["This is a part. to_frame() has all."] * is_part)
 
 
-def as_concepts(source: Concepts | pd.DataFrame | FilePath) -> Concepts:
+def as_concepts(source: object) -> Concepts:
     """Accept a `Concepts`, a DataFrame, the path of a file, or a plugin's name."""
     if isinstance(source, Concepts):
         return source

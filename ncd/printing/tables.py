@@ -9,6 +9,7 @@ import xarray as xr
 
 from ncd.core.display import MOST_ROWS, Display, Table, counted
 from ncd.printing.words import own_parts, p_value
+from ncd.stats.settings import Settings
 from ncd.stats.significance import LEVEL
 
 _Row = dict[Hashable, Any]
@@ -21,7 +22,10 @@ STAR = f"A star marks a result that beats chance, with an adjusted p of {LEVEL} 
 
 
 def of_dissection(
-    profile: xr.Dataset, settings: dict[str, Any], families: pd.DataFrame, concepts: pd.DataFrame
+    profile: xr.Dataset,
+    settings: Settings,
+    families: pd.DataFrame,
+    concepts: pd.DataFrame,
 ) -> Display:
     """`families` and `concepts` are the dissection's two summaries."""
     short, shortened = short_layers(families["layer"].unique().tolist())
@@ -61,7 +65,7 @@ def short_layers(layers: list[str]) -> tuple[dict[str, str], list[str]]:
     return short, [f"Layers are named by the * in {pattern}"] * bool(pattern)
 
 
-def _heading(profile: xr.Dataset, used: dict[str, Any], layers: int) -> list[str]:
+def _heading(profile: xr.Dataset, used: Settings, layers: int) -> list[str]:
     sizes, annotated = profile.sizes, "concept" in profile.dims
     data = counted(int(profile["counts"].sum()), "sample")
     data += "" if annotated else f" of {sizes['label']:,} classes"

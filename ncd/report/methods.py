@@ -80,7 +80,7 @@ def settings(found: Dissection) -> dict[str, str]:
     made, used = found.provenance, found.settings
     names = ["fdr" if used["fdr"] else "threshold", "method", *["scale"] * used["uses_scale"]]
     rows = {
-        name: used[name] for name in (*names, "null", "by", "min_count", "permutations", "seed")
+        name: used.get(name) for name in (*names, "null", "by", "min_count", "permutations", "seed")
     }
     automatic = used["automatic"]
     if is_annotated(found):

@@ -71,7 +71,8 @@ def count_bins(
     for draw in range(sizes.shape[0]):
         for neuron in range(sizes.shape[1]):
             if sizes[draw, neuron] > floor and kept[neuron]:
-                out[max((np.float64(sizes[draw, neuron]).view(np.int64) >> shift) - first, 0)] += 1
+                bits = int(np.float64(sizes[draw, neuron]).view(np.int64))
+                out[max((bits >> shift) - first, 0)] += 1
 
 
 @kernel

@@ -93,7 +93,7 @@ class SampleDraws:
         count = int(clusters.max()) + 1
         blocks = (np.random.default_rng(seed).permutation(count) % constants.SIGN_BLOCKS)[clusters]
         order = np.lexsort((levels, clusters, blocks))
-        samples, clusters, levels = (a[order].astype(np.int32) for a in (samples, clusters, levels))
+        samples, clusters, levels = np.array([samples, clusters, levels], np.int32)[:, order].copy()
         weighted = WeightedRows.once(samples, np.array([0, len(samples)]), levels)
         self.products = products = CrossProducts(targets, concepts, weighted, itemsize, min_count)
         opens = np.r_[False, (np.diff(clusters) != 0) | (np.diff(levels) != 0)]
