@@ -218,7 +218,8 @@ def _scoring(
 ) -> SampleScoring:
     tables = []
     for concepts, known in targets.by_known_samples():
-        weighted = WeightedRows.of(subsets, np.where(known, targets.levels, -1))
+        levels = np.where(known, targets.levels, -1)
+        weighted = WeightedRows.of(subsets, levels, are_ranked=score.reads == "ranks")
         if len(weighted.rows):
             tables.append(CrossProducts(targets, concepts, weighted, itemsize_of(acts), min_count))
     count = sum(len(each.counts) if isinstance(each, Picks) else 1 for each in subsets)

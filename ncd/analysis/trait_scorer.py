@@ -106,9 +106,7 @@ class TraitScorer(Scorer):
         by_medians = not by_means or bool(((profile["low"] == 0) & (profile["high"] > 0)).any())
         extras = [*["median"] * by_medians, *["moments"] * by_means] * compares
         self._job, self._beside_ranks = (Job.of(own, scale, extras) for own in (score.reducers, ()))
-        self._kept_bytes = (
-            self._job.unit_bytes(len(labels)) * profile.sizes["neuron"] if compares else 0
-        )
+        self._kept_bytes = self._job.unit_bytes(len(labels)) * profile.sizes["neuron"]
         scopes = {each.tobytes() for each in np.isnan(traits.table.T)}
         self._ranks = type(score) is Auroc and len(scopes) <= _MOST_SCOPES
 
@@ -135,9 +133,12 @@ class TraitScorer(Scorer):
 
     def share(self, subsets: Subsets) -> float:
         """See `Scorer`."""
-        job, classes = self._beside_ranks if self._ranks else self._job, len(self.usable)
-        size = 4 * self._kept_bytes * isinstance(subsets, Weights)
-        if self._shares_rows(subsets, job, self._ranks) and not isinstance(subsets, Picks):
+        # The remainders of a band are kept, and may have to serve other classes.
+        is_kept, classes = self._compares and isinstance(subsets, Weights), len(self.usable)
+        ranks = self._ranks and not is_kept
+        job = self._beside_ranks if ranks else self._job
+        size = 4 * self._kept_bytes * is_kept
+        if self._shares_rows(subsets, job, ranks) and not isinstance(subsets, Picks):
             size = max(size, 8 * len(subsets[0]) * subsets[1].itemsize)
             return max(size / budget.budget(), classes / _RESAMPLED_CELLS, 1 / MOST_WEIGHTINGS)
         counts = _sources(self._picked(subsets).counts, job.classwise)[0]
@@ -253,7 +254,7 @@ class TraitScorer(Scorer):
             times = np.column_stack([each.labels for each in subsets])
             weighted = WeightedRows(rows, np.array([0, len(rows)]), 0 * every, every, times)
         else:
-            weighted = WeightedRows.of(subsets, self.codes)
+            weighted = WeightedRows.of(subsets, self.codes, are_ranked=True)
             labels = self.codes[weighted.rows]
         weighted = replace(weighted, rows=blocks.places(self.acts, weighted.rows))
         table = self.scoring.traits.table if name == "scores" else None

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ncd.reduce.block import with_slack
+from ncd.reduce.midranks import sorting_needs
 from ncd.reduce.readings import Readings
 from ncd.store.sources import TILE
 
@@ -74,6 +75,13 @@ class Picks(NamedTuple):
         times = edges[:-1, None] < stops.T[np.searchsorted(starts, edges[:-1], "right") - 1]
         return np.arange(len(times)).repeat(np.diff(edges)), times.view(np.uint8)
 
+    def times(self, samples: int) -> np.ndarray:
+        """`sample × subset` bytes, for all of so many samples: whether it is taken."""
+        clusters, times = self.weights()
+        every = np.zeros((samples, len(self.counts)), np.uint8)
+        every[self.queue] = times[clusters]
+        return every
+
 
 # One pass takes a list of one kind.
 Subsets = Weights | Picks | Relabelled
@@ -120,11 +128,17 @@ class WeightedRows:
         return cls(rows, edges, levels, np.zeros(0, np.int32), np.zeros((0, 1), np.uint8))
 
     @classmethod
-    def of(cls, subsets: Sequence[Any], levels: np.ndarray) -> "WeightedRows":
+    def of(
+        cls, subsets: Sequence[Any], levels: np.ndarray, are_ranked: bool = False
+    ) -> "WeightedRows":
         """Lay `Weights` or `Picks` out as samples. Each has one of `levels`, or -1 to stay out."""
         if isinstance(subsets[0], Weights):
             queues = [np.arange(len(levels))]
             weights = [(subsets[0].clusters, np.column_stack([each.times for each in subsets]))]
+        elif are_ranked and _share_a_sort(subsets, len(levels)):
+            times = np.hstack([each.times(len(levels)) for each in subsets])
+            queues = [np.flatnonzero(times.any(axis=1))]
+            weights = [(queues[0], times)]
         else:
             queues = [each.queue for each in subsets]
             weights = [each.weights() for each in subsets if len(each.counts) > 1]
@@ -218,6 +232,12 @@ class WeightedRows:
         places = counts.cumsum(axis=0) - 1 - counts * np.arange(1, 10, 2) // 10
         some = readings.flat[readings.rows[places, None].astype(int) * units + np.arange(units)]
         return np.sort(some, axis=1)[:, 2].astype(float)
+
+
+def _share_a_sort(subsets: Sequence[Picks], samples: int) -> bool:
+    """Whether the queues overlap so much that to sort all samples once is less work."""
+    apart = sum(sorting_needs(len(each.queue), len(each.counts)).effort for each in subsets)
+    return sorting_needs(samples, sum(len(each.counts) for each in subsets)).effort < apart
 
 
 def ranks_within(sizes: np.ndarray) -> np.ndarray:
