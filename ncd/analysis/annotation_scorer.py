@@ -32,6 +32,8 @@ from ncd.store.activations import Activations
 _SCORES_PER_UNIT = 16_384
 # What a weighting's totals take, for each level and concept.
 _BYTES_PER_LEVEL = 128
+# Each task that another process runs is sent the concepts, and they are copied on the way.
+_SENT_COPIES = 24
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class SampleScoring:
             if their concepts were spread so.
         draws: For a dissection, those of each table. The results then also have each neuron's
             `low`, `high`, `means` and any `cutoffs`, and each family's `NullCounts`.
-        limits: `layer × family × Limits`, for those counts.
+        limits: The `Limits.table` for those counts.
     """
 
     score: SampleScore
@@ -64,10 +66,8 @@ class SampleScoring:
 
     def needs(self, arrangement: Arrangement, itemsize: int) -> Needs:
         """See `Work`."""
-        each, rows = (
-            [Needs(), *(table.needs(self.score) for table in self.tables)],
-            len(self.levels),
-        )
+        each = [Needs(), *(table.needs(self.score) for table in self.tables)]
+        rows = len(self.levels)
         marks = rows * (1 + 3 * itemsize * bool(self.levels.any())) * (self.score.reads == "top")
         results = 12 * self.shape[0] * len(self.shape[1]) + 32
         counts = sum(own.counts_bytes(self.limits) for own in self.draws)
@@ -125,7 +125,8 @@ class AnnotationScorer(Scorer):
     ) -> None:
         super().__init__(acts, profile, executor, own_scale, compares)
         self.targets, self.score = targets, sample_score(method, targets)
-        self.codes, self._room = np.zeros(len(acts), np.int16), room_for(acts, targets, executor)
+        self.codes = np.zeros(len(acts), np.int16)
+        self._room = room_for(acts, targets, executor)
         if not sum(shares := [known.mean() for _, known in targets.by_known_samples()]):
             raise NcdError(
                 "None of the dissection's concepts is known on any of these samples. Pass "
@@ -150,7 +151,7 @@ class AnnotationScorer(Scorer):
             scores[:, ~(spread[1] > 0)] = np.nan
             yield Piece(layer, neurons, SubsetStatistics(found, sources, sources >= 0, scores))
 
-    def share(self, subsets: Subsets) -> float:
+    def load(self, subsets: Subsets) -> float:
         """See `Scorer`. Weights share their samples, and picks their clusters."""
         samples, room, levels = len(subsets[0]), self._room, self.targets.levels.max() + 1
         each = 2 * _BYTES_PER_LEVEL * min(levels, samples) * (self.concepts + self._tables)
@@ -159,14 +160,11 @@ class AnnotationScorer(Scorer):
             size = samples * self._sample_bytes + count * (each + (2 + self._tables) * count)
             return float(max(size / max(room, 1), count * self.concepts / _SCORES_PER_UNIT))
         room -= samples * self._sample_bytes
-        each += (3 + self._tables) * len(subsets[1]) + 24 * self.profile[
-            "contrasts"
-        ].size * self._compares
-        return float(
-            max(each / max(room, 1), self.concepts / _SCORES_PER_UNIT, 1 / MOST_WEIGHTINGS)
-        )
+        each += (3 + self._tables) * len(subsets[1])  # copies of its `times`
+        each += 24 * self.profile["contrasts"].size if self._compares else 0  # its kept results
+        return max(each / max(room, 1), self.concepts / _SCORES_PER_UNIT, 1 / MOST_WEIGHTINGS)
 
-    def scores_like(self, reference: SubsetStatistics, others: SubsetStatistics) -> np.ndarray:
+    def matched_scores(self, reference: SubsetStatistics, others: SubsetStatistics) -> np.ndarray:
         """See `Scorer`. The reference loses the concepts that each subset has no score for."""
         return np.where(np.isnan(self.scores(others)), np.nan, self.scores(reference))
 
@@ -196,9 +194,11 @@ def sample_score(method: object, targets: Annotated) -> SampleScore:
 
 
 def room_for(acts: Activations, targets: Annotated, executor: Executor | None) -> int:
-    """The bytes that the concepts of one pass may take. Other processes get copies of them."""
+    """The bytes that the concepts of one pass may take. Half is left for the blocks."""
     shares_memory = executor is None or isinstance(executor, ThreadPoolExecutor)
-    return (budget.budget() - acts.nbytes - targets.nbytes) // (2 if shares_memory else 24)
+    return (budget.budget() - acts.nbytes - targets.nbytes) // (
+        2 if shares_memory else _SENT_COPIES
+    )
 
 
 def sample_scores(acts: Activations, targets: Annotated, method: object) -> np.ndarray:

@@ -1,19 +1,19 @@
 """Groups of samples, and the choice of the clusters that tests, controls and bands move whole."""
 
-import math
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from ncd.core.errors import NcdError, listing, unknown
 from ncd.core.names import folded_name, natural_order
 from ncd.stats import constants
 from ncd.stats.design import Cells, Clusters
 from ncd.stats.sample_nulls import share_of_repeats
-from ncd.stats.significance import LEVEL
-from ncd.stats.targets import Annotated, Targets, Traits
+from ncd.stats.significance import LEVEL, arrangements
+from ncd.stats.targets import Annotated, Targets, Traits, variances
 from ncd.store.activations import Activations
 
 # More samples than this would not change a test, and would fill the budget with bookkeeping.
@@ -86,7 +86,7 @@ def coarser_groups(
     limit, groups = len(pd.unique(acts.column(finest)[samples])), []
     for name in names:
         column = labels if name == "label" else acts.column(name)[samples]
-        numbers, known = np.full(len(column), -1, np.int32), ~_is_unknown(column)
+        numbers, known = np.full(len(column), -1, np.int32), ~is_unknown(column)
         own = numbers[known] = pd.factorize(column[known])[0]
         size = int(numbers.max()) + 1
         # Real values that repeat only by luck are measurements, and name no groups.
@@ -106,13 +106,10 @@ def moves_classes(values: np.ndarray, labels: np.ndarray, levels: np.ndarray) ->
     known = ~np.isnan(values)
     own = pd.Series(values[known])
     own -= own.groupby(levels[known]).transform("mean")
-    by_class = own.groupby(labels[known])
-    means, freedom = by_class.mean(), len(own) - by_class.ngroups
-    if freedom < 1 or not own.var() > 0:
-        return False
-    left = ((own - by_class.transform("mean")) ** 2).sum() / freedom
-    splits = math.comb(len(means), int((means > means.mean()).sum()))
-    return bool(left < (1 - constants.WITH_CLASSES) * own.var() and splits >= 1 / LEVEL)
+    means, column = own.groupby(labels[known]).mean(), sparse.csc_array(own.to_numpy()[:, None])
+    left, total = (variances(column, each) for each in (labels[known], 0 * labels[known]))
+    splits = arrangements(np.bincount(means > means.mean()))
+    return bool(left < (1 - constants.WITH_CLASSES) * total and splits >= 1 / LEVEL)
 
 
 def _for_traits(acts: Activations, traits: Traits) -> str:
@@ -202,13 +199,13 @@ def groups_of(
             f"{listing(acts.groups)}."
         )
     column = acts.column(by)[samples]
-    if (lacking := _is_unknown(column)).any():
+    if (lacking := is_unknown(column)).any():
         row = acts.source_rows()[samples][lacking.argmax()]
+        hint = " If `by` was left out, ncd chose this group because it largely fixes a concept."
         raise NcdError(
             f"The group {by!r} is unknown for {acts.describe_row(row)}, and `{argument}` needs it. "
-            "Fill it in, or leave such samples out with `select`."
-            + " If `by` was left out, ncd chose this group because it largely fixes a concept."
-            * (argument == "by")
+            f"Fill it in, or leave such samples out with `select`."
+            + (hint if argument == "by" else "")
         )
     if column.dtype.kind not in "OUT":
         values, index = np.unique(column, return_inverse=True)
@@ -234,7 +231,7 @@ def evenly_spaced(acts: Activations) -> np.ndarray:
     return np.flatnonzero(np.concatenate(kept))
 
 
-def _is_unknown(column: np.ndarray) -> np.ndarray:
+def is_unknown(column: np.ndarray) -> np.ndarray:
     """Where a group has NaN or empty text."""
     return column == "" if column.dtype.kind in "OUT" else column != column
 

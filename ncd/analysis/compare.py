@@ -80,7 +80,8 @@ def compare(
     """
     study = Study(dissection, acts, executor, allow, compares=True, annotations=annotations)
     draws = max(whole_number("draws", draws, 2, MAX_DRAWS), FEWEST_STAND_INS)
-    seed, acts, scorer = whole_number("seed", seed, 0), study.acts, study.scorer
+    seed = whole_number("seed", seed, 0)
+    acts, scorer = study.acts, study.scorer
     if reference is None and stand_ins is not None:
         raise NcdError("`stand_ins` are taken from `reference`. Pass that too.")
     healthy = None
@@ -95,12 +96,12 @@ def compare(
         message = f"The reference lacks these classes, so they are left out: {lacking}."
         warnings.warn(message, NcdWarning, stacklevel=2)
 
-    ordinary = study.ordinary(index)
-    extreme = np.bincount(index[~ordinary], minlength=len(names))
+    is_extreme = study.are_extreme(index)
+    extreme = np.bincount(index[is_extreme], minlength=len(names))
     order = np.argsort(index, kind="stable").astype(np.int32)
     edges = np.cumsum(count_codes(index, len(names)))[:-1]
-    groups = [scorer.picks(own[ordinary[own]]) for own in np.split(order, edges)]
-    del index, order, ordinary  # which the budget does not count
+    groups = [scorer.picks(samples[~is_extreme[samples]]) for samples in np.split(order, edges)]
+    del index, order, is_extreme  # which the budget does not count
 
     overlap = GroupOverlap(study, len(groups))
     for piece in study.watched("Comparing", scorer.rescore(groups, study.min_count), len(groups)):
@@ -113,7 +114,7 @@ def compare(
     settings: dict[str, object] = {"by": by or "", **study.record}
     if healthy:
         band = HealthyBand(healthy, acts, groups, by, stand_ins, draws, seed)
-        variables |= band.variables
+        variables |= band.run()
         settings |= {"stand_ins": band.column, "draws": band.draws, "seed": seed}
         settings["no_band"] = reasons = " ".join(sorted(band.reasons))
         if reasons:

@@ -6,13 +6,13 @@ from concurrent.futures import Executor
 import numpy as np
 import pandas as pd
 
-from ncd.analysis.annotation_draws import AnnotationDraws
 from ncd.analysis.annotation_scorer import AnnotationScorer
 from ncd.analysis.clusters import clusters_of
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.evidence import MEASURES, ChanceTest, RandomConcepts
+from ncd.analysis.random_annotations import RandomAnnotations
+from ncd.analysis.random_traits import RandomTraits
 from ncd.analysis.study import Study, as_dissected
-from ncd.analysis.trait_draws import TraitDraws
 from ncd.analysis.trait_scorer import TraitScorer
 from ncd.core import budget
 from ncd.core.checks import MAX_DRAWS, whole_number
@@ -56,18 +56,18 @@ def shuffled_control(
         needed = len(dissection.layers) * NullCounts.bytes_needed(repeats + 1, len(scores), 0)
         budget.require(2 * needed, f"Shuffling {repeats:,} times")
         tests = family_draws(traits, scorer.usable, scorer.codes, clusters, "units", repeats, seed)
-        drawn = TraitDraws(scorer.scoring, dissection.profile, scores, tests, scorer)
+        drawn = RandomTraits(scorer.scoring, dissection.profile, scores, tests, scorer)
     else:
         assert isinstance(scorer, AnnotationScorer)
         nulls = dissection.evidence["null"].values
         name, names = "shuffled annotations", np.where(nulls == "", used["by"], nulls)
         options = {"min_count": study.min_count, "draws": repeats, "seed": seed}
-        drawn = AnnotationDraws(
+        drawn = RandomAnnotations(
             study.acts, scorer.targets, scorer.score, names, executor, **options
         )
         # A row without a threshold, which lists nothing, is counted at the lowest one.
         thresholds = np.where(np.isinf(thresholds), used["threshold"], thresholds)
-    evidence = ChanceTest(drawn, thresholds, used["fdr"], is_control=True).evidence
+    evidence, _ = ChanceTest(drawn, thresholds, used["fdr"], is_control=True).run()
     columns = {key.replace("chance", "control"): evidence[key].values for key in MEASURES}
     settings = {"control": name, "by": used["by"], "repeats": repeats, "seed": seed}
     return control_table(dissection, columns, settings)

@@ -1,5 +1,6 @@
 """`dissect`: the whole method in one call."""
 
+import math
 from concurrent.futures import Executor
 from typing import NamedTuple
 
@@ -9,7 +10,6 @@ import xarray as xr
 from scipy import sparse
 
 from ncd._version import __version__
-from ncd.analysis.annotation_draws import AnnotationDraws
 from ncd.analysis.annotation_scorer import sample_score
 from ncd.analysis.clusters import check_clusters, choose_clusters, clusters_of
 from ncd.analysis.compatibility import fingerprints
@@ -18,8 +18,9 @@ from ncd.analysis.evidence import ChanceTest, RandomConcepts
 from ncd.analysis.inputs import annotated, read_concepts, stray_samples
 from ncd.analysis.layers import Layers, matching_layers, only_layers
 from ncd.analysis.notes import possible_codes
+from ncd.analysis.random_annotations import RandomAnnotations
+from ncd.analysis.random_traits import RandomTraits
 from ncd.analysis.steps import score_array
-from ncd.analysis.trait_draws import TraitDraws
 from ncd.analysis.trait_scorer import TraitScorer, stored_pieces
 from ncd.concepts import Annotations, Concepts
 from ncd.concepts.annotations import STORED_ROW
@@ -50,7 +51,6 @@ from ncd.store.activations import Activations, require_activations
 from ncd.store.joining import as_annotations, joined
 from ncd.store.sources import read_cells
 
-_PAPERS, _GENERAL = "median_contrast", "pearson"
 _UNASKED_HISTOGRAM_BYTES = 64_000_000
 _ANNOTATIONS_FDR = 0.05
 
@@ -69,15 +69,21 @@ class _Given(NamedTuple):
 
 
 class _Prepared(NamedTuple):
-    """What is to be tested, and what was chosen for it. `acts` lack the `extreme` samples."""
+    """What is to be tested, and what was chosen for it.
+
+    Attributes:
+        acts: The activations, without the `extreme` samples.
+        settings: Those that depend on the kind of concept or on the data.
+        tested: The real concepts and their draws. Annotations are scored only as they are tested.
+    """
 
     acts: Activations
     concepts: Concepts | Annotations
     method: object
-    null: object
     extreme: list[int]
     clusters: Clusters
-    nulls: RandomConcepts
+    settings: Settings
+    tested: RandomConcepts
 
 
 def dissect(
@@ -124,9 +130,10 @@ def dissect(
         null: How random concepts are made: `"classes"`, `"units"`, or a plugin. The default is
             `"classes"`, or `"units"` for annotations and where there are too few classes.
         min_count: Classes with fewer samples, and annotations with fewer on a side, are left out.
-            The result names them.
+            The result names them. But if that would leave most samples out and `method` is not
+            given, all classes are kept, and scored by `"pearson"`.
         permutations: How many random concepts give the chance level. If no more splits of the
-            classes are possible, all are used. 0 turns the test off, and `fdr` with it.
+            classes are possible, all are used. 0 turns the test off, so that there is no `fdr`.
         seed: Seeds the random concepts, and the samples on which they are scored.
         histograms: Whether the profile keeps histograms per class. By default, if they take under
             64 MB.
@@ -156,21 +163,23 @@ def dissect(
         settings["fdr"] = settings["fdr"] or _ANNOTATIONS_FDR
     if (rate := settings["fdr"]) and permutations + 1 < 1 / rate:
         raise NcdError(
-            f"The false-discovery rate fdr={rate} needs at least {round(1 / rate)} permutations. "
-            "Raise `permutations`."
+            f"The false-discovery rate fdr={rate} needs at least {math.ceil(1 / rate) - 1} "
+            "permutations. Raise `permutations`."
         )
 
     if isinstance(table, Annotations):
         made = _of_annotations(acts, table, given, settings)
     else:
         made = _of_traits(acts, table, given, settings)
-    nulls, shape = made.nulls, (len(acts.layers), len(made.nulls.families.runs))
-    test = ChanceTest(nulls, np.full(shape, settings["threshold"]), settings["fdr"])
-    statistics = nulls.profile().assign_attrs(extreme_samples=made.extreme)
-    if np.isnan(nulls.scores).all():
+    settings |= made.settings
+    families = made.tested.families
+    thresholds = np.full((len(acts.layers), len(families.runs)), settings["threshold"])
+    evidence, curve = ChanceTest(made.tested, thresholds, settings["fdr"]).run()
+    statistics = made.tested.profile().assign_attrs(extreme_samples=made.extreme)
+    if np.isnan(made.tested.scores).all():
         place = "" if within is None else f" within a level of {within!r}"
         raise NcdError(
-            f"No concept can be scored: none of {listing(nulls.families.concepts)} varies{place}, "
+            f"No concept can be scored: none of {listing(families.concepts)} varies{place}, "
             f"with at least {min_count} samples on each side. Record more samples, or lower "
             "`min_count`."
         )
@@ -180,14 +189,14 @@ def dissect(
         "method": Spec.of("scores", made.method),
         "scale": Spec.of("reducers", objects["scale"]),
     }
-    specs |= {} if made.null is None else {"null": Spec.of("nulls", made.null)}
+    if null is not None and isinstance(table, Concepts):
+        specs["null"] = Spec.of("nulls", null)
+    automatic = [name for name in ("by", "method", "scale", "null") if getattr(given, name) is None]
     settings |= Settings(
         method=str(specs["method"]),
         scale=str(specs["scale"]),
         null=str(specs["null"]) if "null" in specs else None,
-        automatic=[
-            name for name in ("by", "method", "scale", "null") if getattr(given, name) is None
-        ],
+        automatic=automatic,
         by=made.clusters.name,
         units=len(made.clusters.values),
         ncd=__version__,
@@ -195,13 +204,13 @@ def dissect(
     return Dissection(
         profile=statistics,
         concepts=made.concepts,
-        scores=score_array(nulls.scores, statistics, nulls.families, specs["method"]),
-        evidence=test.evidence,
+        scores=score_array(made.tested.scores, statistics, families, specs["method"]),
+        evidence=evidence,
         settings=settings,
         provenance=acts.provenance,
         plugins=specs,
         extreme_samples=acts.rows_of_samples(made.extreme),
-        _curve=test.curve,
+        _curve=curve,
         _fingerprints=fingerprints(made.acts, statistics, made.clusters),
         _objects=objects | {"bases": acts._bases},
     )
@@ -216,21 +225,22 @@ def _of_traits(
     _check_sides(traits, acts.class_counts() > 0, 1)
     _check_memory(acts, traits, draws)
     method, statistics = _profiled(acts, traits, given, settings["min_count"])
-    extreme, settings["min_count"] = (statistics.attrs[k] for k in ("extreme_samples", "min_count"))
+    extreme, min_count = statistics.attrs["extreme_samples"], statistics.attrs["min_count"]
     acts, usable = acts.without(extreme), usable_classes(statistics)
-    _check_sides(traits, usable, settings["min_count"])
+    _check_sides(traits, usable, min_count)
 
     scorer = TraitScorer(acts, statistics, method, traits, given.executor)
-    settings["uses_scale"] = bool(getattr(scorer.scoring.score, "uses_scale", True))
     pieces = stored_pieces(statistics) if scorer.is_stored else scorer.rescore([scorer.picks()], 1)
-    scores = np.hstack([scorer.scores(piece.statistics)[0] for piece in pieces])
+    scores = scorer.joined_scores(pieces)
     scored = traits._replace(table=np.where(usable[:, None], traits.table, np.nan))
     clusters = clusters_of(acts, choose_clusters(acts, scored, given.by).clusters[0])
     tests = family_draws(traits, usable, acts.codes, clusters, given.null, draws, settings["seed"])
-    nulls = TraitDraws(
+    tested = RandomTraits(
         scorer.scoring, statistics, scores, tests if draws else (), scorer, bool(settings["fdr"])
     )
-    return _Prepared(acts, concepts, method, given.null, extreme, clusters, nulls)
+    uses_scale = bool(getattr(scorer.scoring.score, "uses_scale", True))
+    chosen = Settings(min_count=min_count, uses_scale=uses_scale)
+    return _Prepared(acts, concepts, method, extreme, clusters, chosen, tested)
 
 
 def _of_annotations(
@@ -247,8 +257,10 @@ def _of_annotations(
             "No score of annotations depends on the scale. Leave `scale` out, or pass 'max' to "
             "keep the samples that are extreme for most neurons."
         )
-    method, values = "pearson" if given.method is None else given.method, joined(annotations, acts)
-    annotations, extreme = _lasting(annotations, acts, values), np.zeros(0, int)
+    method = "pearson" if given.method is None else given.method
+    values = joined(annotations, acts)
+    annotations = _keyed_by_item(annotations, acts, values)
+    extreme = np.zeros(0, int)
     if resolve_sample_score(method).reads == "values" and given.scale is None:
         extreme = stray_samples(acts, values, acts.codes, given.executor)
     if len(extreme):
@@ -258,7 +270,7 @@ def _of_annotations(
     names, passed_over = choose_clusters(
         acts, targets, given.by, within=given.within, keys=annotations.on, classes=True
     )
-    settings |= Settings(
+    chosen = Settings(
         threshold=float(score.threshold) if given.threshold is None else settings["threshold"],
         within=given.within,
         uses_scale=False,
@@ -267,16 +279,18 @@ def _of_annotations(
         passed_over={k: v for k, v in zip(targets.families.runs, passed_over, strict=True) if v},
     )
     least, draws, seed = settings["min_count"], settings["permutations"], settings["seed"]
-    nulls = AnnotationDraws(
+    tested = RandomAnnotations(
         acts, targets, score, names, given.executor, min_count=least, draws=draws, seed=seed
     )
     # Controls and bands need every class on both sides, so they never hold classes out.
     moved = (clusters_of(acts, name) for name in sorted(set(names) - {"label"}) or ["item"])
     clusters = min(moved, key=lambda each: len(each.values))
-    return _Prepared(acts, annotations, method, None, extreme.tolist(), clusters, nulls)
+    return _Prepared(acts, annotations, method, extreme.tolist(), clusters, chosen, tested)
 
 
-def _lasting(annotations: Annotations, acts: Activations, values: sparse.csc_array) -> Annotations:
+def _keyed_by_item(
+    annotations: Annotations, acts: Activations, values: sparse.csc_array
+) -> Annotations:
     """Key a table by item and position, which another run of the same batches has too."""
     is_by_row = annotations.on == (STORED_ROW,) and annotations.origin == "table"
     if not (is_by_row and acts.provenance.model):
@@ -303,12 +317,12 @@ def _profiled(
     if given.method is not None:
         return run(given.method)
     if not _medians_apply(acts, traits, min_count):
-        return run(_GENERAL, 1)
+        return run("pearson", 1)
     if any(basis.sparse for basis in acts.provenance.bases.values()):
-        return run(_GENERAL)
+        return run("pearson")
     # The first rows nearly always tell, which saves a second pass.
-    guess, statistics = run(_GENERAL if _starts_below_zero(acts) else _PAPERS)
-    right = _GENERAL if (statistics["low"].values < 0).any() else _PAPERS
+    guess, statistics = run("pearson" if _starts_below_zero(acts) else "median_contrast")
+    right = "pearson" if (statistics["low"].values < 0).any() else "median_contrast"
     return (right, statistics) if right == guess else run(right)
 
 
@@ -355,7 +369,7 @@ def _reducers(score: Score, acts: Activations, histograms: bool | None) -> list[
     if histograms is None:
         room = min(_UNASKED_HISTOGRAM_BYTES, budget.budget() / 8)
         histograms = 4 * Histogram.bins * neurons * classes <= room
-    extras = ["median", "outliers", *["histogram"] * histograms]
+    extras = ["median", "outliers", "histogram"] if histograms else ["median", "outliers"]
     extras += [] if compares_medians(score) else ["moments"]
     fits = Job.of(score.reducers).unit_bytes(classes) * neurons <= budget.budget() / 2
     return list(Job.of(score.reducers if fits else (), extras=extras).reducers)

@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from ncd.analysis.evidence import ChanceTest
-from ncd.analysis.trait_draws import TraitDraws
+from ncd.analysis.random_traits import RandomTraits
 from ncd.core.specs import Spec
 from ncd.reduce.profile import usable_classes
 from ncd.stats.class_nulls import family_draws
@@ -53,8 +53,8 @@ def chance_curve(
     tests = family_draws(traits, usable, classes, clusters, "classes", draws, settings["seed"])
     shape = (len(set(profile["layer"].values)), len(traits.families.runs))
     thresholds = np.full(shape, settings["threshold"])
-    nulls = TraitDraws(scoring, profile, scores.values.T, tests, None)
-    return ChanceTest(nulls, thresholds, None).curve
+    nulls = RandomTraits(scoring, profile, scores.values.T, tests, None)
+    return ChanceTest(nulls, thresholds, None).run()[1]
 
 
 def _spec(text: str) -> Spec:

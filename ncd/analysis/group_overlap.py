@@ -47,7 +47,7 @@ class GroupOverlap:
         order = np.lexsort(groups.usable.T)  # those with the same classes are quicker together
         for run in piece.runs(scorer.concepts):
             some = groups.some(order[run])
-            own, expected = scorer.scores(some), scorer.scores_like(reference, some)
+            own, expected = scorer.scores(some), scorer.matched_scores(reference, some)
             overlap = Overlap.of(detect(own, layer), detect(expected, layer))
             self._overlap.add((order[run], layer), overlap)
         return detectors

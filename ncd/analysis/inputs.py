@@ -38,19 +38,20 @@ def annotated(
 def stray_samples(
     acts: Activations, values: sparse.csc_array, cells: np.ndarray, executor: Executor | None
 ) -> np.ndarray:
-    """The samples that are extreme within their cells, unless a rare concept accounts for it."""
+    """The samples that are extreme in their cells, unless a concept's rare side explains it."""
     held = values.data.nbytes + values.indices.nbytes
     found = np.array(extreme_samples(acts, cells, executor, held), int)
     if not len(found):
         return found
-    theirs = np.nan_to_num(values[found].toarray()) != 0
     unknown = np.add.reduceat(
         np.append(np.isnan(values.data), False), values.indptr[:-1], dtype=int
     )
-    own = theirs.sum(axis=0) >= np.maximum(
-        constants.OWN_SHARE * (np.diff(values.indptr) - unknown), 2
-    )
-    return found[~theirs[:, own].any(axis=1)]
+    entries, theirs = np.diff(values.indptr), values[found].toarray()
+    is_stray = np.ones(len(found), bool)
+    for side, size in ((abs(theirs) > 0, entries - unknown), (theirs == 0, len(acts) - entries)):
+        explains = side.sum(axis=0) >= np.maximum(constants.OWN_SHARE * size, 2)
+        is_stray &= ~side[:, explains].any(axis=1)
+    return found[is_stray]
 
 
 def values_on(

@@ -1,7 +1,7 @@
 """`Scorer`: scores subsets of the samples again. Every choice for speed lies behind it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from copy import copy
 from typing import NamedTuple, Self
@@ -76,8 +76,8 @@ class Scorer(ABC):
         """
 
     @abstractmethod
-    def share(self, subsets: Subsets) -> float:
-        """The share of one pass that these take. That of `Weights` allows for keeping results."""
+    def load(self, subsets: Subsets) -> float:
+        """The share of one pass that these fill. For `Weights`, it includes their kept results."""
 
     def scores(self, statistics: SubsetStatistics) -> np.ndarray:
         """`subset × concept × neuron`."""
@@ -85,7 +85,7 @@ class Scorer(ABC):
         return statistics.scores
 
     @abstractmethod
-    def scores_like(self, reference: SubsetStatistics, others: SubsetStatistics) -> np.ndarray:
+    def matched_scores(self, reference: SubsetStatistics, others: SubsetStatistics) -> np.ndarray:
         """The scores of a reference, less what each of the others lacks. One row may serve all.
 
         What a group lacks must not look like damage, so the reference loses it too.
@@ -100,6 +100,10 @@ class Scorer(ABC):
     @abstractmethod
     def extreme_samples(self, cells: np.ndarray) -> Sequence[int] | np.ndarray:
         """The samples that are extreme within their cells, if such samples change the score."""
+
+    def joined_scores(self, pieces: Iterable[Piece]) -> np.ndarray:
+        """`concept × neuron`, from all pieces of one subset."""
+        return np.hstack([self.scores(piece.statistics)[0] for piece in pieces])
 
     def in_runs(self, piece: Piece, first: int = 0) -> Iterator[tuple[int, np.ndarray]]:
         """The scores of a piece's subsets, which count from `first`, in runs that fit the cache."""

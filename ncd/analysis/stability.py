@@ -68,7 +68,7 @@ def stability(
     again = np.zeros(first.shape, int)
     if len(chosen):
         scorer = study.scorer.of_neurons(chosen)
-        batches = budget.batched(_bootstrap(clusters, resamples, seed), scorer.share)
+        batches = budget.batched(_bootstrap(clusters, resamples, seed), scorer.load)
         pieces = (piece for batch in batches for piece in scorer.rescore(batch, study.min_count))
         for piece in study.watched("Resampling", pieces, resamples, len(chosen)):
             for _, scores in scorer.in_runs(piece):
@@ -119,7 +119,8 @@ def confirm(
         faults["overlap"] = "These are the very samples that were dissected, which confirm nothing."
     record = study.record | {"allowed": allowed(faults, allow)}
 
-    scores = study.scores("Confirming", np.flatnonzero(study.ordinary(np.zeros(len(acts), int))))
+    kept = np.flatnonzero(~study.are_extreme(np.zeros(len(acts), int)))
+    scores = study.scores("Confirming", kept)
 
     # With the other concepts left out, a detector's own concept passes the rule or nothing does.
     neuron, family, concept, _ = study.detectors.members()

@@ -22,6 +22,10 @@ from ncd.reduce.block import span_of
 from ncd.store.activations import Activations, require_activations
 from ncd.store.sources import read_cells
 
+# So many neurons, and one in each layer at least, must have the dissected class centres. Another
+# batch size may move those by this share of the scale.
+_CHECKED_NEURONS, _BATCH_ROUNDING = 3, 1e-3
+
 
 class Study:
     """A dissection's rule and detectors, with a `Scorer` for some activations.
@@ -52,25 +56,30 @@ class Study:
         same_samples: bool = False,
     ) -> None:
         require_dissection(found)
-        self.found, self.faults = found, model_faults(found.provenance, found.layers, acts)
+        self.found = found
+        self.faults = model_faults(found.provenance, found.layers, acts)
         differences = allowed(self.faults, allow)
         self.record: dict[Any, str] = {"dissection": found.fingerprint, "allowed": differences}
         self.acts = acts = relabelled_like(found.provenance, only_layers(acts, found.layers))
         self.rule, self.detectors = found._rule, found._detected
-        self.min_count, given = found.settings["min_count"], (acts, found.profile)
+        self.min_count = found.settings["min_count"]
         self.reference = replace(stored(found.profile), scores=found.scores.values.T[None])
         self.scorer: Scorer
         if isinstance(found.concepts, Annotations):
             values = values_on(found.concepts, found.provenance, acts, annotations, same_samples)
             targets = annotated(acts, found.concepts, values, found.settings["within"])
             method = found._plugin("method", "scores")
-            self.scorer = AnnotationScorer(*given, method, targets, executor, own_scale, compares)
+            self.scorer = AnnotationScorer(
+                acts, found.profile, method, targets, executor, own_scale, compares
+            )
         elif annotations is not None:
             raise NcdError("This dissection is of traits of classes, so it takes no `annotations`.")
         else:
             scale = found._plugin("scale", "reducers") if own_scale else None
             method, traits = found._scoring.score, found._traits
-            self.scorer = TraitScorer(*given, method, traits, executor, scale, compares)
+            self.scorer = TraitScorer(
+                acts, found.profile, method, traits, executor, scale, compares
+            )
 
     @classmethod
     def of_dissected(
@@ -101,32 +110,32 @@ class Study:
         """Whether these are the dissected activations: by their counts, a few neurons and rows."""
         if not self.has_dissected_counts():
             return False
-        (layer, run), arrays = list(self.found.layers.items())[-1], self.reference.arrays
+        arrays = self.reference.arrays
         centre = "median" if "medians" in arrays else "mean"
-        low, high = arrays["low"][0, run], arrays["high"][0, run]
-        centres = arrays[f"{centre}s"][0, run].reshape(len(low), -1)
-        for unit in np.lexsort((high <= low, -np.nanstd(centres, axis=1)))[:3]:
-            raw = read_cells(self.acts.source(layer), self.acts.source_rows(), unit[None])[:, 0]
-            own = pd.Series(raw, dtype=float).groupby(self.scorer.codes).agg(centre)
-            own = (own - low[unit]) / span_of(low[unit], high[unit])
-            if (
-                abs(own - centres[unit, own.index]) > 1e-3
-            ).any():  # another batch size rounds otherwise
-                return False
+        for layer, run in self.found.layers.items():
+            low, high = arrays["low"][0, run], arrays["high"][0, run]
+            centres = arrays[f"{centre}s"][0, run].reshape(len(low), -1)
+            most_varied = np.lexsort((high <= low, -np.nanstd(centres, axis=1)))
+            for unit in most_varied[: max(_CHECKED_NEURONS // len(self.found.layers), 1)]:
+                raw = read_cells(self.acts.source(layer), self.acts.source_rows(), unit[None])
+                given = pd.Series(raw[:, 0], dtype=float).groupby(self.scorer.codes).agg(centre)
+                given = (given - low[unit]) / span_of(low[unit], high[unit])
+                if (abs(given - centres[unit, given.index]) > _BATCH_ROUNDING).any():
+                    return False
         # Values that repeat, as the medians of sparse units and of counts do, prove nothing.
-        known, telling = self.found._fingerprints, centres[unit][self.scorer.usable]
-        if known is None or len(np.unique(telling)) == len(telling) > 2:
+        known, checked = self.found._fingerprints, centres[unit][self.scorer.usable]
+        if known is None or len(np.unique(checked)) == len(checked) > 2:
             return True
         matches = matching_rows(known, self.acts)
         return bool(matches.sum() >= len(matches) * (1 + known.attrs["twins"]) / 2)
 
-    def ordinary(self, groups: np.ndarray) -> np.ndarray:
-        """Which samples are not extreme within their group, where that would change a score."""
-        keep = np.ones(len(self.acts), bool)
+    def are_extreme(self, groups: np.ndarray) -> np.ndarray:
+        """Which samples are extreme within their group, where that would change a score."""
+        extreme = np.zeros(len(self.acts), bool)
         if "scale" in self.found.settings["automatic"]:
             cells = groups.astype(np.int64) * len(self.acts.classes) + self.acts.codes
-            keep[self.scorer.extreme_samples(pd.factorize(cells)[0])] = False
-        return keep
+            extreme[self.scorer.extreme_samples(pd.factorize(cells)[0])] = True
+        return extreme
 
     def watched(
         self, title: str, pieces: Iterable[Piece], subsets: int, neurons: int = 0
@@ -141,8 +150,7 @@ class Study:
     def scores(self, title: str, samples: np.ndarray | None = None) -> np.ndarray:
         """`concept × neuron`, on some samples or on all."""
         pieces = self.scorer.rescore([self.scorer.picks(samples)], self.min_count)
-        scores = (self.scorer.scores(each.statistics) for each in self.watched(title, pieces, 1))
-        return np.hstack([each[0] for each in scores])
+        return self.scorer.joined_scores(self.watched(title, pieces, 1))
 
 
 def as_dissected(found: Dissection, acts: Activations) -> Activations:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -66,6 +66,20 @@ def stored_pieces(profile: xr.Dataset) -> Iterator[Piece]:
             yield Piece(layer, neurons, whole.of_neurons(neurons))
 
 
+class _Layout(NamedTuple):
+    """How a pass reduces some subsets.
+
+    Attributes:
+        counts: `reduced subset × class`. Stand-ins share those, so there may be fewer than subsets.
+        sources: See `SubsetStatistics`.
+    """
+
+    blocks: Arrangement
+    works: list[Work]
+    counts: np.ndarray
+    sources: np.ndarray
+
+
 class TraitScorer(Scorer):
     """With a `scale`, each subset gets its own.
 
@@ -104,8 +118,10 @@ class TraitScorer(Scorer):
         self._centre = "means" if by_means else "medians"
         # Only neurons that never go below 0 respond by their medians under any score.
         by_medians = not by_means or bool(((profile["low"] == 0) & (profile["high"] > 0)).any())
-        extras = [*["median"] * by_medians, *["moments"] * by_means] * compares
-        self._job, self._beside_ranks = (Job.of(own, scale, extras) for own in (score.reducers, ()))
+        responses = {"median": by_medians, "moments": by_means}
+        extras = [name for name, is_read in responses.items() if compares and is_read]
+        self._job = Job.of(score.reducers, scale, extras)
+        self._beside_ranks = Job.of((), scale, extras)
         self._kept_bytes = self._job.unit_bytes(len(labels)) * profile.sizes["neuron"]
         scopes = {each.tobytes() for each in np.isnan(traits.table.T)}
         self._ranks = type(score) is Auroc and len(scopes) <= _MOST_SCOPES
@@ -131,7 +147,7 @@ class TraitScorer(Scorer):
             scores = found.pop("scores").mT if ranks else None
             yield Piece(layer, neurons, SubsetStatistics(found, sources, usable, scores))
 
-    def share(self, subsets: Subsets) -> float:
+    def load(self, subsets: Subsets) -> float:
         """See `Scorer`."""
         # The remainders of a band are kept, and may have to serve other classes.
         is_kept, classes = self._compares and isinstance(subsets, Weights), len(self.usable)
@@ -141,7 +157,7 @@ class TraitScorer(Scorer):
         if self._shares_rows(subsets, job, ranks) and not isinstance(subsets, Picks):
             size = max(size, 8 * len(subsets[0]) * subsets[1].itemsize)
             return max(size / budget.budget(), classes / _RESAMPLED_CELLS, 1 / MOST_WEIGHTINGS)
-        counts = _sources(self._picked(subsets).counts, job.classwise)[0]
+        counts = _prefixes(self._picked(subsets).counts, job.classwise)[0]
         size = max(size, _BYTES_PER_SAMPLE * counts.sum())
         return max(
             size / budget.budget(), counts.sum() / _MOST_SAMPLES, counts.size / _CELLS_PER_PASS
@@ -151,7 +167,7 @@ class TraitScorer(Scorer):
         """See `Scorer`."""
         return self.scoring.scores(statistics)
 
-    def scores_like(self, reference: SubsetStatistics, others: SubsetStatistics) -> np.ndarray:
+    def matched_scores(self, reference: SubsetStatistics, others: SubsetStatistics) -> np.ndarray:
         """See `Scorer`. The reference is scored on each subset's classes."""
         if (others.usable == reference.usable).all():
             return self.scores(reference)
@@ -180,10 +196,8 @@ class TraitScorer(Scorer):
         """What scores just these concepts."""
         made, traits = copy(self), self.scoring.traits
         traits = traits._replace(table=traits.table[:, concepts])
-        made.scoring, made.concepts = (
-            Scoring(self.scoring.score, traits, self.scoring.dims),
-            len(concepts),
-        )
+        made.scoring = Scoring(self.scoring.score, traits, self.scoring.dims)
+        made.concepts = len(concepts)
         return made
 
     def for_tables(self, tests: Sequence[FamilyDraws]) -> Iterator[tuple[FamilyDraws, Piece]]:
@@ -194,7 +208,7 @@ class TraitScorer(Scorer):
             if self.is_stored and len(samples) == whole.arrays["counts"][0, test.classes].sum():
                 yield from ((test, piece) for piece in stored_pieces(self.profile))
             elif self._ranks and self.scoring.sums_over(test.table):
-                blocks = self._laid_out(picks := [self.picks(samples)], self._job)[0]
+                blocks = self._laid_out(picks := [self.picks(samples)], self._job).blocks
                 work = self._ranking("mean_ranks", picks, picks[0].counts, blocks)
                 for layer, neurons, found in self._run(blocks, [work], 0):
                     own = whole.of_neurons(neurons)
@@ -215,35 +229,27 @@ class TraitScorer(Scorer):
             return self.picks(np.arange(len(self.codes)).repeat(subsets.times[subsets.clusters]))
         return subsets if isinstance(subsets, Picks) else Picks.of(*subsets, len(self.usable))
 
-    def _laid_out(
-        self, subsets: Sequence[Any], job: Job
-    ) -> tuple[Arrangement, list[Work], np.ndarray, np.ndarray]:
-        """The blocks and works of a job, the class counts of what it reduces, and the sources."""
-        classes, each_own = len(self.usable), np.arange(len(subsets))[:, None]
+    def _laid_out(self, subsets: Sequence[Any], job: Job) -> _Layout:
+        classes, each_its_own = len(self.usable), np.arange(len(subsets))[:, None]
         if isinstance(subsets[0], Relabelled):
             samples = subsets[0].samples
             counts = np.array([np.bincount(each.labels, minlength=classes) for each in subsets])
-            return Arrangement.of(self.acts, 0 * samples, (1, 1), samples), [], counts, each_own
+            blocks = Arrangement.of(self.acts, 0 * samples, (1, 1), samples)
+            return _Layout(blocks, [], counts, each_its_own)
         if isinstance(subsets[0], Weights):
-            own, counts = (
-                WeightedRows.of(subsets, self.codes),
-                np.zeros((len(subsets), classes), int),
-            )
-            blocks = Arrangement.of(self.acts, self.codes[own.rows], (1, classes), own.rows)
-            counts[:, blocks.counts[0] > 0] = own.sizes.T
-            return (
-                blocks,
-                [Reduction(job, Resamples.of(own, counts, job.summaries))],
-                counts,
-                each_own,
-            )
-        reduced, sources = zip(*(_sources(a.counts, job.classwise) for a in subsets), strict=True)
+            weighted = WeightedRows.of(subsets, self.codes)
+            rows, counts = weighted.rows, np.zeros((len(subsets), classes), int)
+            blocks = Arrangement.of(self.acts, self.codes[rows], (1, classes), rows)
+            counts[:, blocks.counts[0] > 0] = weighted.sizes.T
+            resamples = Resamples.of(weighted, counts, job.summaries)
+            return _Layout(blocks, [Reduction(job, resamples)], counts, each_its_own)
+        reduced, sources = zip(*(_prefixes(a.counts, job.classwise) for a in subsets), strict=True)
         firsts, counts = np.cumsum([0, *map(len, reduced)]), np.vstack(reduced)
         budget.require(80 * counts.size, f"Counting {len(counts):,} groups in {classes:,} classes")
         samples = np.concatenate(list(map(Picks.taken, subsets, reduced)))
         cells = np.arange(counts.size, dtype=np.int32).repeat(counts.ravel())
         blocks = Arrangement.of(self.acts, cells, counts.shape, samples)
-        return blocks, [Reduction(job)], counts, np.vstack(list(map(np.add, sources, firsts)))
+        return _Layout(blocks, [Reduction(job)], counts, np.vstack([*map(np.add, sources, firsts)]))
 
     def _ranking(
         self, name: str, subsets: Sequence[Any], counts: np.ndarray, blocks: Arrangement
@@ -275,10 +281,11 @@ class _Ranking:
         task.put(self.name, neurons, self.ranks.scores(block).mT)
 
 
-def _sources(counts: np.ndarray, classwise: bool) -> tuple[np.ndarray, np.ndarray]:
-    """For subsets of one queue: the class counts of what must be reduced, and the subsets' sources.
+def _prefixes(counts: np.ndarray, classwise: bool) -> tuple[np.ndarray, np.ndarray]:
+    """For the `counts` of some `Picks`: those of what must be reduced, and the `sources`.
 
-    If classes are reduced apart, source k has the k-th of the lengths that are asked of each class.
+    The subsets take prefixes of one list of samples per class. If the reducers are `classwise`,
+    each distinct length of a prefix is reduced only once, with the shortest ones in the first row.
     """
     if not classwise or len(counts) == 1:
         return counts, np.arange(len(counts))[:, None]

@@ -104,8 +104,9 @@ class Screen:
     def _too_loud(self, sums: np.ndarray) -> np.ndarray:
         """Rows that are loud beside their cell's lower quartile, which a long clip cannot set.
 
-        A quiet cell's loudness varies widely, so the rows
-        are judged once more with no cell counted as quieter than the average."""
+        A quiet cell's loudness varies widely, so the rows are judged once more with no cell counted
+        as quieter than the average.
+        """
         cells = [
             (slice(start, stop), np.quantile(sums[start:stop], 0.25, method="lower"))
             for start, stop in pairwise(np.append(0, np.cumsum(self.arrangement.counts)))

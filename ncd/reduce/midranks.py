@@ -55,8 +55,9 @@ class RankWeights(NamedTuple):
         factors: `cell × weighting`: the weight of a row.
         totals: `level × weighting`: the weight of all rows.
         clusters: Each row's cluster.
-        times: `cluster × weighting` bytes: how often its rows are taken. Or 16-bit integers, where
-            labels are permuted: its rows are then taken once, in this cell of the one level.
+        times: `cluster × weighting` bytes: how often its rows are taken.
+        is_permuted: Whether labels are permuted. Each row is then taken once, and `times` has its
+            cell of the one level.
     """
 
     cells: np.ndarray
@@ -65,6 +66,7 @@ class RankWeights(NamedTuple):
     totals: np.ndarray
     clusters: np.ndarray
     times: np.ndarray
+    is_permuted: bool = False
 
     def sums(
         self, ranked: Sorted, entries: tuple[np.ndarray, ...] | None = None, columns: int = 0
@@ -80,11 +82,10 @@ class RankWeights(NamedTuple):
 
         (levels, draws), units = self.totals.shape, len(ranked.keys)
         lines = len(self.factors) if entries is None else levels + columns
-        room = map(np.zeros, [(levels, draws), (levels, draws), (lines, draws), (1, draws)])
+        room = tuple(np.zeros((size, draws)) for size in (levels, levels, lines, 1))
         offsets, sums = np.zeros((units, levels, draws)), np.zeros((units, lines, draws))
         stretch = max(2 * math.isqrt(len(self.cells)), 16 * lines)
-        sum_midranks(
-            *(ranked.keys, ranked.above, tuple(self), self.times.itemsize > 1 or None, entries),
-            *(stretch, np.zeros(self.factors.shape, np.int32), tuple(room), offsets, sums),
-        )
+        counts, permuted = np.zeros(self.factors.shape, np.int32), self.is_permuted or None
+        keys, above = ranked.keys, ranked.above
+        sum_midranks(keys, above, self[:6], permuted, entries, stretch, counts, room, offsets, sums)
         return offsets, sums

@@ -163,6 +163,11 @@ class WeightedRows:
         return np.arange(len(self.edges) - 1, dtype=np.int32).repeat(np.diff(self.edges))
 
     @property
+    def is_weighted(self) -> bool:
+        """Whether rows are taken as often as `times` says, or else once."""
+        return self.times.size > 0
+
+    @property
     def subsets(self) -> int:
         """How many subsets there are."""
         return (len(self.edges) - 1) * self.times.shape[1]
@@ -175,7 +180,7 @@ class WeightedRows:
     @cached_property
     def sizes(self) -> np.ndarray:
         """`level × weighting`: how many rows are taken."""
-        if not self.times.size:
+        if not self.is_weighted:
             return np.bincount(self.levels)[:, None]
         return self.totals(self.levels, self.clusters, np.ones(len(self.rows)))
 
@@ -207,13 +212,13 @@ class WeightedRows:
         columns, shape = columns or none, (sizes.shape[1], len(scale))
         tile = np.zeros(TILE_ROWS * TILE, float if means is None else readings.flat.dtype)
         products, powers = np.zeros((columns[3][-1], *shape)), np.zeros((2, len(sizes), *shape))
+        peaks = np.zeros(TILE, tile.dtype)
+        values, subsets = (
+            (*readings[:3], with_slack(scale)),
+            (self.levels, self.clusters, self.times),
+        )
         weighted_sums(
-            *(
-                (*readings[:3], with_slack(scale)),
-                (self.levels, self.clusters, self.times),
-                columns,
-            ),
-            *(with_slack(origins), tile, (products, powers, peaks := np.zeros(TILE, tile.dtype))),
+            values, subsets, columns, with_slack(origins), tile, (products, powers, peaks)
         )
         shifts = powers[0] / np.maximum(sizes, 1)
         squares = powers[1] - powers[0] * shifts

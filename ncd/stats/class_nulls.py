@@ -1,6 +1,5 @@
 """The nulls of class traits: ways of making random tables, against which the real one is tested."""
 
-import math
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -14,20 +13,20 @@ from ncd.core.errors import NcdError
 from ncd.core.specs import describe
 from ncd.stats import constants
 from ncd.stats.design import Clusters, Design
-from ncd.stats.significance import LEVEL
+from ncd.stats.significance import LEVEL, arrangements
 from ncd.stats.targets import Traits
 
 
 @dataclass(frozen=True)
 class Draws:
-    """Random concepts, each of which deals the table's rows out anew. Draw 0 is the real one.
+    """Random concepts, each of which permutes the table's rows. Draw 0 is the real one.
 
     Attributes:
-        name: What is dealt to, for the column `null`.
+        name: What they are permuted among, for the column `null`.
         samples: The samples of the design on which all draws are scored.
         rows: `draw × class`: the row of the table that each class gets. Classes that have none of
             `samples` take no part. With `per_sample`, it is `draw × sample`, over `samples`.
-        per_sample: Whether the rows are dealt to samples. That is slower.
+        per_sample: Whether the rows are permuted among samples. That is slower.
         exact: Whether these are all possible draws, each once.
     """
 
@@ -44,20 +43,19 @@ class Draws:
         # A split and its complement give sums of opposite sign, and the same detectors.
         splits = np.abs(sums @ signs(table))
         together = np.sort(splits, axis=1)
-        return float((together == together[0]).all(axis=1).mean()), (splits == splits[0]).mean(
-            axis=0
-        )
+        whole = float((together == together[0]).all(axis=1).mean())
+        return whole, (splits == splits[0]).mean(axis=0)
 
 
 Null = Callable[[Design, int, np.random.Generator], Draws]
 
 
 def permute_classes(design: Design, draws: int, random: np.random.Generator) -> Draws:
-    """Deal the table's rows out to other classes: would any split of the classes do as well?"""
+    """Permute the table's rows among the classes: would any split of the classes do as well?"""
     classes = _tested_classes(design)
     examples, kinds = _kinds(design.table[classes])
-    if exact := _log_arrangements(kinds) < math.log(draws + 1.5):
-        others = [each for each in _arrangements(kinds.tolist()) if each != kinds.tolist()]
+    if exact := arrangements(np.bincount(kinds)) <= draws + 1:
+        others = [each for each in _orders(kinds.tolist()) if each != kinds.tolist()]
         orders = np.vstack([np.arange(len(kinds)), *examples[np.array(others, int)]])
     else:
         orders = np.tile(np.arange(len(kinds), dtype=np.int16), (draws + 1, 1))
@@ -68,49 +66,50 @@ def permute_classes(design: Design, draws: int, random: np.random.Generator) -> 
 
 
 def permute_units(design: Design, draws: int, random: np.random.Generator) -> Draws:
-    """Deal the labels out to other units: would sampling noise do as well?
+    """Permute the labels among the independent units: would sampling noise do as well?
 
     A unit's samples of one class stay together. Units that have as many classes exchange them,
     in a random order. Rare classes stay rare.
     """
     cells = design.cells
-    quota = max(constants.PERMUTED_SAMPLES // (draws + 1), constants.FEWEST_PERMUTED) // len(
-        design.table
-    )
-    quota = max(quota, constants.FEWEST_PER_CLASS)
+    per_draw = max(constants.PERMUTED_SAMPLES // (draws + 1), constants.FEWEST_PERMUTED)
+    quota = max(per_draw // len(design.table), constants.FEWEST_PER_CLASS)
     order, ranks = cells.by_class(cells.shared_first(random))
     chosen = np.sort(order[ranks < quota])
-    _, firsts, unit, classes = np.unique(cells.clusters[chosen], True, True, True)
-    # Short cells are noisier, so no class may have mostly shorter ones than another. The cells of
-    # one unit must be equal, or its offset would count for more on one side.
-    lengths = np.minimum(
-        np.minimum.reduceat(cells.sizes[chosen], firsts)[unit], cells.common_size()
+    _, firsts, cluster, classes = np.unique(
+        cells.clusters[chosen], return_index=True, return_inverse=True, return_counts=True
     )
+    # Short cells are noisier, so no class may have mostly shorter ones than another. The cells of
+    # one cluster must be equal, or its offset would count for more on one side.
+    shortest = np.minimum.reduceat(cells.sizes[chosen], firsts)
+    lengths = np.minimum(shortest[cluster], cells.common_size())
     most = max(quota // (ranks.max() + 1), 1)
     samples = cells.stretches(chosen, lengths, random, most)
-    budget.require(24 * draws * len(samples), f"Dealing labels {draws:,} times", "use fewer draws")
+    budget.require(
+        24 * draws * len(samples), f"Permuting labels {draws:,} times", "use fewer draws"
+    )
 
     rows = np.tile(cells.labels[chosen].astype(np.int16), (draws + 1, 1))
     for count in np.unique(classes):
-        own = np.flatnonzero(classes[unit] == count)
+        own = np.flatnonzero(classes[cluster] == count)
         labels = rows[0, own].reshape(-1, count)
-        givers = random.permuted(np.tile(np.arange(len(labels)), (draws, 1)), axis=1)
-        dealt = labels[givers] if count == 1 else random.permuted(labels[givers], axis=2)
-        rows[1:, own] = dealt.reshape(draws, -1)
+        donors = random.permuted(np.tile(np.arange(len(labels)), (draws, 1)), axis=1)
+        permuted = labels[donors] if count == 1 else random.permuted(labels[donors], axis=2)
+        rows[1:, own] = permuted.reshape(draws, -1)
     return Draws(design.unit, samples, rows.repeat(np.minimum(lengths, most), 1), per_sample=True)
 
 
 def default_null(
     design: Design, draws: int, random: np.random.Generator, families: int = 1
 ) -> Draws:
-    """Permute the classes, unless that could not reach p ≤ 0.05 among so many families, or too
-    few units have taken sides."""
+    """Permute the classes, unless that could not reach p ≤ 0.05 among so many families, or the
+    clusters go with a concept and are too few to keep the classes apart."""
     found = permute_classes(design, draws, random)
     # The choice must not hang on the luck of a few draws.
     ample = found.exact or len(found.rows) >= constants.ENOUGH_TABLES
     tried = found if ample else permute_classes(design, constants.ENOUGH_TABLES - 1, random)
     repeats = tried.smallest_p(design.table)[0] - (0 if tried.exact else 1 / len(tried.rows))
-    if repeats * families <= LEVEL and not design.units_take_sides(found.samples):
+    if repeats * families <= LEVEL and not design.clusters_go_with_concepts(found.samples):
         return found
     return permute_units(design, draws, random)
 
@@ -158,7 +157,7 @@ def family_draws(
         classes, scored = in_play[number]
         if not len(scored):
             continue
-        scored = scored[_unhidden(traits.table[np.ix_(classes, run.start + scored)])]
+        scored = scored[_distinct_splits(traits.table[np.ix_(classes, run.start + scored)])]
         rows = np.full(len(usable), -1, np.int16)
         rows[classes] = np.arange(len(classes))
         labels = rows[codes[clusters.samples]]
@@ -169,9 +168,9 @@ def family_draws(
         random = np.random.default_rng([seed, zlib.crc32(family.encode())])
         drawn = checked_draws(call(design, draws, random), design, null)
         taking_part = np.bincount(design.labels[drawn.samples], minlength=len(classes)) > 0
-        dealt = drawn.rows if drawn.per_sample else drawn.rows[:, taking_part]
-        dealt = (np.cumsum(taking_part, dtype=np.int16) - 1)[dealt]
-        drawn = replace(drawn, samples=clusters.samples[own][drawn.samples], rows=dealt)
+        permuted = drawn.rows if drawn.per_sample else drawn.rows[:, taking_part]
+        permuted = (np.cumsum(taking_part, dtype=np.int16) - 1)[permuted]
+        drawn = replace(drawn, samples=clusters.samples[own][drawn.samples], rows=permuted)
         yield FamilyDraws(
             number, run.start + scored, classes[taking_part], table[taking_part], drawn
         )
@@ -192,13 +191,13 @@ def checked_draws(drawn: Draws, design: Design, null: object) -> Draws:
         "give the real rows as draw 0, the first of its `rows`",
     )
     taking_part = np.bincount(labels, minlength=len(design.table)) > 0
-    dealt = rows if drawn.per_sample else rows[:, taking_part]
+    permuted = rows if drawn.per_sample else rows[:, taking_part]
     require(
-        0 <= dealt.min() <= dealt.max() < len(design.table),
+        0 <= permuted.min() <= permuted.max() < len(design.table),
         "deal rows of the table, as numbers from 0",
     )
     used = np.zeros((len(rows), len(design.table)), bool)
-    np.put_along_axis(used, dealt, True, axis=1)
+    np.put_along_axis(used, permuted, True, axis=1)
     require(not used[:, ~taking_part].any(), "deal only the rows of classes that have samples")
     require(not drawn.per_sample or used[:, taking_part].all(), "leave no class without samples")
     sides = np.hstack([design.table == 1, design.table == 0]).astype(np.float32)
@@ -206,7 +205,7 @@ def checked_draws(drawn: Draws, design: Design, null: object) -> Draws:
     return replace(drawn, samples=np.asarray(drawn.samples), rows=rows)
 
 
-def _unhidden(table: np.ndarray) -> np.ndarray:
+def _distinct_splits(table: np.ndarray) -> np.ndarray:
     """The concepts without an earlier twin, which would take their neurons."""
     splits = signs(table).astype(np.int8)
     splits *= splits[np.abs(splits).argmax(axis=0), np.arange(splits.shape[1])]
@@ -226,11 +225,9 @@ def _tested_classes(design: Design) -> np.ndarray:
     within_a_third = (3 * np.cumsum(sides, axis=0) <= sides.sum(axis=0)).all(axis=1)
     most = min(int(within_a_third.sum()), len(order) // 4)
     _, kinds = _kinds(design.table[order])
-    fewest = np.clip(
-        _log_arrangements(kinds) - math.log(5),
-        *np.log([constants.FEWEST_TABLES, constants.ENOUGH_TABLES]),
-    )
-    while most and _log_arrangements(kinds[most:]) < fewest:
+    splits = arrangements(np.bincount(kinds))
+    fewest = np.clip(splits / 5, constants.FEWEST_TABLES, constants.ENOUGH_TABLES)
+    while most and arrangements(np.bincount(kinds[most:])) < fewest:
         most -= 1
     return np.flatnonzero(sizes >= min(constants.LARGE_CLASS, sizes[order[most]] / 2))
 
@@ -241,11 +238,7 @@ def _kinds(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return examples, kinds.ravel()
 
 
-def _log_arrangements(kinds: np.ndarray) -> float:
-    return math.lgamma(len(kinds) + 1) - sum(math.lgamma(n + 1) for n in np.bincount(kinds))
-
-
-def _arrangements(kinds: list[int]) -> Iterator[list[int]]:
+def _orders(kinds: list[int]) -> Iterator[list[int]]:
     """Every distinct order of a list with repeats, by the next-permutation rule."""
     order = sorted(kinds)
     while True:

@@ -23,7 +23,7 @@ class ClassRanks:
 
     Attributes:
         table: `class × concept`, as 1, 0 or NaN. With None, each class's mean rank is the result.
-        labels: Each row's class. None where they are permuted, as `RankWeights.times` describes.
+        labels: Each row's class. None where they are permuted, as `RankWeights` describes.
         counts: `subset × class`: how many rows it has, or 0 if it is scored without that class.
     """
 
@@ -99,6 +99,7 @@ class ClassRanks:
         totals = (1.0 * (np.arange(size)[:, None] == levels) @ (counts > 0)).reshape(-1, draws)
         factors = np.ascontiguousarray((counts > 0) / np.maximum(counts, 1)).reshape(-1, draws)
         levels = (size * np.arange(runs, dtype=np.int32)[:, None] + levels.clip(0)).ravel()
-        if not weighted.times.size:
+        if not weighted.is_weighted:
             return RankWeights(cells, levels, factors, totals, 0 * cells, np.ones((1, 1), np.uint8))
-        return RankWeights(cells, levels, factors, totals, weighted.clusters, weighted.times)
+        clusters, times = weighted.clusters, weighted.times
+        return RankWeights(cells, levels, factors, totals, clusters, times, self.labels is None)

@@ -47,3 +47,9 @@ LEAST_LOSS = 0.05
 # Degrees of freedom for Student's t. Some healthy groups stray much further than a normal
 # distribution allows, so a loss must be rare under heavy tails. Light tails only raise a doubt.
 HEAVY_TAILS, LIGHT_TAILS = 4, 30
+
+# Ties. Scores this close to each other, or to a threshold, differ by rounding alone.
+TIE = 1e-12
+# A draw that is the real concept again must not fall short of it. This share is allowed for its
+# statistic, for its scores as they are kept in single precision, and for its sums over samples.
+STATISTIC_TIE, POOLED_TIE, DRAW_TIE = 1e-9, 1e-6, 1e-5

@@ -1,11 +1,12 @@
 """`NullCounts`: what one family's random concepts get in a layer, and the threshold for a rate."""
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from ncd.stats import curves
+from ncd.stats import constants, curves
 from ncd.stats.detectors import top_scores
 
 # A score's bin is the leading bits of its double. That gives 256 bins to each power of two, at any
@@ -14,19 +15,27 @@ _SHIFT, _SMALLEST = 44, 2.0**-30
 
 
 class Limits(NamedTuple):
-    """What is counted in one layer and family. Each is a number, or an array of them.
+    """What is counted in one layer and family. Nothing passes a limit that is infinite.
 
     Attributes:
-        threshold: Detectors are counted past it. It is infinite while a rate has yet to set it.
-        level: Draws are ranked by their squared excess over it.
+        threshold: Detectors are counted past it.
+        baseline: Draws are ranked by their squared excess over it.
         step: That of the curve of chance against the threshold, or 0 for none.
         fdr: The rate for which a threshold is sought, or 0 for none.
     """
 
-    threshold: Any
-    level: Any
-    step: Any = 0
-    fdr: Any = 0
+    threshold: float
+    baseline: float
+    step: float = 0
+    fdr: float = 0
+
+    @classmethod
+    def table(
+        cls, threshold: ArrayLike, baseline: ArrayLike, step: ArrayLike = 0, fdr: float = 0
+    ) -> np.ndarray:
+        """Those of each `layer × family`, as a structured array."""
+        fields = np.stack(np.broadcast_arrays(threshold, baseline, step, fdr), axis=-1, dtype=float)
+        return fields.view([(name, float) for name in cls._fields])[..., 0]
 
 
 class Calibration(NamedTuple):
@@ -42,7 +51,7 @@ class NullCounts:
 
     Attributes:
         counts: `draw × concept`: the detectors past the threshold.
-        squares: Per draw, the summed squared excess of the top scores over the level.
+        squares: Per draw, the summed squared excess of the top scores over the baseline.
         concept_squares: The same per concept. Its draws compete for neurons with the other real
             concepts, and not with their draws, which would hand it a stronger concept's neurons.
         highest: Each draw's best score.
@@ -70,12 +79,12 @@ class NullCounts:
         scores: np.ndarray,
         runner_up: np.ndarray,
         own: np.ndarray | None = None,
-        turn: AbstractContextManager[Any] | None = None,
+        lock: AbstractContextManager[object] | None = None,
     ) -> np.ndarray:
         """Count `draw × concept × neuron` scores from draw `first` on, and return their tops.
 
         They are of all concepts, or of the `own` ones. `runner_up` is that of the real scores of
-        all. Threads that share the counts pass a lock as `turn`.
+        all. Threads that share the counts pass a `lock`.
         """
         from ncd.stats.kernels import count_tops
 
@@ -83,7 +92,7 @@ class NullCounts:
         own, limits = np.arange(scores.shape[1]) if own is None else own, self.limits[:2]
         out = self.counts[draws], self.squares[draws], self.concept_squares[draws]
         tops, highest = (np.ascontiguousarray(scores), top, sizes), sizes.max(axis=1)
-        with turn or nullcontext():
+        with lock or nullcontext():
             count_tops(tops, np.ascontiguousarray(runner_up), own, limits, out)
             np.maximum(self.highest[draws], highest, out=self.highest[draws])
             if not first:
@@ -106,8 +115,11 @@ class NullCounts:
         from ncd.stats.kernels import count_bins
 
         if self.limits.fdr:
-            p_values = (1 + (drawn >= real * (1 - 1e-6)).sum(axis=0)) / (1 + len(drawn))
-            beating, first = (real > self._floor) & (p_values <= self.limits.fdr), _bin(self._floor)
+            p_values = (1 + (drawn >= real * (1 - constants.POOLED_TIE)).sum(axis=0)) / (
+                1 + len(drawn)
+            )
+            beating = (real > self._floor) & (p_values <= self.limits.fdr)
+            first = _bin(self._floor)
             self._pooled = _padded(self._pooled, _bin(drawn.max(initial=0)) - first + 1)
             count_bins(drawn, ~beating, self._floor, _SHIFT, first, self._pooled)
             self._beating += int(beating.sum())

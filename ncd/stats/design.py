@@ -10,7 +10,7 @@ import numpy as np
 from ncd.reduce.subsets import ranks_within
 from ncd.stats import constants
 
-# Whether units take sides is judged on this many cells, against this many random tables.
+# Whether clusters go with a concept is judged on this many cells, against this many random tables.
 _JUDGED_CELLS, _JUDGED_TABLES = 20_000, 200
 
 
@@ -185,21 +185,21 @@ class Design:
             found = self._of_equal_sizes(chosen.reshape(len(classes), -1), random)
         leans = any(
             real > max(np.quantile(others, 0.98), constants.NEARLY_EQUAL * others.mean())
-            for real, others in self._unit_noise(found)
+            for real, others in self._cluster_noise(found)
         )
         if leans and (apart := self._apart(classes, random)).size:
             return self._of_equal_sizes(apart, random)
         return found
 
-    def units_take_sides(self, samples: np.ndarray) -> bool:
-        """Whether, on some samples, the units go with a real concept far beyond chance."""
+    def clusters_go_with_concepts(self, samples: np.ndarray) -> bool:
+        """Whether, on some samples, the clusters go with a real concept far beyond chance."""
         return any(
             real > constants.TAKING_SIDES * others.max()
-            for real, others in self._unit_noise(samples)
+            for real, others in self._cluster_noise(samples)
         )
 
-    def _unit_noise(self, samples: np.ndarray) -> Iterator[tuple[float, np.ndarray]]:
-        """How much the units' own offsets would move each concept's score, and other splits'."""
+    def _cluster_noise(self, samples: np.ndarray) -> Iterator[tuple[float, np.ndarray]]:
+        """How much the clusters' own offsets would move each concept's score, and other splits'."""
         cells = Cells.of(self.labels[samples], self.units[samples])
         if len(cells.cluster_starts) == len(cells.clusters):
             return

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ncd.stats.constants import TIE
+
 
 class Families(NamedTuple):
     """Concepts in the order of their families. A neuron keeps one concept in each family.
@@ -31,9 +33,8 @@ class Families(NamedTuple):
     @property
     def numbers(self) -> np.ndarray:
         """Each concept's family, as a number."""
-        return np.arange(len(self.runs)).repeat(
-            [run.stop - run.start for run in self.runs.values()]
-        )
+        sizes = [run.stop - run.start for run in self.runs.values()]
+        return np.arange(len(sizes)).repeat(sizes)
 
     @property
     def of_concepts(self) -> np.ndarray:
@@ -103,8 +104,6 @@ class Rule:
 
 def runner_up_scores(scores: np.ndarray) -> np.ndarray:
     """For `concept × neuron` scores, the size that each must pass to be its neuron's top one."""
-    from ncd.stats.kernels import TIE
-
     ((top,), (best,)), neurons = top_scores(scores[None]), np.arange(scores.shape[1])
     others = np.abs(scores)
     others[top, neurons] = 0

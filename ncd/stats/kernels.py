@@ -3,9 +3,7 @@
 import numpy as np
 
 from ncd.reduce.kernels.lanes import kernel
-
-# Scores this close to each other, or to a threshold, differ from it by rounding alone.
-TIE = 1e-12
+from ncd.stats.constants import TIE
 
 
 @kernel
@@ -40,17 +38,21 @@ def count_tops(
     out: tuple[np.ndarray, ...],
 ) -> None:
     """See `NullCounts`. `tops` are some scores of the `own` concepts, with their `top_scores`."""
-    (scores, top, best), (threshold, level), (counts, squares, singles) = tops, limits, out
+    (scores, top, best), (threshold, baseline), (counts, squares, concept_squares) = (
+        tops,
+        limits,
+        out,
+    )
     for draw in range(best.shape[0]):
         for neuron in range(best.shape[1]):
             if best[draw, neuron] > threshold:
                 counts[draw, own[top[draw, neuron]]] += 1
-            if best[draw, neuron] + TIE >= level:
-                squares[draw] += max(best[draw, neuron] - level, 0) ** 2
+            if best[draw, neuron] + TIE >= baseline:
+                squares[draw] += max(best[draw, neuron] - baseline, 0) ** 2
                 for index, concept in enumerate(own):
                     size = abs(scores[draw, index, neuron]) - TIE
-                    beats = size > max(runner_up[concept, neuron], level)
-                    singles[draw, concept] += (size - level) ** 2 if beats else 0
+                    beats = size > max(runner_up[concept, neuron], baseline)
+                    concept_squares[draw, concept] += (size - baseline) ** 2 if beats else 0
 
 
 @kernel

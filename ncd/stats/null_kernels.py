@@ -2,14 +2,7 @@
 
 import numpy as np
 
-from ncd.reduce.kernels.lanes import (
-    LANES,
-    filled,
-    kernel,
-    load,
-    lowest_bit,
-    store,
-)
+from ncd.reduce.kernels.lanes import LANES, filled, kernel, load, lowest_bit, store
 
 
 @kernel
@@ -62,8 +55,8 @@ def shifted_sums(
 
     A piece lies in one segment, and lands in one of the same level, around whose end it wraps.
     With a `period`, it moves by a multiple of that. Values count from those of row 0.
-    `ground` has each row's segment and level; the landings by
-    level, each as its segment's start and size and its offset there; and where each level's begin.
+    `ground` has each row's segment and level; the landings by level, each as its segment's start
+    and size and its offset there; and where each level's begin.
     """
     segments, levels, landings, level_starts = ground
     opens = np.ones(places.size, np.bool_)
@@ -81,9 +74,8 @@ def shifted_sums(
             for part in range(3):
                 landed[piece, part] = landings[landing, part]
             if period:
-                landed[piece, 2] += positions[piece] - np.uint32(landed[piece, 2]) % np.uint32(
-                    period
-                )
+                position = np.uint32(landed[piece, 2]) % np.uint32(period)
+                landed[piece, 2] += positions[piece] - position
         for entry in range(places.size):
             size, offset = landed[pieces[entry], 1], landed[pieces[entry], 2] + steps[entry]
             offset -= size * (offset >= size)

@@ -88,11 +88,11 @@ def class_responses(
     neurons, _, concepts, sides = detectors.members()
     places, place = np.unique(2 * concepts + sides, return_inverse=True)
     its_side, other_side = (table[:, places // 2] == side for side in (1 - places % 2, places % 2))
-    if (by_level := reference.arrays["low"][0, neurons] == 0).any():  # else medians may be lacking
-        by_level &= (its_side.T[place] & (reference.arrays["medians"][0, neurons] > 0)).any(axis=1)
+    if (by_median := reference.arrays["low"][0, neurons] == 0).any():  # else medians may be lacking
+        by_median &= (its_side.T[place] & (reference.arrays["medians"][0, neurons] > 0)).any(axis=1)
     # Per kind of response, which neurons count for each concept and side.
     members = np.zeros((2, detectors.choices.shape[1], len(places)))
-    members[by_level.astype(int), neurons, place] = 1
+    members[by_median.astype(int), neurons, place] = 1
     usable, sums = own.usable, np.zeros((2, len(own), 2 * table.shape[1]))
 
     def summed(subsets: SubsetStatistics, name: str, members: np.ndarray) -> np.ndarray:
@@ -109,9 +109,9 @@ def class_responses(
         return found
 
     for total, subsets in zip(sums, (own, reference), strict=True):
-        if by_level.any():
+        if by_median.any():
             total[:, places] += summed(subsets, "medians", members[1])[0]
-        if not by_level.all():
+        if not by_median.all():
             its, other = summed(subsets, centre, members[0])
             balance = ratio(1.0 * usable @ its_side, 1.0 * usable @ other_side)
             total[:, places] += np.nan_to_num(its - other * balance)

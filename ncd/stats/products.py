@@ -97,11 +97,9 @@ class CrossProducts:
         """
         blocks, levels = np.arange(len(edges) - 1).repeat(np.diff(edges)), len(self.level_sizes)
         is_split = np.isin(range(len(self.concepts)), columns)
-        self.slots, self.edges = (
-            np.append(0, np.cumsum(np.where(is_split, len(edges) - 1, 1))),
-            edges,
-        )
-        keys, cells, sizes = np.unique(blocks * levels + self.weighted.levels, False, True, True)
+        self.slots = np.append(0, np.cumsum(np.where(is_split, len(edges) - 1, 1)))
+        self.edges, keys = edges, blocks * levels + self.weighted.levels
+        keys, cells, sizes = np.unique(keys, return_inverse=True, return_counts=True)
         self._cells, self._cell_sizes = cells.astype(np.int32), sizes[:, None]
         self.by_level = membership(keys % levels, levels)
         return *divmod(keys, levels), sizes
@@ -111,16 +109,12 @@ class CrossProducts:
         (rows, draws), entries = (len(self._cells), self.weighted.times.shape[1]), self.weights.nnz
         itemsize, levels = self.weights.dtype.itemsize, len(self.level_sizes)
         cells = levels + len(self._cell_sizes)
-        own = Needs(
-            scratch_per_unit=int(24 * (self.slots[-1] * draws + 2 * cells + 3 * self.scored.size)),
-            work=entries * (4 + itemsize)
-            + 24 * self.level_sums.nnz
-            + 16 * rows
-            + self.weighted.nbytes,
-        )
+        sums = self.slots[-1] * draws + 2 * cells + 3 * self.scored.size
+        kept = entries * (4 + itemsize) + 24 * self.level_sums.nnz + 16 * rows
+        own = Needs(scratch_per_unit=int(24 * sums), work=kept + self.weighted.nbytes)
         if score.reads != "ranks":
             return own
-        if not self.weighted.times.size:
+        if not self.weighted.is_weighted:
             return Needs.together([own, Needs(scratch_per_unit=3 * rows * itemsize)])
         ranks = Needs(scratch=24 * (levels + self.scored.size), work=12 * entries + 16 * levels)
         return Needs.together([own, ranks, sorting_needs(rows, draws * (2 + entries // rows // 2))])
@@ -128,7 +122,7 @@ class CrossProducts:
     def of(self, readings: Readings) -> tuple[Sums, Measured | None]:
         """Sum some readings of the rows. Only rows that are taken once can be tested."""
         columns, units = (*arrays_of(self.weights), self.slots, self.edges), len(readings.scale)
-        if self.weighted.times.size:
+        if self.weighted.is_weighted:
             return self._sums(self.weighted.sums(readings, None, columns)), None
         cells = readings.sums(self._cells, len(self._cell_sizes))
         means = self.by_level @ cells / self.weighted.sizes
@@ -141,7 +135,7 @@ class CrossProducts:
 
     def of_ranks(self, block: Block) -> tuple[Sums, Measured | None]:
         """The same for the midranks of the rows, within their levels."""
-        if not self.weighted.times.size:
+        if not self.weighted.is_weighted:
             return self.of(Readings.of_ranks(block, self.weighted.rows, self.weighted.levels))
         (weights, entries), sizes = self._rank_weights, self.weighted.sizes[..., None]
         found = (
@@ -180,7 +174,7 @@ class CrossProducts:
     def _totals(self) -> Totals:
         """The totals of the weights in each level."""
         weighted, (starts, rows, values) = self.weighted, arrays_of(self.weights)
-        if not weighted.times.size:
+        if not weighted.is_weighted:
             return Totals.of(self.weights, weighted.levels)
         columns, levels = np.arange(len(starts) - 1).repeat(np.diff(starts)), weighted.levels[rows]
         opens = (np.diff(columns, prepend=-1) != 0) | (np.diff(levels, prepend=-1) != 0)
@@ -197,7 +191,7 @@ class CrossProducts:
         units, sizes = found.means.shape[-1], self.level_sizes[:, None]
         shifts, means, squares = (each.reshape(-1, units) for each in found[1:4])
         products = found.products.reshape(len(self.concepts), -1, units).swapaxes(0, 1)
-        if self.weighted.times.size:
+        if self.weighted.is_weighted:
             products = products - (self.level_sums @ shifts).reshape(products.shape)
         totals, spread = self._per_subset(means * sizes), self._per_subset(squares)
         varies = spread > _UNIT_ROUNDING * self._per_subset(means**2 * sizes)

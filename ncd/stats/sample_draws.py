@@ -19,8 +19,6 @@ from ncd.stats.targets import Annotated, Totals, membership, variances
 
 # The curve of chance against the threshold needs every block's draws, so it takes only these.
 CURVE_DRAWS = 39
-# A draw that is the real concept again must not fall short of it by rounding.
-_TIES = 1 + 1e-5
 
 
 class Positions:
@@ -87,7 +85,8 @@ class SampleDraws:
         draws: int,
         seed: int,
     ) -> None:
-        self._score, self._draws, (samples, clusters, positions) = score, draws, columns
+        self._score, self._draws = score, draws
+        samples, clusters, positions = columns
         clusters = np.unique(clusters, return_inverse=True)[1]
         levels = np.unique(targets.levels[samples], return_inverse=True)[1]
         count = int(clusters.max()) + 1
@@ -104,9 +103,9 @@ class SampleDraws:
         rare = _are_rare(products.weights, ~constant, clusters, segments)
         self.nulls: list[SampleNull] = []
         if len(own := np.flatnonzero(scored & ~constant & ~rare)):
-            edges = np.append(0, np.cumsum(np.bincount(blocks)))
+            cells = products.split(own, np.append(0, np.cumsum(np.bincount(blocks))))
             random = np.random.default_rng([seed, 1])
-            self.nulls.append(SignFlips(products, own, edges, count, draws, random))
+            self.nulls.append(SignFlips(products, own, cells, count, draws, random))
         if len(own := np.flatnonzero(scored & constant)):
             random = np.random.default_rng([seed, 2])
             self.nulls.append(
@@ -120,13 +119,15 @@ class SampleDraws:
 
         tested = np.flatnonzero(scored & bool(draws))
         self._columns = np.setdiff1d(tested, products.mirrors[1]) if score.signed else tested
-        families, self._starts = np.unique(targets.family_of[concepts[self._columns]], True)
+        families, self._starts = np.unique(
+            targets.family_of[concepts[self._columns]], return_index=True
+        )
         own_columns = np.split(self._columns, self._starts[1:])
         self.tested = dict(zip(families.tolist(), own_columns, strict=False))
 
     def counts_bytes(self, limits: np.ndarray) -> int:
         """About the memory that `count` fills."""
-        curve = (CURVE_DRAWS + 1) * bool(Limits(*limits.T).step.any())
+        curve = (CURVE_DRAWS + 1) * bool(limits["step"].any())
         sizes = map(len, self.tested.values())
         return sum(NullCounts.bytes_needed(self._draws + 1, size, curve) for size in sizes)
 
@@ -146,13 +147,15 @@ class SampleDraws:
             return
         products, shared = self.products, self.positions.shared(measured)
         drawings = [null.on(products, measured, shared, self._score.signed) for null in self.nulls]
-        reach, (nulls, places) = np.zeros(real.shape), np.zeros((2, len(real)), int)
+        bound, (nulls, places) = np.zeros(real.shape), np.zeros((2, len(real)), int)
         for number, (null, drawing) in enumerate(zip(self.nulls, drawings, strict=True)):
             nulls[null.columns], places[null.columns] = number, range(len(null.columns))
-            reach[null.columns] = drawing.reach
+            bound[null.columns] = drawing.bound
 
         def scores(columns: np.ndarray, values: np.ndarray) -> np.ndarray:
-            values *= _TIES * products.scales[columns, None] * (sums.unit_squares > 0)
+            values *= (
+                (1 + constants.DRAW_TIE) * products.scales[columns, None] * (sums.unit_squares > 0)
+            )
             with np.errstate(divide="ignore", invalid="ignore"):
                 return self._score.of_sums(sums.of_concepts(columns)._replace(products=values))
 
@@ -171,15 +174,15 @@ class SampleDraws:
                 out[family] = NullCounts(shape, Limits(*limits[family]), CURVE_DRAWS + 1)
             return out[family]
 
-        own_limits = Limits(*limits[list(self.tested)].T)
-        if own_limits.step.any():
+        own_limits = limits[list(self.tested)]
+        if own_limits["step"].any():
             runs = drawn(self._columns, min(self._draws, CURVE_DRAWS))
             sizes = (np.abs(scores(self._columns, values)) for _, values in runs)
             tops = np.vstack([np.maximum.reduceat(each, self._starts, axis=1) for each in sizes])
             for family, own in zip(self.tested, tops.swapaxes(0, 1).copy(), strict=True):
                 counts_of(family).add_to_curve(1, own)
-        highest = np.abs(scores(np.arange(len(real)), reach[None])[0]).max(axis=1)
-        lowest = np.minimum(own_limits.threshold, own_limits.level)
+        highest = np.abs(scores(np.arange(len(real)), bound[None])[0]).max(axis=1)
+        lowest = np.minimum(own_limits["threshold"], own_limits["baseline"])
         passing = np.maximum.reduceat(highest[self._columns], self._starts) > lowest
         for family, limit in compress(zip(self.tested, lowest, strict=True), passing):
             columns, best = self.tested[family], None

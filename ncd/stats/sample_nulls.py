@@ -9,10 +9,10 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 from scipy import sparse
-from scipy.special import gammaln
 
 from ncd.stats import constants
 from ncd.stats.products import CrossProducts, Measured
+from ncd.stats.significance import arrangements
 from ncd.stats.targets import Totals, arrays_of, membership
 from ncd.store.sources import TILE
 
@@ -20,15 +20,15 @@ from ncd.store.sources import TILE
 _SURE = 21
 
 
-class Drawing(NamedTuple):
+class BlockDraws(NamedTuple):
     """A null on one block.
 
     Attributes:
-        reach: `concept × unit`: what no draw's absolute product exceeds.
+        bound: `concept × unit`: what no draw's absolute product exceeds.
         products: Given some of the null's concepts and draws, `draw × concept × unit`.
     """
 
-    reach: np.ndarray
+    bound: np.ndarray
     products: Callable[[np.ndarray, slice], np.ndarray]
 
 
@@ -46,7 +46,7 @@ class SampleNull(Protocol):
 
     def on(
         self, products: CrossProducts, measured: Measured, shared: np.ndarray, signed: bool
-    ) -> Drawing:
+    ) -> BlockDraws:
         """Prepare for one block, with the products that positions alone give, as `shared`.
 
         A score that is not `signed` counts only positive products.
@@ -92,7 +92,7 @@ class ClusterPermutations:
 
     def on(
         self, products: CrossProducts, measured: Measured, shared: np.ndarray, signed: bool
-    ) -> Drawing:
+    ) -> BlockDraws:
         """See `SampleNull`."""
         from ncd.stats.null_kernels import permuted_sums
 
@@ -108,11 +108,11 @@ class ClusterPermutations:
         members = self._by_stratum.sum(axis=1)[:, None]
         first, second = ((self._by_stratum @ values**k / members)[self._strata] for k in (1, 2))
         largest = np.abs(self._weights).max(axis=1)[:, None] * spreads.max(axis=0)
-        reach = _bound(
+        bound = _bernstein(
             self._weights**2 @ (spreads**2 * second), largest * np.abs(values).max(axis=0)
         )
-        reach += np.abs(self._weights @ (spreads * first))
-        widening = self._widening(means, spreads) if signed else np.ones_like(reach)
+        bound += np.abs(self._weights @ (spreads * first))
+        widening = self._widening(means, spreads) if signed else np.ones_like(bound)
         lanes = [_in_lanes(each, readings.flat.dtype) for each in (spreads, values)]
 
         def drawn(own: np.ndarray, draws: slice) -> np.ndarray:
@@ -121,7 +121,7 @@ class ClusterPermutations:
             permuted_sums(self._weights[own], *lanes, orders, out)
             return out[..., : means.shape[1]] * widening[own]
 
-        return Drawing(reach * widening, drawn)
+        return BlockDraws(bound * widening, drawn)
 
     def _widening(self, means: np.ndarray, spreads: np.ndarray) -> np.ndarray:
         """`concept × neuron`: the product's robust (HC2) standard error, over the pooled one."""
@@ -172,7 +172,7 @@ class ToroidalShifts:
 
     def on(
         self, products: CrossProducts, measured: Measured, shared: np.ndarray, signed: bool
-    ) -> Drawing:
+    ) -> BlockDraws:
         """See `SampleNull`."""
         from ncd.stats.null_kernels import shifted_sums
 
@@ -183,7 +183,7 @@ class ToroidalShifts:
         periods = self._periods[:, None]
         # One position may hold all of a neuron's variance.
         variances = np.minimum(variances * np.maximum(periods, 1), measured.peaks**2)
-        reach = _bound(self._squares * variances, self._largest * measured.peaks)
+        bound = _bernstein(self._squares * variances, self._largest * measured.peaks)
         starts, places, weights = arrays_of(products.weights)
 
         def drawn(own: np.ndarray, draws: slice) -> np.ndarray:
@@ -196,26 +196,27 @@ class ToroidalShifts:
                 )
             return out[..., : len(scale)].swapaxes(0, 1) * scale - expected[own]
 
-        return Drawing(reach + np.abs(shared[self.columns]) * (periods > 0), drawn)
+        return BlockDraws(bound + np.abs(shared[self.columns]) * (periods > 0), drawn)
 
 
 class SignFlips:
     """For any other concept: the clusters form blocks, whose products get random signs.
 
     The part of the products that positions alone give keeps its sign. This is the sign-flip score
-    test of Hemerik, Goeman and Finos (2020). `edges` are the bounds of the blocks among the rows.
+    test of Hemerik, Goeman and Finos (2020). `cells` are those of `CrossProducts.split`.
     """
 
     def __init__(
         self,
         products: CrossProducts,
         columns: np.ndarray,
-        edges: np.ndarray,
+        cells: tuple[np.ndarray, ...],
         clusters: int,
         draws: int,
         random: np.random.Generator,
     ) -> None:
-        count, (blocks, levels, sizes) = len(edges) - 1, products.split(columns, edges)
+        blocks, levels, sizes = cells
+        edges, count = products.edges, len(products.edges) - 1
         self.columns, self.smallest_p = columns, np.full(len(columns), 2.0 ** (1 - count))
         self.clusters, self._shares = np.full(len(columns), clusters), np.diff(edges) / edges[-1]
         self._slots = products.slots[columns, None] + np.arange(count)
@@ -232,19 +233,19 @@ class SignFlips:
 
     def on(
         self, products: CrossProducts, measured: Measured, shared: np.ndarray, signed: bool
-    ) -> Drawing:
+    ) -> BlockDraws:
         """See `SampleNull`."""
         shared, terms = shared[self.columns], measured.terms[self._slots]
         terms -= (self._centring @ measured.cells).reshape(terms.shape)
         terms -= shared[:, None] * self._shares[:, None]
-        reach = np.minimum(np.abs(terms).sum(axis=1), _bound((terms**2).sum(axis=1), 0))
+        bound = np.minimum(np.abs(terms).sum(axis=1), _bernstein((terms**2).sum(axis=1), 0))
 
         def drawn(own: np.ndarray, draws: slice) -> np.ndarray:
             sums = (self._signs[draws] @ terms[own]).swapaxes(0, 1)
             # A lucky overlap is positive, and half of the signs would hide it.
             return shared[own] + (sums if signed else np.abs(sums))
 
-        return Drawing(np.abs(shared) + reach * self._widening, drawn)
+        return BlockDraws(np.abs(shared) + bound * self._widening, drawn)
 
 
 def permuted_values(
@@ -274,8 +275,8 @@ def permuted_values(
     for own in drawn[1:]:
         # One order serves all levels, so that a cluster gets all its values from one other.
         ranks = random.permutation(int(clusters.max()) + 1)[clusters[starts]]
-        givers = np.lexsort((ranks, levels[starts])).repeat(sizes)
-        own[known] = values[known[starts[givers] + turns % sizes[givers]]]
+        donors = np.lexsort((ranks, levels[starts])).repeat(sizes)
+        own[known] = values[known[starts[donors] + turns % sizes[donors]]]
     drawn = drawn[distinct(drawn)]
     return drawn[np.ptp(drawn[:, known], axis=1) > 0]
 
@@ -293,13 +294,12 @@ def share_of_repeats(values: np.ndarray, strata: np.ndarray) -> float:
     kinds, values = np.unique(values.astype(np.float32), return_inverse=True)
     cells, counts = np.unique(strata * len(kinds) + values, return_counts=True)
     sizes = np.bincount(strata)
-    share = np.exp(gammaln(counts + 1).sum() - gammaln(sizes + 1).sum())
     of_stratum = counts / sizes[cells // len(kinds)]
     balanced = len(kinds) == 2 and np.isin(of_stratum, (0.5, 1)).all()
-    return float(min(share * (1 + balanced), 1))
+    return min((1 + balanced) / arrangements(counts, sizes), 1)
 
 
-def _bound(variance: np.ndarray, largest: np.ndarray | float) -> np.ndarray:
+def _bernstein(variance: np.ndarray, largest: np.ndarray | float) -> np.ndarray:
     """Bernstein's bound on a sum with that variance, whose terms are at most so large."""
     jump = largest * _SURE / 3
     return jump + np.sqrt(jump**2 + 2 * _SURE * variance)

@@ -31,9 +31,9 @@ class SubsetStatistics:
     """The statistics of some subsets of the samples, for the same neurons.
 
     Attributes:
-        arrays: Each statistic. Its first axis runs over what was reduced, which are the sources.
-        sources: `subset × 1`: each subset's. Or `subset × class`, where they take each class from
-            another source, so that a class which they have in common is reduced only once.
+        arrays: Each statistic, as `reduced subset × neuron × ...`.
+        sources: `subset × 1`: each subset's row in those arrays. Or `subset × class`: the row for
+            each of its classes, so that a class which subsets have in common is reduced only once.
         usable: `subset × class`: the classes on which each is scored.
         scores: `subset × concept × neuron`, if they are known already.
     """

@@ -3,21 +3,32 @@
 Arrays have the draws on their first axis, and draw 0 is the real one.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from ncd.stats.constants import STATISTIC_TIE
+
 LEVEL = 0.05
 BAND = (0.025, 0.975)
-# Two draws that are the same split can differ by this much, through rounding.
-_SLACK = 1e-9
 # With fewer stand-ins, more than 1 healthy group in 40 falls below them all.
 FEWEST_STAND_INS = 39
 
 
 def p_values(statistics: np.ndarray) -> np.ndarray:
     """The share of draws, the real one included, that do as well as the real one."""
-    return (statistics >= statistics[0] * (1 - _SLACK)).mean(axis=0)
+    return (statistics >= statistics[0] * (1 - STATISTIC_TIE)).mean(axis=0)
+
+
+def arrangements(counts: np.ndarray, strata: np.ndarray | None = None) -> float:
+    """The distinct orders of things with so many of each kind, within `strata` of these sizes.
+
+    Its inverse is the smallest p of a permutation test. It stops growing at about 1e300.
+    """
+    sizes = [counts.sum()] if strata is None else strata
+    log = sum(math.lgamma(n + 1) for n in sizes) - sum(math.lgamma(n + 1) for n in counts)
+    return float(round(math.exp(min(log, 700))))
 
 
 def chance_levels(counts: np.ndarray, whole: np.ndarray, exact: bool) -> dict[str, np.ndarray]:
@@ -40,7 +51,7 @@ def adjusted_p_values(families: Sequence[np.ndarray]) -> list[np.ndarray]:
     strengths = [_comparable(each) for each in families]
     real = np.concatenate([each[0] for each in strengths])
     order = np.argsort(-real, kind="stable")
-    levels = real[order] - _SLACK * np.abs(real[order])
+    levels = real[order] - STATISTIC_TIE * np.abs(real[order])
     ranks = np.split(np.argsort(order), np.cumsum([each.shape[1] for each in families])[:-1])
     unbeaten = np.ones(len(real))
     for each, own in zip(strengths, ranks, strict=True):
@@ -62,7 +73,7 @@ def _comparable(statistics: np.ndarray) -> np.ndarray:
     """
     sizes = np.sqrt(statistics)
     spread = sizes.std(axis=0)
-    varies = spread > _SLACK * sizes.max(axis=0, initial=0)
+    varies = spread > STATISTIC_TIE * sizes.max(axis=0, initial=0)
     return (sizes - sizes.mean(axis=0)) / np.sqrt(np.where(varies, spread, np.inf))
 
 
@@ -91,6 +102,10 @@ def healthy_range(values: np.ndarray) -> np.ndarray:
     ordered, outside = np.sort(values, axis=0), np.maximum((known + 1) // (FEWEST_STAND_INS + 1), 1)
     low, high = np.take_along_axis(ordered, np.stack([outside - 1, known - outside]), axis=0)
     mean, spread = np.nanmean(values, axis=0), np.nanstd(values, axis=0, ddof=1)
-    reach = stdtrit(known - 1, BAND[1]) * spread * np.sqrt(1 + 1 / known)
-    band = [np.nanmedian(values, axis=0), np.fmin(low, mean - reach), np.fmax(high, mean + reach)]
+    half_width = stdtrit(known - 1, BAND[1]) * spread * np.sqrt(1 + 1 / known)
+    band = [
+        np.nanmedian(values, axis=0),
+        np.fmin(low, mean - half_width),
+        np.fmax(high, mean + half_width),
+    ]
     return np.where(enough, np.clip(band, 0, 1), np.nan)

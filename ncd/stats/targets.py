@@ -145,9 +145,8 @@ class Annotated:
                 continue
             for own in self.in_portions(np.array(list(run))):
                 piece = self.values[:, self.columns[own]]
-                piece.data = (piece.data / self.scales[own].repeat(np.diff(piece.indptr))).astype(
-                    dtype
-                )
+                scales = self.scales[own].repeat(np.diff(piece.indptr))
+                piece.data = (piece.data / scales).astype(dtype)
                 pieces.append(piece.tocsr()[samples].tocsc())
         weights = sparse.hstack(pieces, "csc")
         weights.eliminate_zeros()

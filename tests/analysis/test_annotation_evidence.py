@@ -139,3 +139,12 @@ def test_a_concept_that_is_the_position_is_found_and_a_note_says_so():
     found = ncd.dissect(acts, ["top"])
     assert found.detectors["unit"].tolist() == [3]
     assert any("position largely fixes 'top'" in note for note in found.notes)
+
+
+@pytest.mark.parametrize("rare_side", [True, False])
+def test_samples_that_a_concept_makes_extreme_stay_whichever_side_is_true(rare_side):
+    values, loud = abs(np.random.default_rng(0).normal(size=(1200, 32))), np.arange(1200) % 120 == 0
+    values[loud] *= 10
+    found = ncd.dissect(ncd.from_arrays({"x": values}, groups={"c": loud == rare_side}), ["c"])
+    assert found.extreme_samples.empty
+    assert found.detectors["sign"].tolist() == [1 if rare_side else -1] * 32

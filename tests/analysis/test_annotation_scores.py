@@ -173,7 +173,7 @@ def test_scores_that_do_not_fit_the_concepts_are_refused():
         ({"method": "median_contrast"}, "does not take annotations"),
         ({"null": "classes"}, "annotations have none"),
         ({"scale": "quantile"}, "depends on the scale"),
-        ({"permutations": 5}, "at least 20 permutations"),
+        ({"permutations": 5}, "at least 19 permutations"),
         ({"within": "nothing"}, "no group 'nothing'"),
         ({"min_count": 600}, "No concept can be scored"),
     ):

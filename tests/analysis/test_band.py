@@ -117,3 +117,26 @@ def test_a_large_group_has_no_dice_band_where_noise_makes_the_detectors():
         )
     assert result["dice"].item() == 0
     assert result["dice_healthy_low"].isnull().all()
+
+
+@pytest.mark.parametrize("changed", ["first", "middle", "last"])
+def test_a_reference_that_differs_in_any_one_layer_is_refused(changed):
+    same = speakers(45, 0)
+    layers = dict.fromkeys(["first", "middle", "last"], same["x"].values)
+    acts = ncd.from_arrays(layers, same.codes)
+    other = ncd.from_arrays(layers | {changed: 0.4 * layers[changed]}, same.codes)
+    with pytest.raises(ncd.NcdError, match="that were dissected"):
+        ncd.compare(ncd.dissect(acts, HALF), acts, reference=other)
+
+
+def test_a_gap_in_a_group_that_was_not_asked_for_does_not_stop_the_band():
+    values, labels = speakers(45, 0)["x"].values, np.arange(1800) % 4
+    site = np.array(["north", "south"], object)[np.arange(1800) // 900]
+    reference = ncd.from_arrays({"x": values}, labels, groups={"site": site})
+    patchy = ncd.from_arrays({"x": values}, labels, groups={"site": ["", *site[1:]]})
+    found = ncd.dissect(reference, HALF)
+    with pytest.warns(ncd.NcdWarning, match="made of single items"):
+        result = ncd.compare(found, patchy, reference=reference)
+    assert np.isfinite(result["anps_global_healthy_low"]).all()
+    with pytest.raises(ncd.NcdError, match="`stand_ins` needs it"):
+        ncd.compare(found, patchy, reference=reference, stand_ins="site")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy.stats import mannwhitneyu
 
 import ncd
-from ncd.analysis import trait_draws
+from ncd.analysis import random_traits
 from ncd.analysis.study import Study
 from ncd.reduce.subsets import Weights
 from ncd.stats.scores import MedianContrast, Pearson
@@ -65,7 +65,7 @@ def test_a_row_that_a_resample_lacks_leaves_no_trace_in_its_scores(dtype, scale,
 @pytest.mark.parametrize("fdr", [None, 0.1])
 def test_sharing_out_the_draws_changes_no_evidence(simulated, monkeypatch, fdr):
     whole = ncd.dissect(simulated.acts, simulated.concepts, fdr=fdr, permutations=99)
-    monkeypatch.setattr(trait_draws, "_CELLS_PER_TASK", 500)
+    monkeypatch.setattr(random_traits, "_CELLS_PER_TASK", 500)
     shared = ncd.dissect(simulated.acts, simulated.concepts, fdr=fdr, permutations=99)
     pd.testing.assert_frame_equal(shared.summary("concept"), whole.summary("concept"))
 

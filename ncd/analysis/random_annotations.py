@@ -1,4 +1,4 @@
-"""`AnnotationDraws`: scores annotations and their random versions, in as few passes as fit."""
+"""`RandomAnnotations`: scores annotations and their random versions, in as few passes as fit."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
@@ -32,13 +32,13 @@ _BYTES_PER_ROW = 64
 _PER_CONCEPT = ("known", "mean", "variance", "units", "positional")
 
 
-class AnnotationDraws:
+class RandomAnnotations:
     """The `RandomConcepts` of annotations, whose `scores` come from the same passes as the draws.
 
     `clusters` has the name of each family's.
     """
 
-    keeps_threshold = True
+    threshold_is_floor = True
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class AnnotationDraws:
         seed: int,
     ) -> None:
         self._acts, self._targets, self._score, self._executor = acts, targets, score, executor
-        self._clusters, self._draws, self._curve_draws = clusters, draws, 0
+        self._clusters, self._draws = clusters, draws
         self._options = {
             "itemsize": itemsize_of(acts),
             "min_count": min_count,
@@ -61,6 +61,7 @@ class AnnotationDraws:
             "seed": seed,
         }
         self.families, self.layers = targets.families, neuron_runs(acts)
+        self._has_curves = draws > 0 and len(self.layers) * len(self.families.runs) <= _MOST_CURVES
         concepts, neurons = shape = (len(targets.concepts), neuron_count(acts))
         work = f"Scoring {neurons:,} neurons for {concepts:,} concepts"
         budget.require(18 * concepts * neurons + acts.nbytes, work, "use fewer layers or concepts")
@@ -71,9 +72,8 @@ class AnnotationDraws:
 
     def curve_steps(self, thresholds: np.ndarray) -> np.ndarray | None:
         """See `RandomConcepts`."""
-        if not self._draws or thresholds.size > _MOST_CURVES:
+        if not self._has_curves:
             return None
-        self._curve_draws = CURVE_DRAWS + 1
         return curves.step_for(np.full(thresholds.shape, min(10 * self._score.threshold, 1)))
 
     def batches(self, held: Callable[[], int]) -> Iterator[Batch]:
@@ -90,9 +90,7 @@ class AnnotationDraws:
 
     def profile(self) -> xr.Dataset:
         """See `RandomConcepts`, and `Dissection.profile`."""
-        variables: dict[str, Any] = {
-            name: ("neuron", own) for name, own in self._per_neuron.items()
-        }
+        variables: dict[str, Any] = {k: ("neuron", v) for k, v in self._per_neuron.items()}
         variables["dead"] = ("neuron", self._per_neuron["high"] <= self._per_neuron["low"])
         variables["contrasts"] = (("neuron", "concept"), self._contrasts.T)
         for name, values in zip(_PER_CONCEPT, self._per_concept, strict=True):
@@ -106,7 +104,8 @@ class AnnotationDraws:
     def _passes(self, held: Callable[[], int]) -> Iterator[list[SampleDraws]]:
         """Whole families that share their samples and clusters, as many as fit in each pass."""
         acts, targets, family_of = self._acts, self._targets, self._targets.family_of
-        counts = NullCounts.bytes_needed(self._draws, 1, self._curve_draws) * bool(self._draws)
+        curve = CURVE_DRAWS + 1 if self._has_curves else 0
+        counts = NullCounts.bytes_needed(self._draws, 1, curve) if self._draws else 0
         costs = targets.sizes * (4 + itemsize_of(acts)) + counts * (len(self.layers) + _TASKS)
         numbers = {name: groups_of(acts, name)[0] for name in set(self._clusters)}
         room, waiting, used = room_for(acts, targets, self._executor), list[SampleDraws](), 0
@@ -136,7 +135,8 @@ class AnnotationDraws:
         known[concepts] = samples = len(products.weighted.rows)
         mean[concepts] = products.totals[0] / samples
         variance[concepts] = products.squares[0] / samples
-        positional[concepts], tables = table.positions.follows, self._draws + 1
+        positional[concepts] = table.positions.follows
+        tables = self._draws + 1
         for null in table.nulls:
             clusters[concepts[null.columns]] = null.clusters
             self.smallest_p[concepts[null.columns]] = np.maximum(null.smallest_p, 1 / tables)
@@ -149,7 +149,7 @@ class AnnotationDraws:
         self, tables: list[SampleDraws], tests: list[FamilyTest], held: int, limits: np.ndarray
     ) -> Counts:
         """One pass, over the layers and the tables that have any limit."""
-        counted = np.isfinite(limits[..., :2]).any(axis=2)
+        counted = np.isfinite(limits["threshold"]) | np.isfinite(limits["baseline"])
         tables = [each for each in tables if counted.all() or counted[:, list(each.tested)].any()]
         products, counts = [each.products for each in tables], Counts()
         concepts = np.sort(np.concatenate([each.concepts for each in products]))
@@ -171,11 +171,19 @@ class AnnotationDraws:
             for family, own in found.items():
                 if (first := counts.setdefault((layer, family), own)) is not own:
                     first.merge(own)
-        for family, own_concepts, _ in tests:
-            for layer, run in enumerate(self.layers.values()):  # which adds draw 0
-                real, own_limits = self.scores[own_concepts, run], Limits(*limits[layer, family])
-                if (layer, family) not in counts and np.abs(real).max() > min(own_limits[:2]):
-                    counts[layer, family] = NullCounts((self._draws + 1, len(real)), own_limits, 0)
-                if own := counts.get((layer, family)):
-                    own.add_to_curve(0, own.add(0, real[None], runner_up_scores(real)))
+        for family, tested, _ in tests:
+            self._add_real(family, tested, limits, counts)
         return counts
+
+    def _add_real(
+        self, family: int, concepts: np.ndarray, limits: np.ndarray, counts: Counts
+    ) -> None:
+        """Count draw 0, the real concepts. They may pass the limits where no random draw does."""
+        for layer, run in enumerate(self.layers.values()):
+            real, own = self.scores[concepts, run], Limits(*limits[layer, family])
+            if (layer, family) not in counts and np.abs(real).max() > min(
+                own.threshold, own.baseline
+            ):
+                counts[layer, family] = NullCounts((self._draws + 1, len(real)), own, 0)
+            if cell := counts.get((layer, family)):
+                cell.add_to_curve(0, cell.add(0, real[None], runner_up_scores(real)))

@@ -1,4 +1,4 @@
-"""`TraitDraws`: scores every neuron for the random tables of each family of class traits."""
+"""`RandomTraits`: scores every neuron for the random tables of each family of class traits."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -28,14 +28,14 @@ _MOST_AT_ONCE = 16
 _Task = tuple[int, Piece, Iterator[tuple[int, np.ndarray]]]
 
 
-class TraitDraws:
+class RandomTraits:
     """The `RandomConcepts` of class traits, whose `scores` are known beforehand.
 
     Without a `scorer` for their samples, the draws are scored on the profile's own statistics. With
-    `pools`, they will set the thresholds for a rate.
+    `for_fdr`, their scores are kept until they have set the thresholds.
     """
 
-    keeps_threshold = False
+    threshold_is_floor = False
 
     def __init__(
         self,
@@ -44,12 +44,12 @@ class TraitDraws:
         scores: np.ndarray,
         tests: Iterable[FamilyDraws],
         scorer: TraitScorer | None,
-        pools: bool = False,
+        for_fdr: bool = False,
     ) -> None:
         self._scoring, self._profile, self._scorer = scoring, profile, scorer
         self.families, self.layers = scoring.traits.families, layer_runs(profile)
         self.scores, self.smallest_p = scores, np.full(len(scores), np.nan)
-        self._tests, self._pools = tests, pools
+        self._tests, self._for_fdr = tests, for_fdr
 
     def curve_steps(self, thresholds: np.ndarray) -> np.ndarray:
         """See `RandomConcepts`. A curve reaches the best score, and the threshold."""
@@ -59,21 +59,21 @@ class TraitDraws:
 
     def batches(self, held: Callable[[], int]) -> Iterator[Batch]:
         """See `RandomConcepts`."""
-        for some in budget.batched(self._tests, self._share):
+        for some in budget.batched(self._tests, self._load):
             yield Batch(list(map(self._describe, some)), partial(self._count, some))
 
     def profile(self) -> xr.Dataset:
         """See `RandomConcepts`."""
         return self._profile
 
-    def _share(self, test: FamilyDraws) -> float:
+    def _load(self, test: FamilyDraws) -> float:
         """Tests that are run together share a pass over the data, and each holds its draws."""
         draws, count, neurons = test.draws, len(test.draws.rows), self.scores.shape[1]
         size = len(self.layers) * NullCounts.bytes_needed(count, len(test.concepts), curves.DRAWS)
         # A rate needs all draws of a layer at once. Permuted labels come back to every layer.
         widest = max(run.stop - run.start for run in self.layers.values())
         pooled = neurons if draws.per_sample else min(neurons, 2 * widest)
-        size += 5 * count * pooled * self._pools + draws.rows.nbytes + draws.samples.nbytes
+        size += 5 * count * pooled * self._for_fdr + draws.rows.nbytes + draws.samples.nbytes
         budget.require(size, f"Testing {count:,} draws", "use fewer draws or layers")
         return max(4 * size / budget.budget(), 1 / _MOST_AT_ONCE)
 
@@ -84,7 +84,7 @@ class TraitDraws:
         return FamilyTest(test.family, test.concepts, facts)
 
     def _count(self, tests: Sequence[FamilyDraws], limits: np.ndarray) -> Counts:
-        runs, turn, stop = list(self.layers.values()), threading.Lock(), threading.Event()
+        runs, lock, stop = list(self.layers.values()), threading.Lock(), threading.Event()
         runner_up = {test.family: runner_up_scores(self.scores[test.concepts]) for test in tests}
         counts = Counts()
         for test, layer in product(tests, range(len(runs))):
@@ -95,9 +95,9 @@ class TraitDraws:
             family, (layer, neurons, _), scored = task
             own, (start, end, _) = counts[layer, family], runs[layer].indices(runs[-1].stop)
             for first, scores in takewhile(lambda _: not stop.is_set(), scored):
-                sizes = own.add(first, scores, runner_up[family][:, neurons], turn=turn)
+                sizes = own.add(first, scores, runner_up[family][:, neurons], lock=lock)
                 units = slice(neurons.start - start, neurons.stop - start)
-                with turn:
+                with lock:
                     own.add_to_curve(first, sizes)
                     own.pool_piece(first, units, sizes, end - start)
                     bar.update(sizes.size)
@@ -105,11 +105,8 @@ class TraitDraws:
         total = runs[-1].stop * sum(len(test.draws.rows) for test in tests)
         with progress_bar("Testing against chance", total, "scores") as bar:
             try:
-                list(
-                    in_threads(
-                        count, chain(self._permuted_classes(tests), self._permuted_labels(tests))
-                    )
-                )
+                tasks = chain(self._permuted_classes(tests), self._permuted_labels(tests))
+                list(in_threads(count, tasks))
             finally:
                 stop.set()  # or the threads would work on after Ctrl-C
         return counts
@@ -130,11 +127,9 @@ class TraitDraws:
         for test in (test for test in tests if test.draws.per_sample):
             assert self._scorer
             scorer, classes = self._scorer.of_concepts(test.concepts), test.classes.astype(np.int16)
-            draws, done = (
-                (Relabelled(test.draws.samples, classes[row]) for row in test.draws.rows),
-                0,
-            )
-            for batch in budget.batched(draws, scorer.share):
+            draws = (Relabelled(test.draws.samples, classes[row]) for row in test.draws.rows)
+            done = 0
+            for batch in budget.batched(draws, scorer.load):
                 for piece in scorer.rescore(batch, 1):
                     yield test.family, piece, scorer.in_runs(piece, done)
                 done += len(batch)
