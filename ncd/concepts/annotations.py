@@ -14,11 +14,13 @@ from scipy import sparse
 from ncd.concepts.columns import (
     Concept,
     check_concept_count,
+    check_keys,
     encoded_frame,
+    key_names,
+    keyed,
     number_concepts,
     with_unknowns,
 )
-from ncd.concepts.keys import check_keys, key_names, keyed
 from ncd.concepts.matrices import compact, from_matrix
 from ncd.core import budget
 from ncd.core.checks import as_list

@@ -11,8 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
-from ncd.concepts.grid import Grid, Places, checked, family_of, two_sided
-from ncd.concepts.sources import frame_grid, sets_grid
+from ncd.concepts.grid import Grid, Places, checked, family_of, frame_grid, sets_grid, two_sided
 from ncd.core import plugins
 from ncd.core.display import MOST_ROWS, Display, Shown, Table, counted
 from ncd.core.errors import NcdError, NcdWarning, first_few, listing, listing_within
@@ -107,7 +106,7 @@ class Concepts(Shown):
             >>> ncd.Concepts.read("animals.csv").classes
             ('cat', 'dog', 'fox')
         """
-        from ncd.concepts.files import read_grid
+        from ncd.concepts.table_files import read_grid
 
         return cls._announced(read_grid(Path(path).expanduser(), sheet, encoding, absent))
 
@@ -148,7 +147,7 @@ class Concepts(Shown):
             >>> ncd.Concepts.read("pets.yaml") == table
             True
         """
-        from ncd.concepts.files import write_grid
+        from ncd.concepts.table_files import write_grid
 
         write_grid(Grid(self.classes, self.names, self.matrix), Path(path).expanduser(), overwrite)
 
