@@ -145,7 +145,8 @@ def _parquet(path: Path, asked: Request) -> pd.DataFrame:
 
     frame = read_parquet(path, asked.named, asked.on, only=asked.columns is not None)
     frame = keyed(frame.rename(columns=class_name), asked.on)
-    check_keys(frame.index, asked.on, rows := pd.RangeIndex(1, len(frame) + 1))
+    rows = pd.RangeIndex(1, len(frame) + 1)
+    check_keys(frame.index, asked.on, rows)
     frame = frame if asked.columns is None else frame[[n for n in asked.columns if n in frame]]
     for name, column in frame.items():
         is_text = pd.api.types.is_string_dtype(column.dropna())
@@ -242,14 +243,13 @@ def _truths(column: "pd.Series[str]", counts: Counts) -> dict[str, int] | None:
     if len(counts) > 100:
         return None
     words = {cell: cell.casefold() for cell in counts}
-    meanings, is_paired = dict(_TRUTHS), False
-    for yes, no in (pair.split("/") for pair in _PAIRS.split()):
-        if {yes, no} <= set(words.values()):
-            meanings, is_paired = meanings | {yes: 1, no: 0}, True
+    pairs = (pair.split("/") for pair in _PAIRS.split())
+    paired = [pair for pair in pairs if set(pair) <= set(words.values())]
+    meanings = _TRUTHS | {yes: 1 for yes, _ in paired} | {no: 0 for _, no in paired}
     truths = {cell: meanings[word] for cell, word in words.items() if word in meanings}
     if len(truths) == len(counts):
         return truths
-    if is_paired and 2 * sum(counts[cell] for cell in truths) > sum(counts.values()):
+    if paired and 2 * sum(counts[cell] for cell in truths) > sum(counts.values()):
         stray = next(cell for cell in counts if cell not in truths)
         raise NcdError(
             f"{_place(column, stray)} is neither true nor false, as most of that column is. "

@@ -13,6 +13,7 @@ from scipy import sparse
 
 from ncd.concepts.columns import (
     Concept,
+    Encoded,
     check_concept_count,
     check_keys,
     encoded_frame,
@@ -31,6 +32,7 @@ from ncd.core.names import class_name
 from ncd.tables.rows import about
 
 Names = str | Sequence[str]
+Origin = Literal["table", "columns", "recorded"]
 # The key of annotations that belong to one recording: the row in its store.
 STORED_ROW = "stored row"
 _KINDS = {
@@ -77,7 +79,7 @@ class Annotations(Shown):
     keys: pd.Index
     values: sparse.csc_array
     # Whether they were taken from a recording, and the one that they were taken from or bound to.
-    origin: Literal["table", "columns", "recorded"] = "table"
+    origin: Origin = "table"
     recording: str | None = None
     _INTERNAL = ("changed", "origin", "recorded", "recording")
 
@@ -95,7 +97,8 @@ class Annotations(Shown):
                 raise NcdError("`names` go with a matrix. A frame's columns have their own.")
             frame = keyed(_frame(table), self.on)
             check_keys(frame.index, self.on)
-            self.keys, (concepts, self.values) = frame.index, _of_frame(frame, categorical)
+            self.keys = frame.index
+            concepts, self.values = _of_frame(frame, categorical)
         elif as_list(categorical):
             raise NcdError("`categorical` goes with a DataFrame. Put the matrix in one.")
         elif len(self.on) > 1:
@@ -160,22 +163,22 @@ class Annotations(Shown):
             within = ~((values < 0) + (values > 1)).sum(axis=0).astype(bool)
             pairs = zip(concepts, within, strict=True)
             concepts = [each._replace(kind="share") if is_in else each for each, is_in in pairs]
-        made = {"origin": "recorded", "recording": recording}
-        return cls._of_parts(concepts, values, pd.Index(rows), [STORED_ROW], **made)
+        return cls._of_parts(concepts, values, pd.Index(rows), [STORED_ROW], "recorded", recording)
 
     @classmethod
     def _of_parts(
         cls,
         concepts: Sequence[Concept],
-        values: Any,
+        values: sparse.csc_array,
         keys: pd.Index,
         on: Sequence[str],
-        **rest: Any,
+        origin: Origin,
+        recording: str | None,
     ) -> Self:
         """Put annotations together from their attributes, as a store or a saved file has them."""
         made = cls.__new__(cls)
         made.concepts, made.values = _checked(concepts), compact(values)
-        vars(made).update(keys=keys, on=tuple(on), **rest)
+        vars(made).update(keys=keys, on=tuple(on), origin=origin, recording=recording)
         return made
 
     @property
@@ -282,7 +285,7 @@ def _frame(table: Any) -> pd.DataFrame:
     return frame.set_axis(names, axis=1)
 
 
-def _of_frame(frame: pd.DataFrame, categorical: Names) -> tuple[list[Concept], Any]:
+def _of_frame(frame: pd.DataFrame, categorical: Names) -> Encoded:
     codes = set(map(class_name, as_list(categorical)))
     if strangers := sorted(codes - {*frame.columns, *frame.index.names}):
         raise unknown("column of annotations", strangers[0], frame.columns)
@@ -293,7 +296,7 @@ def _of_frame(frame: pd.DataFrame, categorical: Names) -> tuple[list[Concept], A
     return concepts, compact(sparse.hstack(matrices, "csc") if len(parts) > 1 else matrices[0])
 
 
-def _of_matrix(table: Any, names: Sequence[str] | None) -> tuple[list[Concept], sparse.csc_array]:
+def _of_matrix(table: Any, names: Sequence[str] | None) -> Encoded:
     if isinstance(table, str | os.PathLike):
         raise NcdError(f"To read a file, use ncd.Annotations.read({str(Path(table))!r}).")
     if isinstance(names, set | frozenset | Mapping):

@@ -123,13 +123,12 @@ def encoded_frame(frame: pd.DataFrame, categorical: Collection[str]) -> Iterator
 
 
 def _encoded(name: str, column: "pd.Series[Any]", categorical: bool) -> Encoded:
-    """A column's concepts, and their `row × concept` values with NaN for unknown.
+    """The concepts of a column of codes or objects, and their `row × concept` values.
 
-    Of a categorical column, the first level alone holds the NaN.
+    NaN is unknown. Of a categorical column, the first level alone holds it.
     """
-    categorical = categorical or isinstance(column.dtype, pd.CategoricalDtype)
-    if column.dtype.kind in "biuf" or isinstance(column.dtype, pd.CategoricalDtype):
-        return _levels(name, column, True) if categorical else _numbers({name: column})
+    if isinstance(column.dtype, pd.CategoricalDtype) or column.dtype.kind in "biuf":
+        return _levels(name, column, categorical=True)
     if isinstance(column.dtype, pd.StringDtype):
         return _levels(name, column, categorical)
     cells = column.to_numpy(object, copy=True)
@@ -165,9 +164,8 @@ def number_concepts(names: list[str], values: sparse.csc_array) -> list[Concept]
             raise NcdError(
                 f"The column {name!r} has an infinite value. Write NaN if it is unknown."
             )
-        is_real = any(
-            ((part != 0) & (part != 1) & ~np.isnan(part)).any() for part in (own[:8], own)
-        )
+        # The first few values nearly always show that a column is real.
+        is_real = any(((x != 0) & (x != 1) & ~np.isnan(x)).any() for x in (own[:8], own))
         found.append(Concept(name, name, "real" if is_real else "binary"))
     return found
 
@@ -182,8 +180,8 @@ def with_unknowns(values: Any, concepts: Sequence[Concept], places: Sequence[int
     own = families[list(places)]
     # A concept that is a family of its own has its NaN already.
     for family in np.intersect1d(own, np.flatnonzero(np.bincount(families) > 1)):
-        kin = values[:, families == family].tocoo()
-        dense[np.ix_(own == family, kin.row[np.isnan(kin.data)])] = np.nan
+        members = values[:, families == family].tocoo()
+        dense[np.ix_(own == family, members.row[np.isnan(members.data)])] = np.nan
     return dense
 
 
@@ -231,9 +229,9 @@ def _entries(name: str, column: "pd.Series[Any]") -> Entries:
     return entries(column.to_numpy(float, na_value=np.nan))
 
 
-def _levels(name: str, column: "pd.Series[Any]", is_meant: bool) -> Encoded:
+def _levels(name: str, column: "pd.Series[Any]", categorical: bool) -> Encoded:
     where, distinct = pd.factorize(column)
-    if not is_meant:
+    if not categorical:
         _check_not_numerals(name, distinct)
         check_not_free_text(name, distinct, np.bincount(where[where >= 0]))
     levels, codes = _coded(name, where, distinct)

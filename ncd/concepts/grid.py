@@ -116,10 +116,10 @@ def from_cells(
             f"The cell {first(marks == UNKNOWN)} is unknown. Write +, 1, yes or true for present; "
             "-, 0, no or false for absent; nothing or NA for not applicable."
         )
-    if absent is None and (rivals := _rivals_for_absent(marks)):
-        a, b = (_SPELLINGS[int(marks[found][0])][0] for found in rivals)
+    if absent is None and (clash := _clashing_absents(marks)):
+        a, b = (_SPELLINGS[int(marks[found][0])][0] for found in clash)
         raise NcdError(
-            f"The table is ambiguous: it has {first(rivals[0])} and {first(rivals[1])}, and one "
+            f"The table is ambiguous: it has {first(clash[0])} and {first(clash[1])}, and one "
             f'of them may mean "not applicable". Say which means absent: read the table with '
             f'absent="{a}", absent="{b}", or absent="{a},{b}" for both. Or use one spelling for '
             "absent in all columns, and leave the cells that do not apply empty."
@@ -132,7 +132,7 @@ def from_cells(
     return checked(classes, names, meanings[marks], places)
 
 
-def _rivals_for_absent(marks: NDArray[np.int8]) -> list[NDArray[np.bool_]]:
+def _clashing_absents(marks: NDArray[np.int8]) -> list[NDArray[np.bool_]]:
     """Find the cells of two spellings of "absent", of which one may mean "not applicable"."""
     minus, zero, no = (marks == MINUS) | (marks == MINUS_ONE), marks == ZERO, marks == NO
     # Only phonology's + - 0 has a settled meaning.

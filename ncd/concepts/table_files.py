@@ -161,10 +161,10 @@ def _is_class_header(row: Row) -> bool:
 def _read_document(path: Path, encoding: str, absent: str | None) -> Grid:
     """Read a JSON or YAML file that holds sets of classes, or a row per class."""
     if path.suffix.lower() == ".json":
-        return _document_grid(_json(tables.read_text(path, encoding=encoding)), absent)
-    return _document_grid(
-        _yaml(tables.read_text(path, encoding=encoding, limit=MAX_YAML_BYTES)), absent
-    )
+        document = _json(tables.read_text(path, encoding=encoding))
+    else:
+        document = _yaml(tables.read_text(path, encoding=encoding, limit=MAX_YAML_BYTES))
+    return _document_grid(document, absent)
 
 
 def _json(text: str) -> Any:
