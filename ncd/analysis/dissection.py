@@ -1,8 +1,8 @@
 """`Dissection`: what `dissect` found."""
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -11,14 +11,15 @@ import pandas as pd
 import xarray as xr
 
 import ncd
-from ncd.analysis import format1, saved
+from ncd.analysis import saved
+from ncd.analysis.archive import Datasets, frame_of
 from ncd.analysis.compatibility import Allow, allowed, model_faults
-from ncd.analysis.embedding import embed
 from ncd.analysis.notes import notes_on
 from ncd.analysis.scorer import stored
 from ncd.analysis.steps import detector_table
 from ncd.analysis.trait_scorer import scoring_for
 from ncd.concepts import Annotations, Concepts
+from ncd.core import budget
 from ncd.core.checks import as_list, non_negative
 from ncd.core.display import Display, Shown
 from ncd.core.errors import NcdError
@@ -27,6 +28,7 @@ from ncd.core.provenance import Provenance
 from ncd.core.specs import Spec
 from ncd.printing.containers import Frame
 from ncd.printing.tables import of_dissection
+from ncd.reduce.block import span_of
 from ncd.reduce.profile import layer_runs, representation_vectors
 from ncd.stats import curves
 from ncd.stats.detectors import DetectorSet, Families, Rule, top_scores
@@ -34,6 +36,10 @@ from ncd.stats.scoring import Scoring
 from ncd.stats.settings import Settings
 from ncd.stats.targets import Traits
 from ncd.store.activations import Activations
+from ncd.store.sources import read_cells
+
+# So many rows stay in the cache while they are normalised.
+_ROWS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -217,19 +223,19 @@ class Dissection(Shown):
             raise NcdError("`thresholds` is empty. Give at least one, or None for 101 of them.")
         curve = self._curve
         if curve is None:
-            curve = format1.chance_curve(self.profile, self._scoring, self.scores, self.settings)
-        stored = {name: curve[name].values for name in curve}
+            curve = saved.format1_curve(self.profile, self._scoring, self.scores, self.settings)
+        kept = {name: curve[name].values for name in curve}
         shape = (*self._rule.thresholds.shape, len(grid))
-        found = {k: np.full(shape, np.nan) for k in curves.MEASURES}
-        found = {"detectors": np.zeros(shape, int)} | found
+        found = {"detectors": np.zeros(shape, int)}
+        found |= {name: np.full(shape, np.nan) for name in curves.MEASURES}
         for family, concepts in enumerate(self._families.runs.values()):
             tops = top_scores(self.scores.values.T[None, concepts])[1][0]
             for layer, neurons in enumerate(self.layers.values()):
                 cell = (layer, family)
                 found["detectors"][cell] = curves.count_above(tops[neurons], grid)
-                for name in curves.MEASURES if stored else ():
-                    step, ended = stored["step"][cell], stored["chance"][cell][-1] == 0
-                    found[name][cell] = curves.read_off(stored[name][cell], step, grid, ended)
+                for name in curves.MEASURES if kept else ():
+                    step, ended = kept["step"][cell], kept["chance"][cell][-1] == 0
+                    found[name][cell] = curves.read_off(kept[name][cell], step, grid, ended)
         dims = ("layer", "family", "threshold")
         labels = {dim: self.evidence[dim] for dim in dims[:2]} | {"threshold": grid}
         return xr.Dataset({name: (dims, values) for name, values in found.items()}, labels)
@@ -261,7 +267,7 @@ class Dissection(Shown):
         layers = {name: self.layers[name] for name in self.profile["layer"].values[neurons]}
         differences = allowed(model_faults(self.provenance, layers, acts), allow)
         scales = self.profile[["low", "high"]].isel(neuron=neurons)
-        return embed(acts, scales).assign_attrs(allowed=differences)
+        return _embedding(acts, scales).assign_attrs(allowed=differences)
 
     def save(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write one file that `ncd.load` reads. `overwrite` replaces a saved dissection only.
@@ -273,8 +279,23 @@ class Dissection(Shown):
             >>> len(ncd.load("found.ncd").detectors)
             12
         """
-        parts = {each.name: getattr(self, each.name) for each in fields(self)}
-        saved.write(path, parts, overwrite=overwrite)
+        concepts, of_concepts, arrays = saved.packed_concepts(self.concepts)
+        datasets = {
+            "profile": self.profile,
+            "scores": self.scores.to_dataset(),
+            "evidence": self.evidence,
+            "extreme_samples": self.extreme_samples.to_xarray(),
+            "curve": self._curve,
+            "fingerprints": self._fingerprints,
+        }
+        present = {name: each for name, each in datasets.items() if each is not None}
+        facts = {
+            "concepts": concepts,
+            "settings": self.settings,
+            "provenance": dict(self.provenance),
+            "plugins": {name: asdict(spec) for name, spec in self.plugins.items()},
+        }
+        saved.ARCHIVE.write(path, facts, present | of_concepts, overwrite, **arrays)
 
     def report(self, path: FilePath, **options: Any) -> None:
         """Write one HTML file that works offline. `ncd.report.write_report` lists the options.
@@ -341,8 +362,51 @@ def load(path: FilePath) -> Dissection:
         >>> ncd.load("saved.ncd").fingerprint == found.fingerprint
         True
     """
-    version, parts = saved.read(path)
-    return Dissection(**(format1.upgraded(parts) if version == 1 else parts))
+    return saved.ARCHIVE.read(path, _unpacked)
+
+
+def _unpacked(
+    manifest: dict[str, Any], datasets: Datasets, array: Callable[[str], np.ndarray]
+) -> Dissection:
+    if manifest["format"] == 1:
+        saved.upgrade_format1(manifest, datasets)
+    return Dissection(
+        profile=datasets["profile"],
+        concepts=saved.unpacked_concepts(manifest["concepts"], datasets, array),
+        scores=datasets["scores"]["score"].assign_attrs(method=manifest["settings"]["method"]),
+        evidence=datasets["evidence"],
+        settings=manifest["settings"],
+        provenance=Provenance.from_stored(manifest["provenance"]),
+        plugins={name: Spec(**spec) for name, spec in manifest["plugins"].items()},
+        extreme_samples=frame_of(datasets["extreme_samples"]),
+        _curve=datasets.get("curve"),
+        _fingerprints=datasets.get("fingerprints"),
+    )
+
+
+def _embedding(acts: Activations, scales: xr.Dataset) -> xr.DataArray:
+    """`sample × neuron`, for the neurons that `scales` lists in order, with `low` and `high`."""
+    layers, units, low, high = (scales[name].values for name in ("layer", "unit", "low", "high"))
+    itemsize = max((acts.source(layer).itemsize for layer in set(layers)), default=4)
+    budget.require(
+        itemsize * len(acts) * (len(units) + 192),
+        f"Embedding {len(acts):,} samples in {len(units):,} detectors",
+        "embed a selection at a time",
+    )
+    values = np.empty((len(acts), len(units)), f"f{itemsize}")
+    rows = acts.source_rows()
+    for layer in pd.unique(layers):
+        source, places = acts.source(layer), np.flatnonzero(layers == layer)
+        tiles = units[places] // source.tile
+        for own in (places[tiles == tile] for tile in np.unique(tiles)):
+            raw = read_cells(source, rows, units[own])
+            acts.require_finite(layer, raw, rows)
+            columns, span = slice(own[0], own[-1] + 1), span_of(low[own], high[own])
+            for first in range(0, len(rows), _ROWS_AT_ONCE):
+                some = slice(first, first + _ROWS_AT_ONCE)
+                values[some, columns] = (raw[some] - low[own]) / span
+    labels = {"layer": ("neuron", layers), "unit": ("neuron", units)}
+    return xr.DataArray(values, labels, ("sample", "neuron"), "embedding")
 
 
 def require_dissection(found: object) -> None:

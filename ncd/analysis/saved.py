@@ -1,5 +1,7 @@
-"""A saved dissection: its fields as an `Archive` holds them."""
+"""What a saved dissection needs converted: its concepts, and whatever is in format 1."""
 
+import ast
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -8,101 +10,111 @@ import pandas as pd
 import xarray as xr
 from scipy import sparse
 
-from ncd.analysis.archive import Archive, Datasets, frame_of
+from ncd.analysis.archive import Archive, Datasets
+from ncd.analysis.evidence import ChanceTest
+from ncd.analysis.random_traits import RandomTraits
 from ncd.concepts import Annotations, Concepts
 from ncd.concepts.columns import Concept
-from ncd.core.files import FilePath
 from ncd.core.names import class_name
-from ncd.core.provenance import Provenance
 from ncd.core.specs import Spec
+from ncd.reduce.profile import usable_classes
+from ncd.stats.class_nulls import family_draws
+from ncd.stats.design import Clusters
+from ncd.stats.scoring import Scoring
+from ncd.stats.settings import Settings
+from ncd.stats.significance import holm
 
-FORMAT = 2
-_ARCHIVE = Archive("a saved dissection", "ncd_dissection", FORMAT)
-_OPTIONAL = ("curve", "fingerprints")
+ARCHIVE = Archive("a saved dissection", "ncd_dissection", 2)
+# Format 1 named a plugin that was passed as an object by its repr.
+_BUILT_IN = {
+    "MedianContrast": "median_contrast",
+    "Auroc": "auroc",
+    "Pearson": "pearson",
+    "MaxScale": "max",
+    "QuantileScale": "quantile",
+}
 
 
-def write(path: FilePath, parts: dict[str, Any], *, overwrite: bool) -> None:
-    """Write a dissection's fields, whole or not at all."""
-    concepts = parts["concepts"]
-    datasets = {
-        "profile": parts["profile"],
-        "scores": parts["scores"].to_dataset(),
-        "evidence": parts["evidence"],
-        "extreme_samples": parts["extreme_samples"].to_xarray(),
+def packed_concepts(
+    concepts: Concepts | Annotations,
+) -> tuple[dict[str, Any], Datasets, dict[str, np.ndarray]]:
+    """Their entry in the manifest, their datasets, and their other arrays."""
+    if isinstance(concepts, Concepts):
+        described = {"classes": concepts.classes, "names": concepts.names}
+        return described, {}, {"concepts": concepts.matrix}
+    # What a recording holds is not saved a second time.
+    rows = len(concepts) if concepts.origin == "table" else 0
+    values, keys = concepts.values[:rows], concepts.keys[:rows]
+    entries = {
+        "values": ("entry", values.data),
+        "rows": ("entry", values.indices),
+        "starts": ("start", values.indptr),
     }
-    datasets |= {name: parts[f"_{name}"] for name in _OPTIONAL if parts[f"_{name}"] is not None}
-    arrays: dict[str, Any] = {}
-    if isinstance(concepts, Annotations):
-        table, datasets["annotations"], datasets["keys"] = _of_annotations(concepts)
-    else:
-        table = {"classes": concepts.classes, "names": concepts.names}
-        arrays["concepts"] = concepts.matrix
-    facts = {
-        "concepts": table,
-        "settings": parts["settings"],
-        "provenance": dict(parts["provenance"]),
-    }
-    facts["plugins"] = {name: asdict(spec) for name, spec in parts["plugins"].items()}
-    _ARCHIVE.write(path, facts, datasets, overwrite, **arrays)
+    columns = {}
+    for level in range(keys.nlevels):
+        key = keys.get_level_values(level)
+        key = key if key.dtype.kind in "iufb" else key.map(class_name)
+        columns[f"key_{level}"] = ("row", np.asarray(key))
+    facts = {name: getattr(concepts, name) for name in ("concepts", "on", "origin", "recording")}
+    return facts, {"annotations": xr.Dataset(entries), "keys": xr.Dataset(columns)}, {}
 
 
-def read(path: FilePath) -> tuple[int, dict[str, Any]]:
-    """Read the file's format, and the fields that it holds."""
-    return _ARCHIVE.read(
-        path, lambda manifest, *rest: (manifest["format"], _parts(manifest, *rest))
-    )
-
-
-def _parts(manifest: dict[str, Any], datasets: Datasets, array: Any) -> dict[str, Any]:
-    table, settings = manifest["concepts"], manifest["settings"]
-    return {
-        "profile": datasets["profile"],
-        "concepts": _annotations(table, datasets["annotations"], datasets["keys"])
-        if "annotations" in datasets
-        else Concepts(table["classes"], table["names"], array("concepts")),
-        "scores": datasets["scores"]["score"].assign_attrs(method=settings["method"]),
-        "evidence": datasets["evidence"],
-        "settings": settings,
-        "provenance": Provenance.from_stored(manifest["provenance"]),
-        "plugins": {name: Spec(**spec) for name, spec in manifest.get("plugins", {}).items()},
-        "extreme_samples": frame_of(datasets.get("extreme_samples", xr.Dataset())),
-    } | {f"_{name}": datasets.get(name) for name in _OPTIONAL}
-
-
-def _of_annotations(annotations: Annotations) -> tuple[dict[str, Any], xr.Dataset, xr.Dataset]:
-    """Their description, values and keys. What a recording holds is not saved a second time."""
-    rows = len(annotations) if annotations.origin == "table" else 0
-    values, keys = annotations.values[:rows], annotations.keys[:rows]
-    described = {
-        name: getattr(annotations, name) for name in ("concepts", "on", "origin", "recording")
-    }
-    parts = {"values": ("entry", values.data), "rows": ("entry", values.indices)}
-    levels = (keys.get_level_values(level) for level in range(keys.nlevels))
-    columns = {
-        f"key_{index}": (
-            "row",
-            np.asarray(key if key.dtype.kind in "iufb" else key.map(class_name)),
-        )
-        for index, key in enumerate(levels)
-    }
-    return described, xr.Dataset(parts | {"starts": ("start", values.indptr)}), xr.Dataset(columns)
-
-
-def _annotations(
-    described: dict[str, Any], entries: xr.Dataset, columns: xr.Dataset
-) -> Annotations:
-    concepts = [Concept(*each) for each in described["concepts"]]
-    keys = pd.MultiIndex.from_arrays(
-        [each.values for each in columns.values()], names=described["on"]
-    )
-    parts = tuple(entries[name].values for name in ("values", "rows", "starts"))
-    values = sparse.csc_array(parts, shape=(len(keys), len(concepts)))
+def unpacked_concepts(
+    facts: dict[str, Any], datasets: Datasets, array: Callable[[str], np.ndarray]
+) -> Concepts | Annotations:
+    """The concepts that `packed_concepts` took apart."""
+    if "annotations" not in datasets:
+        return Concepts(facts["classes"], facts["names"], array("concepts"))
+    concepts = [Concept(*each) for each in facts["concepts"]]
+    columns = [each.values for each in datasets["keys"].values()]
+    levels = pd.MultiIndex.from_arrays(columns, names=facts["on"])
+    keys = levels if levels.nlevels > 1 else levels.get_level_values(0)
+    entries = tuple(datasets["annotations"][name].values for name in ("values", "rows", "starts"))
+    values = sparse.csc_array(entries, shape=(len(keys), len(concepts)))
     values.check_format()  # the kernels trust its indices
     return Annotations._of_parts(
-        concepts,
-        values,
-        keys if keys.nlevels > 1 else keys.get_level_values(0),
-        described["on"],
-        origin=described["origin"],
-        recording=described["recording"],
+        concepts, values, keys, facts["on"], facts["origin"], facts["recording"]
     )
+
+
+def upgrade_format1(manifest: dict[str, Any], datasets: Datasets) -> None:
+    """Add what format 1 lacks. Its own numbers stay, and p is corrected by Holm's method."""
+    evidence, settings = datasets["evidence"], manifest["settings"]
+    for prefix in ("", "concept_"):
+        p_values = evidence[f"{prefix}p_value"]
+        corrected = holm(p_values.values.ravel()).reshape(p_values.shape)
+        evidence[f"{prefix}p_adjusted"] = (p_values.dims, corrected)
+    tested = evidence["p_value"].notnull().any("layer").values
+    evidence["null"] = ("family", np.where(tested, "classes", "").astype(object))
+    specs = {name: _spec(settings[name]) for name in ("method", "scale")}
+    settings |= {"by": "item", "null": "classes", "automatic": []}
+    settings["uses_scale"] = specs["method"].name not in ("auroc", "pearson")
+    manifest["plugins"] = {name: asdict(spec) for name, spec in specs.items()}
+    columns = ("sample", "label", "item", "position")
+    datasets["extreme_samples"] = pd.DataFrame(columns=columns).to_xarray()
+
+
+def format1_curve(
+    profile: xr.Dataset, scoring: Scoring, scores: xr.DataArray, settings: Settings
+) -> xr.Dataset:
+    """Format 1 kept no curve, so its random tables are drawn again, on the stored statistics."""
+    classes = np.arange(profile.sizes["label"])
+    clusters = Clusters("item", classes, classes, classes)
+    draws = settings["permutations"] or 99
+    usable, traits = usable_classes(profile), scoring.traits
+    tests = family_draws(traits, usable, classes, clusters, "classes", draws, settings["seed"])
+    shape = (len(set(profile["layer"].values)), len(traits.families.runs))
+    thresholds = np.full(shape, settings["threshold"])
+    nulls = RandomTraits(scoring, profile, scores.values.T, tests, None)
+    return ChanceTest(nulls, thresholds, None).run()[1]
+
+
+def _spec(text: str) -> Spec:
+    try:
+        call = ast.parse(text, mode="eval").body
+        if isinstance(call, ast.Call) and (name := ast.unparse(call.func)) in _BUILT_IN:
+            parameters = {str(each.arg): ast.literal_eval(each.value) for each in call.keywords}
+            return Spec(_BUILT_IN[name], parameters)
+    except (SyntaxError, ValueError):
+        pass
+    return Spec(text)
