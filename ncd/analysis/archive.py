@@ -63,14 +63,16 @@ class Archive:
             variables: dict[Any, Any] = {}
             for name, variable in dataset.variables.items():
                 key = f"{group}_{len(variables)}"
-                is_coordinate, arrays[key] = name in dataset.coords, variable.values
+                arrays[key] = variable.values
+                is_coordinate = name in dataset.coords
                 variables[name] = {"array": key, "dims": variable.dims, "coordinate": is_coordinate}
                 if arrays[key].dtype.kind in "OUT":
                     arrays[key], names = pd.factorize(arrays[key])
                     variables[name]["names"] = list(names)
             described[group] = {"variables": variables, "attributes": dataset.attrs}
-        manifest, file = {"format": self.format, "datasets": described, **facts}, io.BytesIO()
+        manifest = {"format": self.format, "datasets": described, **facts}
         text: Any = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
+        file = io.BytesIO()
         np.savez_compressed(file, **{self.member: text}, **arrays)
         write_file(path, file.getvalue(), overwrite=overwrite)
 

@@ -22,8 +22,8 @@ Allow = str | Sequence[str]
 
 _KINDS = ("weights", "views", "bases", "settings", "overlap")
 _MOST_FINGERPRINTS = 2**16
-_FINGERPRINTED_UNITS = 32
-# A unit whose normalised mean is above this is often active.
+_FINGERPRINTED_NEURONS = 32
+# A neuron whose normalised mean is above this is often active.
 _OFTEN = 0.03
 # Real data sets repeat a few inputs, even between their training and test parts.
 _TOLERATED_SHARE = 0.01
@@ -75,7 +75,7 @@ def relabelled_like(made: Provenance, acts: Activations) -> Activations:
 
 
 def fingerprints(acts: Activations, profile: xr.Dataset, clusters: Clusters) -> xr.Dataset:
-    """Checksums of some of the samples and units, by which other data are told from them."""
+    """Checksums of some of the samples and clusters, by which other data are told from them."""
     known = xr.Dataset(attrs={"share": min(_MOST_FINGERPRINTS / len(acts), 1), **_telling(profile)})
     rows, times = np.unique(_row_keys(known, acts), return_counts=True)
     known.attrs["twins"] = float(times[times > 1].sum() / max(times.sum(), 1))
@@ -89,26 +89,25 @@ def matching_rows(known: xr.Dataset, acts: Activations) -> np.ndarray:
 
 
 def overlap_faults(
-    known: xr.Dataset, made: Provenance, unit: str, acts: Activations
+    known: xr.Dataset, made: Provenance, by: str, acts: Activations
 ) -> dict[str, str]:
-    """Whether held-out activations share units or samples with those that were fingerprinted."""
-    if unit in ("item", *acts.groups):
-        clusters = clusters_of(acts, unit)
+    """Whether held-out activations share clusters or samples with the fingerprinted ones."""
+    if by in ("item", *acts.groups):
+        clusters = clusters_of(acts, by)
         # Every recording numbers its items from 0.
-        numbered = unit == "item" and clusters.values.dtype.kind == "i"
+        numbered = by == "item" and clusters.values.dtype.kind == "i"
         comparable = not numbered or made.recording == acts.provenance.recording
         if comparable and (both := np.isin(_cluster_keys(clusters), known["units"].values)).any():
             return {
-                "overlap": f"The held-out data share the {unit} "
+                "overlap": f"The held-out data share the {by} "
                 f"{listing(clusters.values[both], 4)} with the dissected data, and so would "
                 "confirm detectors that new data may not."
             }
     matches = matching_rows(known, acts)
     # Fresh samples equal a dissected one as often as the dissected ones equal each other.
     twins, tried = known.attrs["twins"], len(matches)
-    if matches.sum() > tried * (twins + _TOLERATED_SHARE) + 4 * np.sqrt(
-        tried * twins * (1 - twins)
-    ):
+    standard_error = np.sqrt(tried * twins * (1 - twins))
+    if matches.sum() > tried * (twins + _TOLERATED_SHARE) + 4 * standard_error:
         return {
             "overlap": f"About {matches.mean():.0%} of the held-out samples are among those that "
             "were dissected, and so would confirm detectors that new data may not."
@@ -124,24 +123,24 @@ def _cluster_keys(clusters: Clusters) -> np.ndarray:
 
 
 def _telling(profile: xr.Dataset) -> dict[str, Any]:
-    """Neighbouring units that are often active, in the last layer that has the most of them."""
+    """Neighbouring neurons that are often active, in the last layer that has the most of them."""
     often = (
         (profile["medians"] > 0).any("label") if "medians" in profile else profile["means"] > _OFTEN
     )
     active = 2.0 * often.values + ~profile["dead"].values
     best: tuple[float, str, list[int]] = (-1, "", [])
     for layer, run in layer_runs(profile).items():
-        starts = np.arange(0, run.stop - run.start, _FINGERPRINTED_UNITS)
+        starts = np.arange(0, run.stop - run.start, _FINGERPRINTED_NEURONS)
         sums = np.add.reduceat(active[run], starts)
         if sums.max() >= best[0]:
             first = int(starts[sums.argmax()])
-            stop = min(first + _FINGERPRINTED_UNITS, run.stop - run.start)
+            stop = min(first + _FINGERPRINTED_NEURONS, run.stop - run.start)
             best = (sums.max(), layer, list(range(first, stop)))
     return {"layer": best[1], "neurons": best[2]}
 
 
 def _row_keys(known: xr.Dataset, acts: Activations) -> np.ndarray:
-    """A checksum of each sample's telling units, where it falls in the lowest share of all."""
+    """A checksum of each sample's telling neurons, where it falls in the lowest share of all."""
     source, units = acts.source(known.attrs["layer"]), np.array(known.attrs["neurons"])
     # Another batch size rounds otherwise, so only as many bits count as tell samples apart.
     dropped = 23 - int(np.clip(64 // len(units), 8, 23))

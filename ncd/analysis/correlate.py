@@ -61,14 +61,15 @@ def correlate(
     numeric = table.select_dtypes(["number", "bool"]).astype(float)
     if others := [column for column in table if column not in numeric]:
         raise NcdError(f"These ratings are not numbers: {listing(others)}. Convert or drop them.")
-    if len(unrated := groups[numeric.isna().all(axis=1)]):
+    is_rated = numeric.notna().any(axis=1).to_numpy()
+    if len(unrated := groups[~is_rated]):
         warnings.warn(f"These groups have no rating: {listing(unrated)}.", NcdWarning, stacklevel=2)
-    units = np.arange(len(groups))
+    clusters = np.arange(len(groups))
     if by is not None:
-        units = _units(groups, by, grouped_by(comparison), numeric.notna().any(axis=1).to_numpy())
+        clusters = _clusters(groups, by, grouped_by(comparison), is_rated)
     rows = [
         {**keys, "rating": rating}
-        | _both(values.to_numpy(float), rated.to_numpy(), units, confidence)
+        | _correlations(values.to_numpy(float), rated.to_numpy(), clusters, confidence)
         for keys, values in series
         for rating, rated in numeric.items()
     ]
@@ -119,8 +120,8 @@ def ratings_for(groups: pd.Index, ratings: Any, by: str, what: str) -> pd.DataFr
     return table.set_axis(theirs).reindex(ours).set_axis(groups)
 
 
-def _units(groups: pd.Index, by: Any, grouping: str, rated: np.ndarray) -> np.ndarray:
-    """A number for each group's unit. Names that differ in letter case alone are one unit."""
+def _clusters(groups: pd.Index, by: Any, grouping: str, rated: np.ndarray) -> np.ndarray:
+    """A number for each group's cluster. Names that differ in letter case alone are one."""
     if not isinstance(by, pd.Series | Mapping):
         raise NcdError('`by` gives each group\'s unit, as a Series such as table["person"].')
     names = ratings_for(groups, by, grouping, "The units in `by`").iloc[:, 0]
@@ -139,11 +140,12 @@ def _counts_rows(index: pd.Index, groups: pd.Index) -> bool:
 
 
 def _measures(comparison: Any, names: Sequence[str]) -> Iterator[tuple[dict[Any, Any], pd.Series]]:
+    if isinstance(comparison, pd.DataFrame):
+        yield from (({"measure": name}, values) for name, values in comparison.items())
+        return
     if not isinstance(comparison, xr.Dataset | xr.DataArray):
-        comparison = comparison if isinstance(comparison, pd.DataFrame) else pd.Series(comparison)
-        lone = isinstance(comparison, pd.Series)
-        for name, values in [(comparison.name or 0, comparison)] if lone else comparison.items():
-            yield {"measure": name}, values
+        values = pd.Series(comparison)
+        yield {"measure": values.name or 0}, values
         return
     if isinstance(comparison, xr.DataArray):
         arrays = {comparison.name or "measure": comparison}
@@ -164,17 +166,19 @@ def _measures(comparison: Any, names: Sequence[str]) -> Iterator[tuple[dict[Any,
             yield {"measure": name, **keys}, pd.Series(array.values[place], array["group"].values)
 
 
-def _both(
-    measure: np.ndarray, rating: np.ndarray, units: np.ndarray, confidence: float
+def _correlations(
+    measure: np.ndarray, rating: np.ndarray, clusters: np.ndarray, confidence: float
 ) -> dict[str, Any]:
+    """Pearson's and Spearman's correlation, over the groups that have both values."""
     from ncd.stats import correlation
 
     known = np.isfinite(measure) & np.isfinite(rating)
-    x, y, (units, distinct) = measure[known], rating[known], pd.factorize(units[known])
+    x, y = measure[known], rating[known]
+    clusters, distinct = pd.factorize(clusters[known])
     counts = {"n": len(x), "units": len(distinct)}
     if len(distinct) < correlation.FEWEST or np.ptp(x) == 0 or np.ptp(y) == 0:
         return counts
-    linear, cautious_p = correlation.pearson(x, y, units, confidence)
-    ranked = correlation.spearman(x, y, units, confidence)
+    linear, cautious_p = correlation.pearson(x, y, clusters, confidence)
+    ranked = correlation.spearman(x, y, clusters, confidence)
     values = dict(zip(_STATISTICS, [*linear, *ranked], strict=True))
     return {**counts, **values, "pearson_p_adjusted": cautious_p}

@@ -1,6 +1,7 @@
 """What a reader of a dissection should be told, in sentences."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,8 @@ from ncd.stats.significance import LEVEL
 from ncd.stats.targets import Traits
 
 _FEW_PER_CLASS = 20
-_FEW_CODES, _FEW_UNITS = 12, 5
+_FEW_CODES = 12
+_FEW_CLUSTERS = 5
 
 
 def notes_on(
@@ -83,9 +85,12 @@ def _choices(profile: xr.Dataset, settings: Settings, made: Provenance) -> Itera
         yield f"This score misses detectors, because {blind}. Leave `method` out."
     if "method" in automatic and settings["method"] == "pearson":
         signed = pd.unique(profile["layer"].values[profile["low"].values < 0])
-        cause = f"some layers go below 0 ({listing(signed, 3)})"
-        cause = cause if len(signed) else "the classes have too few samples for medians"
-        cause = blind if sparse else cause
+        if sparse:
+            cause = blind
+        elif len(signed):
+            cause = f"some layers go below 0 ({listing(signed, 3)})"
+        else:
+            cause = "the classes have too few samples for medians"
         yield f"The score is Pearson's correlation, and not the paper's, because {cause}."
     if "by" in automatic and settings["by"] != "item":
         yield (
@@ -115,10 +120,10 @@ def _on_the_test_of_traits(
             "present test."
         )
     families = evidence.drop_dims(["layer", "concept"]).to_dataframe().query("null != ''")
-    by_unit = families.index[families["null"] == settings["by"]]
-    if len(by_unit) and "null" in settings["automatic"]:
+    by_cluster = families.index[families["null"] == settings["by"]]
+    if len(by_cluster) and "null" in settings["automatic"]:
         yield (
-            f"The classes allow no fair test of {_named(by_unit)} against other splits of the "
+            f"The classes allow no fair test of {_named(by_cluster)} against other splits of the "
             "classes, so the labels were shuffled among the independent units "
             f"({settings['by']!r}). A small p then shows only that a concept's two sides differ by "
             "more than sampling noise, and not that the concept matters more than other splits."
@@ -158,7 +163,8 @@ def _limits_of_power(
             "To test one against sampling noise instead, give it a family of its own, as in "
             "'family:concept'."
         )
-    counts, usable, cut = profile["counts"].values, usable_classes(profile), []
+    counts, usable = profile["counts"].values, usable_classes(profile)
+    cut = []
     facts = (evidence[name].values for name in ("test_samples", "test_classes"))
     for (family, run), used, classes in zip(traits.families.runs.items(), *facts, strict=True):
         total = counts[traits.in_play(usable, run)[0]].sum()
@@ -216,16 +222,13 @@ def _on_the_concepts(
         )
     family = dict(zip(annotations.names, annotations.families, strict=True))
     partly = scored & (known < total)
-    if counts := {
-        family[name]: int(n) for name, n in zip(names[partly], known[partly], strict=True)
-    }:
+    if counts := dict(zip(map(family.get, names[partly]), known[partly].astype(int), strict=True)):
         some = first_few([f"{name!r} on {count:,}" for name, count in counts.items()])
         yield f"Some concepts are scored only where they are known. Of {total:,} samples: {some}."
     table = pd.DataFrame({"name": names, "mean": profile["concept_mean"].values})[scored]
     levels = table.groupby(table["name"].map(family))
-    opposed = (levels["name"].transform("size") == 2) & np.isclose(
-        levels["mean"].transform("sum"), 1
-    )
+    is_exhaustive = np.isclose(levels["mean"].transform("sum"), 1)
+    opposed = (levels["name"].transform("size") == 2) & is_exhaustive
     if "cutoffs" not in profile and len(pairs := table["name"][opposed].tolist()):
         yield (
             "In a column with two levels, each is the other's opposite. The neurons for "
@@ -241,14 +244,13 @@ def _on_the_concepts(
 
 def possible_codes(annotations: Annotations) -> list[str]:
     """The real columns that hold only a few whole numbers, as the codes of sites would."""
-    found, values = [], annotations.values
-    for each, start, stop in zip(
-        annotations.concepts, values.indptr, values.indptr[1:], strict=False
-    ):
+    values = annotations.values
+    found = []
+    for each, (start, stop) in zip(annotations.concepts, pairwise(values.indptr), strict=True):
         if each.kind == "real":
             some = values.data[start : stop : 1 + (stop - start) // 1000]
             zero = [0] * int(stop - start < len(annotations))
-            some = np.unique(np.append(some[some == some], zero))
+            some = np.unique(np.append(some[~np.isnan(some)], zero))
             if 2 < len(some) <= _FEW_CODES and (some == np.rint(some)).all():
                 found.append(each.name)
     return found
@@ -257,36 +259,36 @@ def possible_codes(annotations: Annotations) -> list[str]:
 def _on_the_test_of_annotations(
     profile: xr.Dataset, evidence: xr.Dataset, settings: Settings
 ) -> Iterator[str]:
-    """Which units were moved, and what the test withheld or could not tell."""
+    """Which clusters were permuted, and what the test withheld or could not tell."""
     if not settings["permutations"]:
         return
-    units = evidence["null"].to_series().loc[lambda each: each != ""]
-    for unit, own in units[units != (settings["given_by"] or "item")].groupby(units):
+    clusters = evidence["null"].to_series().loc[lambda each: each != ""]
+    for by, own in clusters[clusters != (settings["given_by"] or "item")].groupby(clusters):
         reason = (
             "the annotations are joined on it."
             if settings["given_by"]
             else "samples that share it tend to share the concept. Pass `by` to name another."
         )
-        yield f"The independent unit of {listing(own.index)} is {unit!r}, because {reason}"
+        yield f"The independent unit of {listing(own.index)} is {by!r}, because {reason}"
     groups = pd.Series(settings["passed_over"], dtype=object)
-    for group, own in groups[groups.index.isin(units.index)].groupby(groups):
+    for group, own in groups[groups.index.isin(clusters.index)].groupby(groups):
         yield (
             f"{group!r} sets much of {listing(own.index)}, but the test took "
-            f"{units[own.index[0]]!r} as the independent unit. A detector may therefore only tell "
-            f"apart the values of {group!r} that are in these data, and fail on new ones."
+            f"{clusters[own.index[0]]!r} as the independent unit. A detector may therefore only "
+            f"tell apart the values of {group!r} that are in these data, and fail on new ones."
         )
-    floors = evidence["smallest_p"].to_series()[units.index]
-    for unit, own in floors[floors > LEVEL].groupby(units):
+    floors = evidence["smallest_p"].to_series()[clusters.index]
+    for by, own in floors[floors > LEVEL].groupby(clusters):
         yield (
-            f"There are too few of {unit!r} on a side to test {listing(own.index)}: p cannot fall "
+            f"There are too few of {by!r} on a side to test {listing(own.index)}: p cannot fall "
             f"below {own.min():.2g}, so no detector is listed. That does not show that there are "
             "none."
         )
     found = (evidence["concept_p_adjusted"] <= LEVEL).any("layer")
-    listed = found & (profile["concept_units"] < _FEW_UNITS)
+    listed = found & (profile["concept_units"] < _FEW_CLUSTERS)
     if len(few := listed["concept"].values[listed.values]):
         yield (
-            f"Fewer than {_FEW_UNITS} independent units have {listing(few)}, so their detectors "
+            f"Fewer than {_FEW_CLUSTERS} independent units have {listing(few)}, so their detectors "
             "may respond to anything else that sets those few apart."
         )
     if len(own := found["concept"].values[(found & (profile["concept_positional"] > 0)).values]):
@@ -295,7 +297,8 @@ def _on_the_test_of_annotations(
             "position can look like a detector. Pass within='position' to tell them apart."
         )
     withheld = evidence["candidates"].where(np.isinf(evidence["threshold"]), 0).sum("layer")
-    if len(left := withheld.to_series()[units.index].loc[lambda n: (n > 0) & (floors <= LEVEL)]):
+    counts = withheld.to_series()[clusters.index]
+    if len(left := counts[(counts > 0) & (floors <= LEVEL)]):
         yield (
             f"Neurons that pass the threshold for {listing(left.index)} and are not listed: "
             f"{left.sum():,}. Random concepts score as high too often to keep a false-discovery "

@@ -34,7 +34,8 @@ def top_samples(
         ['b', 'c']
     """
     require_activations(acts)
-    source, n = acts.source(layer), min(whole_number("n", n, 1), len(acts))
+    source = acts.source(layer)
+    n = min(whole_number("n", n, 1), len(acts))
     items = None
     if one_per_item:
         items, names = pd.factorize(acts.column("item"))
@@ -44,7 +45,7 @@ def top_samples(
     order = np.argsort(rows, kind="stable")
     rows = rows[order]
     sign = 1 if lowest else -1
-    best = [_Best(n, items) for _ in wanted]
+    best = [_Lowest(n, items) for _ in wanted]
     for tile in np.unique(wanted // source.tile):
         start, own = int(tile) * source.tile, np.flatnonzero(wanted // source.tile == tile)
         for first, band, part in source.bands(start, min(start + source.tile, source.units), rows):
@@ -67,23 +68,26 @@ def top_samples(
     return table.join(rows_of.rename(columns={name: f"group_{name}" for name in table}))
 
 
-class _Best:
+class _Lowest:
     """The `n` samples with the lowest keys so far; with `items`, one of each item."""
 
     def __init__(self, n: int, items: np.ndarray | None) -> None:
-        self._n, self._items, self._bar, self._held = n, items, np.inf, 0
-        self._parts: list[tuple[np.ndarray, np.ndarray]] = []
+        self._n, self._items = n, items
+        # The highest key that can still be among them.
+        self._bar = np.inf
+        self._candidates: list[tuple[np.ndarray, np.ndarray]] = []
+        self._count = 0
 
     def add(self, keys: np.ndarray, samples: np.ndarray) -> None:
-        rivals = np.flatnonzero(keys <= self._bar)
-        self._parts.append((keys[rivals], samples[rivals]))
-        self._held += len(rivals)
+        low = np.flatnonzero(keys <= self._bar)
+        self._candidates.append((keys[low], samples[low]))
+        self._count += len(low)
         # Sorting only once as many again have come keeps the time in step with the samples.
-        if self._held >= 2 * self._n:
+        if self._count >= 2 * self._n:
             self.ranked()
 
     def ranked(self) -> tuple[np.ndarray, np.ndarray]:
-        keys, samples = map(np.concatenate, zip(*self._parts, strict=True))
+        keys, samples = map(np.concatenate, zip(*self._candidates, strict=True))
         if self._items is None and len(keys) > self._n:
             near = keys <= np.partition(keys, self._n - 1)[self._n - 1]
             keys, samples = keys[near], samples[near]
@@ -91,6 +95,6 @@ class _Best:
         if self._items is not None:
             best = best[np.sort(np.unique(self._items[samples[best]], return_index=True)[1])]
         best = best[: self._n]
-        self._parts, self._held = [(keys[best], samples[best])], len(best)
+        self._candidates, self._count = [(keys[best], samples[best])], len(best)
         self._bar = keys[best[-1]] if len(best) == self._n else np.inf
-        return self._parts[0]
+        return self._candidates[0]
