@@ -4,16 +4,17 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from ncd.analysis.scorer import stored
 from ncd.concepts import as_concepts
 from ncd.core.checks import non_negative
 from ncd.core.errors import NcdError
 from ncd.core.specs import Spec
 from ncd.printing.containers import Frame
 from ncd.reduce.block import CLASS_DIMS
-from ncd.reduce.profile import dims_of, usable_classes
+from ncd.reduce.profile import dims_of
 from ncd.stats.detectors import DetectorSet, Families, Rule
 from ncd.stats.overlap import dice_of
-from ncd.stats.scoring import Scoring, SubsetStatistics
+from ncd.stats.scoring import Scoring
 from ncd.stats.targets import Traits
 
 
@@ -52,8 +53,7 @@ def score(
     profile = profile.transpose("neuron", *CLASS_DIMS, ..., missing_dims="ignore")
     traits = Traits.of(as_concepts(concepts), profile["label"].values)
     scoring = Scoring(method, traits, dims_of(profile))
-    statistics = {str(name): each.values for name, each in profile.items()}
-    values = scoring.scores(SubsetStatistics.single(statistics, usable_classes(profile)))[0]
+    values = scoring.scores(stored(profile))[0]
     return score_array(values, profile, traits.families, Spec.of("scores", method))
 
 
