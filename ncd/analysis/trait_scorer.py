@@ -47,6 +47,8 @@ _CELLS_PER_PASS, _RESAMPLED_CELLS, _BYTES_PER_SAMPLE = 8192, 32_768, 250
 _MOST_SAMPLES = 10_000_000
 # Under AUROC, each set of classes to which some concepts apply takes a walk through the values.
 _MOST_SCOPES = 12
+# With so few classes, medians under permuted labels are quicker from one sort of the samples.
+_FEW_CLASSES = 4
 _STORED_NEURONS = 1024
 
 
@@ -222,6 +224,8 @@ class TraitScorer(Scorer):
 
     def _shares_rows(self, subsets: Subsets, job: Job, ranks: bool) -> bool:
         """Whether such subsets are taken as they are, and not as `Picks` that repeat the rows."""
+        if isinstance(subsets, Relabelled) and len(self.usable) <= _FEW_CLASSES:
+            return ranks or job.summaries == ["ranks"]
         return all(job.summaries) if isinstance(subsets, Weights) else ranks
 
     def _picked(self, subsets: Subsets) -> Picks:
@@ -232,10 +236,13 @@ class TraitScorer(Scorer):
     def _laid_out(self, subsets: Sequence[Any], job: Job) -> _Layout:
         classes, each_its_own = len(self.usable), np.arange(len(subsets))[:, None]
         if isinstance(subsets[0], Relabelled):
-            samples = subsets[0].samples
             counts = np.array([np.bincount(each.labels, minlength=classes) for each in subsets])
-            blocks = Arrangement.of(self.acts, 0 * samples, (1, 1), samples)
-            return _Layout(blocks, [], counts, each_its_own)
+            rows, works = np.unique(subsets[0].samples), list[Work]()
+            if job.reducers:
+                weighted = WeightedRows.of_labels(subsets, classes)
+                works.append(Reduction(job, Resamples.of(weighted, counts, job.summaries)))
+            blocks = Arrangement.of(self.acts, 0 * rows, (1, 1), rows)
+            return _Layout(blocks, works, counts, each_its_own)
         if isinstance(subsets[0], Weights):
             weighted = WeightedRows.of(subsets, self.codes)
             rows, counts = weighted.rows, np.zeros((len(subsets), classes), int)
@@ -256,9 +263,8 @@ class TraitScorer(Scorer):
     ) -> Work:
         """What gives the `"scores"` or the `"mean_ranks"` of some subsets."""
         if isinstance(subsets[0], Relabelled):
-            every, labels = np.arange(len(rows := subsets[0].samples), dtype=np.int32), None
             times = np.column_stack([each.labels for each in subsets])
-            weighted = WeightedRows(rows, np.array([0, len(rows)]), 0 * every, every, times)
+            weighted, labels = WeightedRows.each_alone(subsets[0].samples, times), None
         else:
             weighted = WeightedRows.of(subsets, self.codes, are_ranked=True)
             labels = self.codes[weighted.rows]

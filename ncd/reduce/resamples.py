@@ -27,7 +27,8 @@ class Resamples:
     """Weights on the rows of a block, whose order is by class.
 
     Attributes:
-        counts: `resample × class`: how many rows it has.
+        counts: `resample × class`: how many rows it has. Where labels are permuted, the block has
+            one class, and there is a weighting for each of these cells.
         flat: For ranks: `row × resample` bytes, followed by the slack that the kernels may read.
         stride: So many of those in a row add up to a byte at most.
         weighted: For moments: the rows, with a level for each class that has any.
@@ -44,8 +45,9 @@ class Resamples:
     ) -> "Resamples":
         """Keep what some `kinds` of summary need. The block has the weighted rows in order."""
         clusters = weighted.clusters[: None if "ranks" in kinds else 0]
-        flat = np.zeros(len(clusters) * len(counts) + TILE, np.uint8)
-        weighted.times.take(clusters, 0, flat[:-TILE].reshape(-1, len(counts)), "clip")
+        weightings = weighted.times.shape[1]
+        flat = np.zeros(len(clusters) * weightings + TILE, np.uint8)
+        weighted.times.take(clusters, 0, flat[:-TILE].reshape(-1, weightings), "clip")
         stride = min(_LONGEST_STRIDE, 255 // max(int(weighted.times.max()), 1))
         in_order = replace(weighted, rows=np.arange(len(weighted.rows), dtype=np.int32))
         return cls(counts, flat, stride, in_order if "moments" in kinds else None)
@@ -57,7 +59,7 @@ class Resamples:
         # The scale's `row_bytes` cover the rest of what its sort takes.
         sorting = sorting_needs(rows).scratch_per_unit * quantiles
         return Needs(
-            scratch=4 * strides * (len(self.counts) + TILE),
+            scratch=4 * strides * (self.counts.size // sizes.size + TILE),
             scratch_per_unit=8 * largest + 96 * self.counts.size + sorting,
             work=self.flat.nbytes
             + self.counts.nbytes
@@ -66,9 +68,10 @@ class Resamples:
 
     def summary(self, kind: str | None, block: Block) -> Block:
         """A block with a class for each class of each resample."""
-        found = (self._ranks if kind == "ranks" else self._moments)(block)
-        bounds = np.append(0, found.shape[2] * np.cumsum(self.counts > 0))
-        return replace(block, flat=with_slack(found[self.counts > 0]), bounds=bounds)
+        counts = self.counts.reshape(-1, len(block.counts))
+        found = self._ranks(block, counts) if kind == "ranks" else self._moments(block)
+        bounds = np.append(0, found.shape[2] * np.cumsum(counts > 0))
+        return replace(block, flat=with_slack(found[counts > 0]), bounds=bounds)
 
     def quantiles(self, block: Block, level: float) -> np.ndarray:
         """`resample × 2 × unit`: the quantiles `1 - level` and `level`, as NumPy defines them."""
@@ -83,12 +86,12 @@ class Resamples:
         outer, inner = found.T[1:3].astype(float)
         return (outer + (inner - outer) * (places.T % 1)[:, None]).mT
 
-    def _ranks(self, block: Block) -> np.ndarray:
+    def _ranks(self, block: Block, counts: np.ndarray) -> np.ndarray:
         from ncd.reduce.kernels.ranks import sort_rows
 
-        draws, classes = self.counts.shape
+        draws, classes = counts.shape
         found = np.empty((classes, block.units, draws, 4), block.flat.dtype)
-        middles = np.ascontiguousarray((self.counts.T[..., None] + [-1, 0]) // 2)
+        middles = np.ascontiguousarray((counts.T[..., None] + [-1, 0]) // 2)
         room = np.empty(block.units * block.counts.max(), np.int64)
         for label in np.flatnonzero(block.counts).tolist():
             values = block.of_classes(label, label + 1).values

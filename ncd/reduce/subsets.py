@@ -157,6 +157,22 @@ class WeightedRows:
         times = np.vstack([times for _, times in weights])
         return replace(made, clusters=keys[0][order].astype(np.int32), times=times)
 
+    @classmethod
+    def of_labels(cls, subsets: Sequence[Relabelled], classes: int) -> "WeightedRows":
+        """One level, with a weighting for each class of each subset."""
+        rows, places = np.unique(subsets[0].samples, return_inverse=True)
+        cells, size = places * classes, len(rows) * classes
+        times = np.empty((len(rows), len(subsets), classes), np.uint8)
+        for index, each in enumerate(subsets):
+            times[:, index] = np.bincount(cells + each.labels, minlength=size).reshape(-1, classes)
+        return cls.each_alone(rows, times.reshape(len(rows), -1))
+
+    @classmethod
+    def each_alone(cls, rows: np.ndarray, times: np.ndarray) -> "WeightedRows":
+        """One run and one level, in which each row is a cluster."""
+        every = np.arange(len(rows), dtype=np.int32)
+        return cls(rows, np.array([0, len(rows)]), 0 * every, every, times)
+
     @property
     def runs(self) -> np.ndarray:
         """Each row's run."""

@@ -35,7 +35,8 @@ from ncd.reduce.kernels.lanes import (
 from ncd.reduce.kernels.rows import BYTE_RUN, picked
 
 _SMALL_CLASS = 64
-_SAMPLED_ROWS = 12
+# The sample is so large that about so many of its rows lie on either side of the rank.
+_SAMPLED_PER_SIDE = 6
 # Values equal to the sample's minimum have a byte to themselves, so that the zeros of a ReLU
 # are never collected.
 _FLOOR = 1
@@ -87,7 +88,8 @@ def _select(
                 store(out, at, load(work, first * LANES))
                 store(out, at + LANES, load(work, second * LANES))
             continue
-        floor = _encode(flat, width, picks, start, count, codes)
+        sampled = min(_SAMPLED_PER_SIDE * count // (min(first, count - 1 - second) + 1), count)
+        floor = _encode(flat, width, picks, start, count, sampled, codes)
         store(out, at, floor)
         store(out, at + LANES, floor)
         least, most = _bracket(codes, width, count, first, second, notes)
@@ -145,12 +147,18 @@ def _networks() -> tuple[np.ndarray, np.ndarray]:
 
 @inlined
 def _encode(
-    flat: np.ndarray, width: int, picks: np.ndarray, start: int, count: int, codes: np.ndarray
+    flat: np.ndarray,
+    width: int,
+    picks: np.ndarray,
+    start: int,
+    count: int,
+    sampled: int,
+    codes: np.ndarray,
 ) -> Any:
     """Fill `codes` with order-preserving bytes, and return the values that `_FLOOR` stands for."""
     least, most = filled(flat, np.inf), filled(flat, -np.inf)
-    for sample in range(_SAMPLED_ROWS):
-        row = load(flat, picked(picks, start + sample * (count - 1) // (_SAMPLED_ROWS - 1)) * width)
+    for sample in range(sampled):
+        row = load(flat, picked(picks, start + sample * (count - 1) // (sampled - 1)) * width)
         least, most = lesser(row, least), greater(row, most)
     zero, top = filled(flat, 0), filled(flat, 253)
     scale = top / lesser(greater(most - least, filled(flat, 1e-30)), filled(flat, 1e30))
