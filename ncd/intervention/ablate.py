@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from torch import nn
 
@@ -20,18 +19,18 @@ from ncd.core.checks import MAX_DRAWS, as_list, whole_number
 from ncd.core.errors import NcdError, NcdWarning
 from ncd.core.names import class_names
 from ncd.intervention.controls import Controls
-from ncd.intervention.outcomes import LABEL, MEASURES, PREDICTION, Judge, Metric, Predict
-from ncd.intervention.removal import MODES, check_invertible
-from ncd.intervention.subject import Subject, subject_of
-from ncd.intervention.survey import Batches, Survey
+from ncd.intervention.first_pass import Batches, FirstPass
+from ncd.intervention.outcomes import LABEL, PREDICTION, Criterion, Metric, Predict
+from ncd.intervention.removal import check_invertible
+from ncd.intervention.second_pass import SecondPass
+from ncd.intervention.subject import subject_of
 from ncd.intervention.table import doubts, notes, table_of
-from ncd.intervention.trials import Trials
 from ncd.printing.containers import summarised
 from ncd.printing.summaries import of_ablation
 from ncd.probing.result import Probes
-from ncd.store.activations import Activations
-from ncd.store.bases import Basis, as_basis, dense
 from ncd.store.masks import MaskReader
+
+MODES = ("zero", "mean")
 
 
 def ablate(
@@ -128,14 +127,16 @@ def ablate(
     subject = subject_of(dissection, concepts, layers, bases, view)
     if isinstance(annotations, Concepts) and not subject.found:  # their sides follow the labels
         subject = replace(subject, made=replace(subject.made, labelled=True))
-    made, runner, faults = subject.made, Runner(model, forward), dict(subject.faults)
+    runner = Runner(model, forward)
+    made, faults = subject.made, dict(subject.faults)
     if made.weights and made.weights != runner.weights():
         faults["weights"] = "This model has other weights than the dissected one."
     differences = allowed(faults, allow)
     names = made.classes if classes is None else class_names(classes)
-    judge = Judge(metric, target, predict, names, shift)
+    criterion = Criterion(metric, target, predict, names, shift)
     keys = as_list(made.groups if groups is None else groups)
-    keys += [target] * (target not in (None, LABEL, PREDICTION, *keys))
+    if target not in (None, LABEL, PREDICTION, *keys):
+        keys.append(target)
     masks = MaskReader(annotations if isinstance(annotations, Mapping) else made.annotations, keys)
     read = Batches(batches, runner, subject, keys, masks)
 
@@ -151,84 +152,40 @@ def ablate(
                 "it all of its inputs, such as `decoder_input_ids`, or pass a `forward` that runs "
                 "only the part that you mean, such as its encoder."
             )
-        survey = Survey(capture, read, subject, names)
-        acts = _units_on_batches(subject, survey.acts)
-        controls = Controls(subject, survey, acts, annotations, by, draws, seed)
+        first = FirstPass(capture, read, subject, names)
+        controls = Controls(first, annotations, by, draws, seed)
         for tap in capture.readers:
             check_invertible(tap, controls.bases().get(tap.name))
-        live, means = _live_and_means(subject, acts)
-        contests = [controls.contest(each, live) for each in subject.targets]
-        for layer, basis in (used := controls.bases()).items():
+        tests = [controls.draw(concept) for concept in subject.concepts]
+        used = controls.bases()
+        for basis in used.values():
             stack.enter_context(basis.at_rest())
-            if basis.is_affine:
-                means[layer] = dense(basis.split(survey.means[layer][None]).features)[0]
-        values = [survey.means | means if mode == "mean" else None for mode in modes]
-        trials = Trials(capture, survey, subject, judge, contests, used)
-        sums = trials.run(read, values)
+        means = {layer: first.means(layer, used.get(layer)) for layer in subject.layers}
+        fills = [means if mode == "mean" else None for mode in modes]
+        sums = SecondPass(first, criterion, controls.sets, used, fills)
 
-    table = table_of(contests, modes, sums, judge.target != PREDICTION)
-    for doubt in (said := list(doubts(table, sums, draws))):
+    table = table_of(tests, modes, sums, criterion.target != PREDICTION)
+    said = list(doubts(table, sums, draws))
+    for doubt in said:
         warnings.warn(doubt, NcdWarning, stacklevel=2)
     said += [*notes(table, subject.has_traits), *dict.fromkeys(controls.notes)]
-    if judge.is_assumed and not callable(metric) and not predict:
+    if criterion.is_assumed and not callable(metric) and not predict:
         said.append(
             "The batches have no labels, so the output was read as scores of classes, and the "
             "damage is against the intact model's top class. If the output is something else, such "
             "as a regression, pass a `metric` of your own."
         )
-    weighted, plain = sums.whole[:, 1:-1] / np.maximum(sums.whole[:, -1:], 1e-30)
-    table.attrs = dict(zip(MEASURES, map(float, (weighted[0], *plain[1:])), strict=True))
-    table.attrs |= {
+    table.attrs = {
+        **sums.intact_measures(),
         "metric": metric if isinstance(metric, str) else "metric",
-        "target": judge.target,
-        "shift": bool(judge.shift),
+        "target": criterion.target,
+        "shift": bool(criterion.shift),
         "draws": draws,
         "seed": seed,
-        "replayed": trials.replay.works,
+        "replayed": sums.replay.works,
         "allowed": differences,
         "notes": said,
     }
-    table.attrs |= {"dissection": subject.found.fingerprint} if subject.found else {}
+    if subject.found:
+        table.attrs["dissection"] = subject.found.fingerprint
     return summarised(table, of_ablation)
-
-
-def _units_on_batches(subject: Subject, neurons: Activations) -> Activations:
-    """The neurons or features that the subject's units count through."""
-    if lacking := [layer for layer in subject.layers if layer not in neurons.layers]:
-        raise NcdError(f"Layer {lacking[0]!r} is not one layer's exact name. See ncd.list_layers.")
-    bases: dict[str, Basis | None] = dict.fromkeys(neurons.layers)
-    bases |= {k: as_basis(v, k, neurons.source(k).units) for k, v in subject.bases.items()}
-    acts = neurons.project(bases) if subject.bases else neurons
-    for layer in acts.layers:
-        units, run = acts.source(layer).units, subject.found and subject.found.layers[layer]
-        if run and units != run.stop - run.start:
-            raise NcdError(
-                f"The units of layer {layer!r} in this model are not the dissected ones. "
-                "Ablation needs the same model, and a view that keeps a layer's units."
-            )
-        most = max(each.units[layer][-1] for each in subject.targets if layer in each.units)
-        if most >= units and not subject.directions:
-            raise NcdError(f"Layer {layer!r} has the units 0 to {units - 1}, and no unit {most}.")
-    return acts
-
-
-def _live_and_means(
-    subject: Subject, acts: Activations
-) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-    """Per layer, which units are not always 0. Per layer of features, their means."""
-    live, means, rows = {}, {}, acts.source_rows()
-    for layer in acts.layers:
-        source = acts.source(layer)
-        live[layer], sums = np.zeros(source.units, bool), np.zeros(source.units)
-        for start in range(0, source.units, source.tile):
-            units = slice(start, min(start + source.tile, source.units))
-            for first, band, wanted in source.bands(units.start, units.stop, rows):
-                values = band[rows[wanted] - first]
-                acts.require_finite(layer, values, rows[wanted])
-                live[layer][units] |= values.any(axis=0)
-                sums[units] += values.sum(axis=0, dtype=float)
-        if found := subject.found:
-            live[layer] = ~found.profile["dead"].values[found.layers[layer]]
-        if layer in acts._bases:
-            means[layer] = sums / len(rows)
-    return live, means

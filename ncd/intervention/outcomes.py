@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,7 @@ from ncd.capture.inputs import changed, is_dense, tensors_in
 from ncd.capture.model import Runner
 from ncd.capture.outputs import Path, element, leaves
 from ncd.core.errors import NcdError, unknown
-from ncd.intervention.survey import answered
-from ncd.store.columns import as_array, class_codes, label_column
+from ncd.store.columns import as_array, class_codes, label_column, labelled
 
 MEASURES = ("accuracy", "loss", "probability")
 LABEL, PREDICTION = "label", "prediction"
@@ -23,7 +23,8 @@ Predict = Callable[[Any], Any]
 Metric = str | Callable[[Any, Any], Any]
 
 
-class Judge:
+@dataclass
+class Criterion:
     """The arguments of `ablate` that say what a good output is.
 
     Attributes:
@@ -31,14 +32,15 @@ class Judge:
         is_assumed: Whether the target is the intact model's top class only for want of labels.
     """
 
-    def __init__(
-        self,
-        metric: Metric,
-        target: str | None,
-        predict: Predict | None,
-        classes: Sequence[str] | None,
-        shift: bool | None,
-    ) -> None:
+    metric: Metric
+    target: str | None
+    predict: Predict | None
+    classes: Sequence[str] | None
+    shift: bool | None
+    is_assumed: bool = False
+
+    def __post_init__(self) -> None:
+        metric, predict = self.metric, self.predict
         if not callable(metric) and metric not in MEASURES:
             raise unknown("metric", metric, MEASURES)
         if predict is not None and not callable(predict):
@@ -48,13 +50,12 @@ class Judge:
                 f"`predict` gives only classes, from which no {metric} can be computed. Leave "
                 "`predict` out, or pass a function as `metric` instead."
             )
-        self.metric, self.target, self.predict = metric, target, predict
-        self.classes, self.shift, self.is_assumed = classes, shift, False
 
     def answers(self, batch: Batch) -> np.ndarray | None:
         """A batch's right answers, or None if the intact model gives them."""
         if self.target is None:
-            self.target, self.is_assumed = (LABEL, False) if batch.labelled else (PREDICTION, True)
+            self.target = LABEL if batch.labelled else PREDICTION
+            self.is_assumed = not batch.labelled
         if self.target == PREDICTION:
             return None
         known = batch.groups | ({LABEL: batch.labels} if batch.labelled else {})
@@ -63,7 +64,7 @@ class Judge:
         return known[self.target]
 
 
-class Exam:
+class OutputScorer:
     """Scores the outputs of one batch. `intact` is the whole model's.
 
     Attributes:
@@ -73,25 +74,25 @@ class Exam:
         baseline: What `scores` gives for the intact model.
     """
 
-    def __init__(self, judge: Judge, runner: Runner, batch: Batch, intact: Any) -> None:
-        self._judge, self._batch, answers = judge, batch, judge.answers(batch)
-        self._where: tuple[Path, int] | None = None
+    def __init__(self, criterion: Criterion, runner: Runner, batch: Batch, intact: Any) -> None:
+        self._criterion, self._batch = criterion, batch
+        answers = criterion.answers(batch)
+        self._logits_at: tuple[Path, int] | None = None
         self._shape: tuple[int, ...] | None = None
         self._are_shares = False
         self.truth: np.ndarray | None = None
-        self.guesses: np.ndarray | None = None
         self._given = intact
         if answers is not None:
             is_text = answers.dtype.kind == "U"
             self._given = answers if is_text else torch.tensor(answers, device=runner.device)
         try:
             self._prepare(runner, answers, intact)
-        except NcdError:
-            if not callable(judge.metric):
+        except NcdError:  # a user's own metric needs no classes
+            if not callable(criterion.metric):
                 raise
             self.truth = None
-        if callable(judge.metric):
-            own = self._own(intact)
+        if callable(criterion.metric):
+            own = self._users_metric(intact)
             if self.truth is None or own.shape != self.kept.shape:
                 marks = own if answers is None or answers.shape != own.shape else answers
                 self.truth, self.kept = None, answered(marks, batch)
@@ -103,8 +104,8 @@ class Exam:
 
     def scores(self, output: Any) -> np.ndarray:
         """`4 × output`: the metric, in which more is better, and then `MEASURES`."""
-        scores, metric = np.full((4, self.kept.sum()), np.nan), self._judge.metric
-        if self.truth is not None and self._where:
+        scores, metric = np.full((4, self.kept.sum()), np.nan), self._criterion.metric
+        if self.truth is not None and self._logits_at:
             logits = self._logits(output)[torch.from_numpy(self.kept)].float()
             logits = logits.clamp_min(1e-38).log() if self._are_shares else logits
             truth = torch.from_numpy(self.truth).to(logits.device)
@@ -114,39 +115,39 @@ class Exam:
         elif self.truth is not None:
             scores[1] = self._guesses(output)[self.kept] == self.truth
         if callable(metric):
-            scores[0] = self._own(output)[self.kept]
+            scores[0] = self._users_metric(output)[self.kept]
         else:
             scores[0] = scores[1 + MEASURES.index(metric)] * (-1 if metric == "loss" else 1)
         return scores
 
     def _prepare(self, runner: Runner, answers: np.ndarray | None, intact: Any) -> None:
-        judge, batch = self._judge, self._batch
+        criterion, batch = self._criterion, self._batch
         if answers is not None and answers.dtype.kind != "U":
             answers = label_column(answers)
         self._shape = None if answers is None else answers.shape
-        if not judge.predict:
-            self._where = self._find_logits(intact, answers)
+        if not criterion.predict:
+            self._logits_at = self._find_logits(intact, answers)
             logits = self._logits(intact).float()
             self._are_shares = bool((logits >= 0).all() and (abs(logits.sum(-1) - 1) < 0.01).all())
-            if judge.is_assumed:
-                self._require_classes(self._where[0], logits)
+            if criterion.is_assumed:
+                self._require_classes(self._logits_at[0], logits)
         if answers is None:
             answers = self._guesses(intact)
-        elif judge.shift is None and answered(answers, batch).any():
-            judge.shift = bool(self._where) and self._predicts_next(runner, answers, intact)
+        elif criterion.shift is None and answered(answers, batch).any():
+            criterion.shift = bool(self._logits_at) and self._predicts_next(runner, answers, intact)
         self.kept = answered(answers, batch)
-        if judge.shift and self._shape:
+        if criterion.shift and self._shape:
             if answers.ndim != 2:
                 raise NcdError("`shift` needs a label for each token, as items × positions.")
             answers, self.kept = np.roll(answers, -1, 1), np.roll(self.kept, -1, 1)
             self.kept[:, -1] = False
         truth = answers[self.kept]
-        if truth.dtype.kind == "U" and judge.classes is None:
+        if truth.dtype.kind == "U" and criterion.classes is None:
             raise NcdError(
                 "The labels are names. Pass `classes`: the names of the model's outputs, in order."
             )
         if truth.dtype.kind == "U":
-            truth = class_codes(truth, judge.classes or (), indexed=True)
+            truth = class_codes(truth, criterion.classes or (), indexed=True)
         self.truth = truth.astype(np.int64)
 
     def _require_classes(self, path: Path, scores: torch.Tensor) -> None:
@@ -156,7 +157,7 @@ class Exam:
             any("logit" in key for key in path)
             or self._are_shares
             or (scores.logsumexp(-1).abs() < 0.01).all()
-            or len(self._judge.classes or ()) == width
+            or len(self._criterion.classes or ()) == width
         ):
             raise NcdError(
                 f"The batches have no labels, and nothing says what the model's {width:,} outputs "
@@ -168,8 +169,8 @@ class Exam:
 
     def _find_logits(self, output: Any, answers: np.ndarray | None) -> tuple[Path, int]:
         """The one tensor and axis that can hold the scores of the classes."""
-        batch, classes, least = self._batch, self._judge.classes, 2
-        if answers is None or (self._judge.target != LABEL and answers.dtype.kind != "U"):
+        batch, classes, least = self._batch, self._criterion.classes, 2
+        if answers is None or (self._criterion.target != LABEL and answers.dtype.kind != "U"):
             classes = None
         if answers is not None and answers.dtype.kind == "i":
             least = max(2, answers.max() + 1)
@@ -213,14 +214,14 @@ class Exam:
         return readings[0]
 
     def _logits(self, output: Any) -> torch.Tensor:
-        assert self._where
-        logits: torch.Tensor = element(output, self._where[0]).movedim(self._where[1], -1)
+        assert self._logits_at
+        logits: torch.Tensor = element(output, self._logits_at[0]).movedim(self._logits_at[1], -1)
         return logits if self._shape is None else logits.reshape(*self._shape, -1)
 
     def _guesses(self, output: Any) -> np.ndarray:
-        if not self._judge.predict:
+        if not self._criterion.predict:
             return self._logits(output).argmax(-1).numpy(force=True)
-        guesses = label_column(self._judge.predict(output))
+        guesses = label_column(self._criterion.predict(output))
         if guesses.dtype.kind == "U":
             raise NcdError("`predict` must give class indices, not names.")
         shape = self._shape or (len(self._batch.labels), *guesses.shape[1:])
@@ -228,16 +229,17 @@ class Exam:
             raise NcdError(f"`predict` gave the shape {guesses.shape}, for labels of {shape}.")
         return guesses.reshape(shape)
 
-    def _own(self, output: Any) -> np.ndarray:
-        assert callable(self._judge.metric)
-        values, items = as_array(self._judge.metric(output, self._given)), len(self._batch.labels)
+    def _users_metric(self, output: Any) -> np.ndarray:
+        assert callable(self._criterion.metric)
+        values = as_array(self._criterion.metric(output, self._given))
+        items = len(self._batch.labels)
         if values.shape[:1] != (items,):
             raise NcdError(
                 f"`metric` gave the shape {values.shape} for {items} items. It must give a value "
                 "for each item or position, without averaging, so that each counts for its side."
             )
         values = values.astype(float)
-        if self._judge.shift and self._shape and values.shape[1:] == (self._shape[1] - 1,):
+        if self._criterion.shift and self._shape and values.shape[1:] == (self._shape[1] - 1,):
             return np.pad(values, ((0, 0), (0, 1)), constant_values=np.nan)
         return values
 
@@ -262,3 +264,11 @@ class Exam:
                 # Rounding may differ a little, as when tokens are routed to experts together.
                 return bool((moved[earlier] <= 1e-4 * moved[ends].max()).all())
         return False
+
+
+def answered(labels: np.ndarray, batch: Batch) -> np.ndarray:
+    """Which of some labels count: those that are not marked to be dropped, and not padding."""
+    keep = labelled(labels) if labels.dtype.kind in "iU" else np.ones(labels.shape, bool)
+    if batch.mask is not None and batch.mask.shape == keep.shape:
+        return keep & batch.mask.cpu().numpy()
+    return keep

@@ -1,8 +1,8 @@
 """Takes units out of a layer's tensor: neurons directly, and features through their basis."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,23 +10,41 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ncd.capture.hooks import Handler
 from ncd.capture.outputs import Leaf
-from ncd.capture.reading.layouts import Items
+from ncd.capture.reading.layouts import Items, Layout
 from ncd.capture.taps import Tap
 from ncd.capture.views import Max, Mean, Positions
 from ncd.core.budget import budget
 from ncd.core.errors import NcdError
-from ncd.intervention.subject import Units, is_built_in
-from ncd.intervention.survey import Reading
+from ncd.core.provenance import ViewSpec
 from ncd.store.bases import Autoencoder, Basis, Split, Transformer
 from ncd.store.columns import as_array
 
-MODES = ("zero", "mean")
+Units = dict[str, np.ndarray]
+_BUILT_IN_VIEWS = ("mean", "max", "first", "last", "positions", "pixels")
 # So many rows are encoded at a time, as an autoencoder's features may be dense meanwhile.
 _ROWS = 256
 
 
 class Unchanged(BaseException):
     """Ends a pass in which all units already had the values that they were to be given."""
+
+
+class BatchLayout(NamedTuple):
+    """Where one batch's items, positions and units lie in its layers' tensors.
+
+    Attributes:
+        masks: Each layer's real positions, or None.
+        kept: `items × *positions`: which are samples.
+    """
+
+    layers: dict[str, Layout]
+    masks: dict[str, torch.Tensor | None]
+    kept: np.ndarray
+
+
+def is_built_in(view: ViewSpec) -> bool:
+    """Whether a view is built in, and so known to keep each unit in its place."""
+    return view.plugin.name in _BUILT_IN_VIEWS and view.plugin.fingerprint is None
 
 
 def check_invertible(tap: Tap, basis: Basis | None) -> None:
@@ -57,8 +75,8 @@ def check_invertible(tap: Tap, basis: Basis | None) -> None:
 class Remover:
     """Changes the layers of one batch."""
 
-    def __init__(self, reading: Reading, bases: Mapping[str, Basis]) -> None:
-        self._reading, self._bases, self._items = reading, bases, len(reading.kept)
+    def __init__(self, batch: BatchLayout, bases: Mapping[str, Basis]) -> None:
+        self._batch, self._bases, self._items = batch, bases, len(batch.kept)
         # The features of the intact layers, which are the same for every set.
         self._splits: dict[str, list[Split]] = {}
         self._room = budget() // 8
@@ -87,7 +105,7 @@ class Remover:
         self, tap: Tap, value: Leaf, chosen: np.ndarray, values: np.ndarray, is_intact: bool
     ) -> Leaf | None:
         """A copy with the units set to those values, or None if they have them."""
-        layout, basis = self._reading.layouts[tap.name], self._bases.get(tap.name)
+        layout, basis = self._batch.layers[tap.name], self._bases.get(tap.name)
         tensor = value.data if isinstance(value, PackedSequence) else value
         lengths = [len(item) for item in tensor.unbind()] if tensor.is_nested else []
         result = torch.cat(tensor.unbind()) if lengths else tensor.clone()
@@ -105,16 +123,16 @@ class Remover:
             view[where] = new
         else:
             rows, reach = self._rows(tap, basis, result, view, sizes)
-            splits = self._splits.get(tap.name) if is_intact else None
-            splits = splits or self._split(tap.name, rows, is_intact)
+            splits = self._split(tap.name, rows, is_intact)
             change = np.vstack([each.change(chosen, values) for each in splits])
             if not change.any():
                 return None
-            shape = view.shape if reach is None else (-1, *[1] * (reach.ndim - 1), *sizes)
-            added = torch.from_numpy(change).to(result).reshape(shape)
-            view += (
-                added if reach is None else added * reach.reshape(*reach.shape, *[1] * len(sizes))
-            )
+            added = torch.from_numpy(change).to(result)
+            if reach is None:
+                view += added.reshape(view.shape)
+            else:
+                per_item = added.reshape(-1, *[1] * (reach.ndim - 1), *sizes)
+                view += per_item * reach.reshape(*reach.shape, *[1] * len(sizes))
         if isinstance(value, PackedSequence):
             return value._replace(data=result)
         if lengths:
@@ -129,7 +147,7 @@ class Remover:
         Affine features are taken out of every position, as neurons are. Others mean something only
         for rows like those that the view gave.
         """
-        layout, mask = self._reading.layouts[tap.name], self._reading.masks[tap.name]
+        layout, mask = self._batch.layers[tap.name], self._batch.masks[tap.name]
         grid = view.shape[1 : view.ndim - len(sizes)]
         if basis.is_affine or isinstance(tap.view, Positions) or (layout.fold and not grid):
             return view.reshape(-1, sizes.numel()), None
@@ -147,13 +165,15 @@ class Remover:
             reach = places == tap.view(places[..., None], mask).reshape(-1, *[1] * len(grid))
         return tap.view(values, mask), reach
 
-    def _split(self, layer: str, rows: torch.Tensor, is_intact: bool) -> Any:
+    def _split(self, layer: str, rows: torch.Tensor, is_intact: bool) -> Iterable[Split]:
         """The features of some rows at a time. Those of an intact layer are kept if they fit."""
-        basis, pieces = self._bases[layer], rows.split(_ROWS)
-        splits = (basis.split(np.nan_to_num(as_array(each))) for each in pieces)
+        if is_intact and layer in self._splits:
+            return self._splits[layer]
+        basis, chunks = self._bases[layer], rows.split(_ROWS)
+        splits = (basis.split(np.nan_to_num(as_array(each))) for each in chunks)
         first = next(splits)
         every = chain([first], splits)
-        size = 4 * len(pieces) * (first.features.size + pieces[0].numel())
+        size = 4 * len(chunks) * (first.features.size + chunks[0].numel())
         if not is_intact or size > self._room:
             return every
         self._room -= size

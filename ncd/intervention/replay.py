@@ -24,11 +24,11 @@ from ncd.core.budget import budget
 logger = logging.getLogger("ncd")
 
 
-class _Astray(Exception):
+class _Diverged(Exception):
     """The model does not do what it did in the intact pass."""
 
 
-class _Kept:
+class _KeptOutput:
     """A copy of what a call returned."""
 
     def __init__(self, output: Any) -> None:
@@ -45,7 +45,7 @@ class _Kept:
 
     def again(self) -> Any:
         if _versions(self._tensors) != self._own:
-            raise _Astray
+            raise _Diverged
         return map_tensors(self._copy, lambda _, t: t.clone() if self._is_changed_later else t)
 
 
@@ -55,7 +55,7 @@ class _Call:
 
     module: nn.Module
     held: int
-    kept: _Kept | None = None
+    kept: _KeptOutput | None = None
 
 
 class Replay:
@@ -152,13 +152,13 @@ class Replay:
             untouched = (list(map(id, after)), _versions(after)) == before
             if own and untouched and not _storages(own) & _storages(given) and held <= budget():
                 del calls[place + 1 :]
-                call.kept, call.held = _Kept(output), held
+                call.kept, call.held = _KeptOutput(output), held
         return output
 
     def _hand_back(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         call, self._next = self._calls[self._next], self._next + 1
         if call.module is not module:
-            raise _Astray
+            raise _Diverged
         return call.kept.again() if call.kept else forward(*args, **kwargs)
 
 
@@ -181,5 +181,5 @@ def _storages(tensors: Collection[torch.Tensor]) -> set[int]:
 def _require_alike(first: Any, second: Any) -> None:
     ours, theirs = tensors_in(first), tensors_in(second)
     if not ours or ours.keys() != theirs.keys():
-        raise _Astray
+        raise _Diverged
     torch.testing.assert_close(list(ours.values()), list(theirs.values()), equal_nan=True)

@@ -1,11 +1,26 @@
-"""On which side of a concept, real or random, each of the model's outputs lies."""
+"""Where a concept is: its values on the batches' samples, and the side of each output."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from ncd.analysis.annotation_scorer import sample_scores
+from ncd.analysis.dissection import Dissection
+from ncd.analysis.inputs import annotated, values_on
+from ncd.analysis.study import as_dissected
+from ncd.concepts import Annotations
+from ncd.concepts.columns import with_unknowns
+from ncd.core.errors import NcdError, unknown
+from ncd.intervention.removal import Units
+from ncd.intervention.subject import Subject
+from ncd.reduce.engine import neuron_runs
+from ncd.stats.class_nulls import signs
 from ncd.stats.overlap import ratio
+from ncd.stats.targets import Annotated
+from ncd.store.activations import Activations
+from ncd.store.joining import as_annotations, joined
 
 PRESENT, ABSENT, UNKNOWN = 1, -1, 0
 
@@ -37,11 +52,16 @@ class SampleSides:
         self._of_sample = _sides(values, is_quantity)
         self._of_item = _sides(ratio(*sums), is_quantity)
 
-    def at(self, outputs: Outputs) -> np.ndarray | None:
-        """The side of each output, or None if that cannot be told."""
+    def at(self, outputs: Outputs) -> np.ndarray:
+        """The side of each output."""
         if outputs.samples is not None:
             return self._of_sample[outputs.samples]
-        return None if outputs.items is None else self._of_item[outputs.items]
+        if outputs.items is None:
+            raise NcdError(
+                "The batches are read twice, and other ones came the second time, so their items "
+                "cannot be matched to the concepts' sides. Pass list(batches)."
+            )
+        return self._of_item[outputs.items]
 
 
 class ClassSides:
@@ -50,11 +70,11 @@ class ClassSides:
     def __init__(self, values: np.ndarray, codes: np.ndarray, item_of: np.ndarray) -> None:
         self._values, self._codes, self._item_of = np.append(values, np.nan), codes, item_of
 
-    def at(self, outputs: Outputs) -> np.ndarray | None:
+    def at(self, outputs: Outputs) -> np.ndarray:
         """See `SampleSides`."""
         if outputs.classes is None:
             return self._by_sample.at(outputs)
-        return np.nan_to_num(2 * self._values - 1)[outputs.classes]
+        return signs(self._values)[outputs.classes]
 
     @cached_property
     def _by_sample(self) -> SampleSides:
@@ -62,6 +82,93 @@ class ClassSides:
 
 
 Sides = SampleSides | ClassSides
+
+
+class UnitSet(NamedTuple):
+    """Some units to remove, and the side of a concept on which their damage counts."""
+
+    units: Units
+    sides: Sides | None
+    sign: int
+
+    def on_and_off(self, outputs: Outputs, count: int) -> np.ndarray:
+        """Which outputs are on that side, and which on the other. Without `sides`, all are on."""
+        if self.sides is None:
+            return np.array([np.ones(count), np.zeros(count)])
+        own = self.sides.at(outputs)
+        return np.array([own == self.sign, own == -self.sign])
+
+
+def annotations_of(subject: Subject, acts: Activations, given: object) -> Annotated | None:
+    """Those that are `given`, or else from where the dissected ones came, if there are any."""
+    if subject.has_traits:
+        if given is not None:
+            raise NcdError("This dissection is of traits of classes: leave `annotations` out.")
+        return None
+    if isinstance(given, Mapping):  # it names keys of the batches, which have been recorded
+        if acts.annotations is None:
+            raise NcdError("The batches lack a key that `annotations` names. Add it to each.")
+        given = acts.annotations
+    if (found := subject.found) is None:
+        if given is None:
+            names = {each.name for each in subject.concepts}
+            columns = names | {name.partition(":")[0] for name in names}
+            if not (given := [group for group in acts.groups if group in columns]):
+                return None
+        annotations = as_annotations(given, acts)
+        return annotated(acts, annotations, joined(annotations, acts), None)
+    ours = found.concepts
+    assert isinstance(ours, Annotations)
+    lacking = {each.column for each in ours.concepts} - {"label", "item", "position", *acts.groups}
+    if given is None and ours.origin == "columns" and lacking:
+        raise NcdError(
+            f"The batches lack the group {min(lacking)!r}, which says where the concept is. Add it "
+            "to them, as when they were recorded, or pass `annotations`."
+        )
+    same = given is None and ours.origin == "table" and _is_numbered_alike(found, ours, acts)
+    values = values_on(ours, found.provenance, acts, given, same)
+    return annotated(acts, ours, values, found.settings["within"])
+
+
+def values_of(targets: Annotated, name: str) -> tuple[np.ndarray, bool]:
+    """One concept's values, with NaN for unknown, and whether it is a quantity."""
+    concepts = [targets.concepts[place] for place in np.argsort(targets.columns)]
+    names = [each.name for each in concepts]
+    if name not in names:
+        raise unknown("concept in the annotations", name, names)
+    column = names.index(name)
+    return with_unknowns(targets.values, concepts, [column])[0], concepts[column].kind == "real"
+
+
+def scores_of(
+    acts: Activations, values: np.ndarray, method: object, levels: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Per layer, the `draw × unit` scores of some `draw × sample` values of a concept."""
+    scores = sample_scores(acts, Annotated.of_draws(values, levels), method)
+    return {layer: scores[:, run] for layer, run in neuron_runs(acts).items()}
+
+
+def _is_numbered_alike(found: Dissection, table: Annotations, acts: Activations) -> bool:
+    """Whether a table that is joined by number gives the dissected scores on these samples.
+
+    `Study.is_dissected` cannot tell, as it accepts the dissected samples in any order.
+    """
+    acts, detectors = as_dissected(found, acts), found.detectors
+    if len(acts) != found.profile["counts"].item():
+        return False
+    name = detectors["concept"][detectors["layer"].isin(acts.layers)].iloc[0]
+    try:
+        matrix = values_on(table, found.provenance, acts, same_samples=True)
+        targets = annotated(acts, table, matrix, found.settings["within"])
+        values = values_of(targets, name)[0]
+        scores = scores_of(acts, values[None], found._plugin("method", "scores"), targets.levels)
+    except NcdError:  # such as items that the table lacks
+        return False
+    stored = found.scores.sel(concept=name).values
+    return all(
+        np.allclose(own[0], stored[found.layers[layer]], 0, 2e-3, equal_nan=True)
+        for layer, own in scores.items()
+    )
 
 
 def _sides(values: np.ndarray, is_quantity: bool) -> np.ndarray:

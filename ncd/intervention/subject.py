@@ -11,21 +11,21 @@ from ncd.analysis.dissection import Dissection
 from ncd.concepts import Concepts
 from ncd.core.checks import as_list
 from ncd.core.errors import NcdError, listing, unknown
-from ncd.core.provenance import Provenance, ViewSpec
+from ncd.core.provenance import Provenance
+from ncd.intervention.removal import Units, is_built_in
 from ncd.probing.result import Probes
+from ncd.store.activations import Activations
 from ncd.store.bases import Basis, as_basis
 from ncd.store.columns import as_array
 
-Units = dict[str, np.ndarray]
 # The name of a list of units that names no concept.
 UNNAMED = "units"
-_BUILT_IN_VIEWS = ("mean", "max", "first", "last", "positions", "pixels")
 
 
-class Target(NamedTuple):
-    """A signed concept, and the units that are removed for it."""
+class SignedConcept(NamedTuple):
+    """A concept's presence or absence, and the units that are removed for it."""
 
-    concept: str
+    name: str
     sign: int
     units: Units
 
@@ -39,27 +39,49 @@ class Subject:
         made: How the activations were made in which the units were found, as far as is known.
         directions: For each layer, the directions that its units count through, if they do.
         faults: What must be allowed explicitly.
-        by: For each concept of some probes, its independent unit.
+        by: For each concept of some probes, the name of its clusters.
     """
 
-    targets: list[Target]
+    concepts: list[SignedConcept]
     view: Any
     bases: Mapping[str, Any]
     made: Provenance
     found: Dissection | None = None
-    directions: Mapping[str, Any] = field(default_factory=dict)
+    directions: Mapping[str, pd.DataFrame] = field(default_factory=dict)
     faults: Mapping[str, str] = field(default_factory=dict)
-    by: Mapping[Any, Any] = field(default_factory=dict)
+    by: Mapping[Any, str] = field(default_factory=dict)
 
     @property
     def layers(self) -> list[str]:
         """The layers from which anything is removed."""
-        return list(dict.fromkeys(layer for each in self.targets for layer in each.units))
+        return list(dict.fromkeys(layer for each in self.concepts for layer in each.units))
 
     @property
     def has_traits(self) -> bool:
         """Whether the concepts are a dissection's traits of classes."""
         return self.found is not None and isinstance(self.found.concepts, Concepts)
+
+    def units_of(self, neurons: Activations) -> Activations:
+        """The neurons or features that the units count through."""
+        if lacking := [layer for layer in self.layers if layer not in neurons.layers]:
+            raise NcdError(
+                f"Layer {lacking[0]!r} is not one layer's exact name. See ncd.list_layers."
+            )
+        bases = {layer: self.bases.get(layer) for layer in neurons.layers}
+        acts = neurons.project(bases) if self.bases else neurons
+        for layer in acts.layers:
+            width, run = acts.source(layer).units, self.found and self.found.layers[layer]
+            if run and width != run.stop - run.start:
+                raise NcdError(
+                    f"The units of layer {layer!r} in this model are not the dissected ones. "
+                    "Ablation needs the same model, and a view that keeps a layer's units."
+                )
+            last = max(each.units[layer][-1] for each in self.concepts if layer in each.units)
+            if last >= width and not self.directions:
+                raise NcdError(
+                    f"Layer {layer!r} has the units 0 to {width - 1}, and no unit {last}."
+                )
+        return acts
 
 
 def subject_of(
@@ -87,8 +109,8 @@ def subject_of(
         return replace(listed, view=views, made=made, faults=faults, by=dict(by))
     if isinstance(given, Dissection):
         known = {name: given.evidence[name].values for name in ("concept", "layer")}
-        targets = _targets(given.detectors, known, concept=concepts, layer=layers)
-        return _of_dissection(given, targets, bases)
+        signed = _signed_concepts(given.detectors, known, concept=concepts, layer=layers)
+        return _of_dissection(given, signed, bases)
     directions = {}
     if isinstance(given, Mapping) and given:
         if all(isinstance(each, pd.DataFrame) for each in given.values()):
@@ -117,11 +139,11 @@ def subject_of(
     known = {name: table[name].unique() for name in ("concept", "layer")}
     if strangers := [layer for layer in bases if layer not in known["layer"]]:
         raise unknown("listed layer for the basis", strangers[0], known["layer"])
-    targets = _targets(table, known, concept=concepts, layer=layers)
-    used = {layer for each in targets for layer in each.units}
+    signed = _signed_concepts(table, known, concept=concepts, layer=layers)
+    used = {layer for each in signed for layer in each.units}
     bases = {layer: basis for layer, basis in bases.items() if layer in used}
     unknown_origin = Provenance(labelled=False, check_rows=True)
-    return Subject(targets, view, bases, unknown_origin, None, directions)
+    return Subject(signed, view, bases, unknown_origin, directions=directions)
 
 
 def _listed(layer: str, units: Any) -> list[Any]:
@@ -134,7 +156,10 @@ def _listed(layer: str, units: Any) -> list[Any]:
     return list(listed.ravel().tolist())
 
 
-def _targets(table: pd.DataFrame, known: Mapping[str, Any], **wanted: Any) -> list[Target]:
+def _signed_concepts(
+    table: pd.DataFrame, known: Mapping[str, Any], **wanted: Sequence[str] | None
+) -> list[SignedConcept]:
+    """Those of a table of units, in the rows whose columns have the `wanted` names."""
     for column, names in wanted.items():
         if names is not None:
             if missing := [name for name in as_list(names) if name not in known[column]]:
@@ -146,7 +171,7 @@ def _targets(table: pd.DataFrame, known: Mapping[str, Any], **wanted: Any) -> li
             "name the units yourself, as {layer: units}."
         )
     return [
-        Target(
+        SignedConcept(
             str(concept),
             int(rows["sign"].iloc[0]),
             {str(k): np.unique(own["unit"].to_numpy(int)) for k, own in rows.groupby("layer")},
@@ -155,8 +180,10 @@ def _targets(table: pd.DataFrame, known: Mapping[str, Any], **wanted: Any) -> li
     ]
 
 
-def _of_dissection(found: Dissection, targets: list[Target], given: dict[str, Any]) -> Subject:
-    made, layers = found.provenance, {layer for each in targets for layer in each.units}
+def _of_dissection(
+    found: Dissection, signed: list[SignedConcept], given: dict[str, Any]
+) -> Subject:
+    made, layers = found.provenance, {layer for each in signed for layer in each.units}
     if strangers := given.keys() - made.bases.keys():
         raise NcdError(
             f"`bases` names {listing(strangers)}, for which the dissection has no basis. Leave "
@@ -173,7 +200,7 @@ def _of_dissection(found: Dissection, targets: list[Target], given: dict[str, An
         bases[layer] = as_basis(basis, layer, made.bases[layer].units)
         if bases[layer].fingerprint() != made.bases[layer].fingerprint:
             faults["bases"] = f"The basis of layer {layer!r} is not as it was when dissected."
-    return Subject(targets, views, bases, made, found, faults=faults)
+    return Subject(signed, views, bases, made, found, faults=faults)
 
 
 def _views(made: Provenance, layers: Collection[str]) -> tuple[dict[str, Any], dict[str, str]]:
@@ -190,8 +217,3 @@ def _views(made: Provenance, layers: Collection[str]) -> tuple[dict[str, Any], d
             plain = "positions" if made.grid != () else "mean"
             views[layer] = f"{plain}:{view.layout}" if view.layout else plain
     return views, faults
-
-
-def is_built_in(view: ViewSpec) -> bool:
-    """Whether a view is built in, and so known to keep each unit in its place."""
-    return view.plugin.name in _BUILT_IN_VIEWS and view.plugin.fingerprint is None

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from ncd.core.errors import listing
-from ncd.intervention.controls import Contest
+from ncd.intervention.controls import AblationTest
 from ncd.intervention.outcomes import MEASURES
-from ncd.intervention.trials import Sums
+from ncd.intervention.second_pass import SecondPass
 from ncd.printing.containers import Frame
 from ncd.stats.overlap import ratio
 from ncd.stats.significance import BAND, LEVEL, adjusted_p_values
@@ -22,46 +22,48 @@ _GUESSING = 0.05
 
 
 def table_of(
-    contests: Sequence[Contest], modes: Sequence[str], sums: Sums, has_labels: bool
+    tests: Sequence[AblationTest], modes: Sequence[str], sums: SecondPass, has_labels: bool
 ) -> Frame:
-    """A row for each contest and mode."""
+    """A row for each test and mode, with Westfall and Young's adjusted p-values."""
     rows: list[dict[str, Any]] = []
-    tested: dict[int, dict[int, np.ndarray]] = defaultdict(dict)
-    for number, ((concept, sign, units), _, draws, null) in enumerate(contests):
-        weights = sums.weights[number]
-        changes = ratio(sums.changes[number], weights[:, None, :, None])
-        baselines = ratio(sums.baselines[number], weights[0, 0])
+    # Rows with as many draws are corrected together. Each has its damages, the real one first.
+    by_draws: dict[int, dict[int, np.ndarray]] = defaultdict(dict)
+    changes = ratio(sums.changes, sums.weights[:, None, :, None])
+    for (name, sign, units), null, real, concepts, neurons in tests:
+        baselines = ratio(sums.baselines[real], sums.weights[real, 0])
         # A random concept none of whose side is in the batches has no damage to compare.
-        concepts = np.flatnonzero(weights[1 : draws + 1, 0] > 0) + 1
-        neurons = np.arange(draws + 1, len(weights))
+        concepts = concepts[sums.weights[concepts, 0] > 0]
         for index, mode in enumerate(modes):
             on, off = 0 - changes[:, index, :, 0].T
-            row: dict[str, Any] = {"concept": concept, "sign": sign, "mode": mode}
+            row: dict[str, Any] = {"concept": name, "sign": sign, "mode": mode}
             row |= {"detectors": sum(map(len, units.values()))}
-            row |= {"damage_on": on[0], "damage_off": off[0], **_band("chance_on", on[concepts])}
-            row |= {"p_value": _p_value(on, concepts), "p_adjusted": np.nan}
-            row |= {"p_selective": _p_value(on - off, concepts), "draws": len(concepts)}
+            row |= {"damage_on": on[real], "damage_off": off[real]}
+            row |= _band("chance_on", on[concepts])
+            row |= {"p_value": _p_value(on, real, concepts), "p_adjusted": np.nan}
+            row |= {"p_selective": _p_value(on - off, real, concepts), "draws": len(concepts)}
             row |= {"null": null, **_band("random_on", on[neurons])}
-            row |= {"random_off": off[neurons].mean(), "p_neurons": _p_value(on, neurons)}
-            for place, name in enumerate(MEASURES, 1):
-                row |= {name: baselines[place], f"{name}_change": changes[0, index, 0, place]}
+            row |= {"random_off": off[neurons].mean(), "p_neurons": _p_value(on, real, neurons)}
+            for place, measure in enumerate(MEASURES, 1):
+                row[measure] = baselines[place]
+                row[f"{measure}_change"] = changes[real, index, 0, place]
             if not np.isnan(row["p_value"]):
-                tested[len(concepts)][len(rows)] = np.nan_to_num(on[np.append(0, concepts)])
+                by_draws[len(concepts)][len(rows)] = np.nan_to_num(on[[real, *concepts]]).clip(0)
             rows.append(row)
-    table, (accuracy, chance) = Frame(rows), _accuracy_and_chance(sums)
-    can_guess = has_labels and len(sums.classes[0]) > 1
+    table = Frame(rows)
+    accuracy, chance = sums.accuracy_and_chance()
+    can_guess = has_labels and len(sums.truths) > 1
     table["guessing"] = can_guess and accuracy - chance < _GUESSING * (1 - chance)
-    if tested:
-        damages = [np.maximum(np.transpose(list(each.values())), 0) for each in tested.values()]
-        for own, adjusted in zip(tested.values(), adjusted_p_values(damages), strict=True):
+    if by_draws:
+        damages = [np.transpose(list(each.values())) for each in by_draws.values()]
+        for own, adjusted in zip(by_draws.values(), adjusted_p_values(damages), strict=True):
             table.loc[list(own), "p_adjusted"] = np.maximum(adjusted, table["p_value"][list(own)])
     return table
 
 
-def doubts(table: pd.DataFrame, sums: Sums, draws: int) -> Iterator[str]:
+def doubts(table: pd.DataFrame, sums: SecondPass, draws: int) -> Iterator[str]:
     """What keeps the table from answering the question."""
     if table["guessing"].any():
-        accuracy, chance = _accuracy_and_chance(sums)
+        accuracy, chance = sums.accuracy_and_chance()
         yield (
             f"The whole model is only {accuracy:.0%} accurate, where guessing would give "
             f"{chance:.0%}, so there is little to damage. Check `classes`, `predict` and `shift`."
@@ -106,21 +108,15 @@ def notes(table: pd.DataFrame, has_traits: bool) -> Iterator[str]:
         )
 
 
-def _accuracy_and_chance(sums: Sums) -> tuple[float, float]:
-    """The intact model's accuracy, and that of its answers if they were dealt out at random."""
-    truths, guesses = sums.classes
-    chance = (truths * guesses).sum() / max(truths.sum(), 1) ** 2
-    return sums.whole[1, 1] / sums.whole[1, -1], chance
-
-
 def _band(name: str, damages: np.ndarray) -> dict[str, float]:
     damages = damages if len(damages) else np.array([np.nan])
     low, high = np.quantile(damages, BAND)
     return {name: damages.mean(), f"{name}_low": low, f"{name}_high": high}
 
 
-def _p_value(damages: np.ndarray, rivals: np.ndarray) -> float:
+def _p_value(damages: np.ndarray, real: int, controls: np.ndarray) -> float:
     """The share of the sets, the real one included, that are not known to do less damage."""
-    if np.isnan(damages[0]) or not len(rivals):
+    if np.isnan(damages[real]) or not len(controls):
         return np.nan
-    return float(1 + (~(damages[rivals] < damages[0] - _SLACK)).sum()) / (1 + len(rivals))
+    less = damages[controls] < damages[real] - _SLACK
+    return float(1 + (~less).sum()) / (1 + len(controls))

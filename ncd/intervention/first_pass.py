@@ -5,12 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 
+from ncd.analysis.clusters import groups_of
 from ncd.analysis.compatibility import relabelled_like
 from ncd.capture.batches import Batch, read_batch
 from ncd.capture.capture import Capture
@@ -20,13 +21,18 @@ from ncd.capture.loading.items import Numbered, NumberedBatches
 from ncd.capture.loading.loaders import taken_apart
 from ncd.capture.loading.ranks import Ranks
 from ncd.capture.model import Runner
-from ncd.capture.reading.layouts import Arranged, Layout
+from ncd.capture.reading.layouts import Arranged
 from ncd.capture.reading.reader import LayerReader
 from ncd.capture.reading.samples import Samples
 from ncd.capture.views import Mean
 from ncd.core.errors import NcdError
 from ncd.core.provenance import Provenance
+from ncd.intervention.outcomes import answered
+from ncd.intervention.removal import BatchLayout
+from ncd.intervention.sides import Outputs
 from ncd.intervention.subject import Subject
+from ncd.store.activations import Activations
+from ncd.store.bases import Basis, dense
 from ncd.store.columns import labelled
 from ncd.store.masks import MaskReader
 from ncd.store.memory_sink import keep
@@ -82,37 +88,25 @@ class Batches:
         return read_batch(raw, groups, self._keywords, masks, needs_labels=self._subject.has_traits)
 
 
-class Reading(NamedTuple):
-    """How one batch's layers are read.
-
-    Attributes:
-        masks: Each layer's real positions, or None.
-        kept: `items × *positions`: which are samples.
-    """
-
-    layouts: dict[str, Layout]
-    masks: dict[str, torch.Tensor | None]
-    kept: np.ndarray
-
-
-class Survey:
+class FirstPass:
     """Building it runs every batch as far as the last layer.
 
     Attributes:
-        acts: The layers' neurons on the batches, with the dissection's merges of classes.
-        means: Each neuron's mean over all real positions.
+        acts: The subject's neurons or features, with the dissection's merges of classes.
+        live: Per layer, which of those are not always 0.
         count: The number of batches.
-        label_counts: How often each label occurs.
         item_of: Each sample's item, numbered from 0.
     """
 
     def __init__(
         self, capture: Capture, batches: Batches, subject: Subject, classes: tuple[str, ...] | None
     ) -> None:
-        self._capture, self._batches, self._checks = capture, batches, subject.made.check_rows
+        self.capture, self.batches, self.subject, self._names = capture, batches, subject, classes
+        # Per layer, each neuron's sum over all real positions, and then the number of those.
         self._totals: dict[str, Any] = dict.fromkeys(capture.views, 0)
-        self._readings: dict[int, Reading] = {}
-        self.count, self._labels = 0, Counter[Any]()
+        self._layouts: dict[int, BatchLayout] = {}
+        self._label_counts = Counter[Any]()
+        self.count = 0
         has_labels = batches.as_samples(batches.first).labelled
         made = Provenance(
             model=type(capture.hooks.runner.model).__qualname__,
@@ -123,82 +117,125 @@ class Survey:
         )
         steps = (Step(0, partial(self._rows, *each)) for each in batches)
         whole = keep(Stream(steps, made, length=0, steady=lambda: True))
-        self.acts = relabelled_like(subject.made, whole)
-        self.label_counts = pd.Series(self._labels)
-        self.means = {k: (t[:-1] / t[-1].clamp_min(1)).numpy() for k, t in self._totals.items()}
+        neurons = relabelled_like(subject.made, whole)
 
         # A loader may shuffle, so a sample is known by its item and its turn in that item.
         items = pd.Series(whole.column("item"))
         self._keys = pd.MultiIndex.from_arrays([items, items.groupby(items).cumcount()])
         self._samples = np.full(len(whole) + 1, -1)
-        self._samples[self.acts.source_rows()] = np.arange(len(self.acts))
-        self.item_of, distinct = pd.factorize(self.acts.column("item"))
+        self._samples[neurons.source_rows()] = np.arange(len(neurons))
+        self.item_of, distinct = groups_of(neurons, "item")
         self._items = pd.Index(distinct)
 
-    def reading(self, batch: Batch, numbers: np.ndarray) -> tuple[Reading, bool]:
-        """How to read a batch, and whether `numbers` are those that its items had before."""
-        if (reading := self._readings.get(_key(batch, numbers))) is not None:
-            return reading, True
-        indexed = self._batches.has_indices and bool((numbers >= 0).all())
-        return self._read(self._batches.as_samples(batch))[0], indexed
+        self.acts = subject.units_of(neurons)
+        self.live: dict[str, np.ndarray] = {}
+        self._sample_means: dict[str, np.ndarray] = {}
+        for layer in self.acts.layers:
+            self.live[layer], self._sample_means[layer] = _live_and_means(self.acts, layer)
+            if found := subject.found:
+                self.live[layer] = ~found.profile["dead"].values[found.layers[layer]]
 
-    def samples(self, reading: Reading, numbers: np.ndarray) -> np.ndarray:
-        """`items × *positions`: the number of each sample in `acts`, or -1."""
-        kept = reading.kept.reshape(len(numbers), -1)
-        turns = (numbers.repeat(kept.sum(axis=1)), (kept.cumsum(axis=1) - 1)[kept])
-        found = np.full(reading.kept.shape, -1)
-        found[reading.kept] = self._samples[
-            self._keys.get_indexer(pd.MultiIndex.from_arrays(turns))
+    def means(self, layer: str, basis: Basis | None) -> np.ndarray:
+        """Each unit's mean over all real positions, or over samples if its basis is not affine."""
+        if basis and not basis.is_affine:
+            return self._sample_means[layer]
+        total = self._totals[layer]
+        means: np.ndarray = (total[:-1] / total[-1].clamp_min(1)).numpy()
+        return dense(basis.split(means[None]).features)[0] if basis else means
+
+    def layout(self, batch: Batch, numbers: np.ndarray) -> tuple[BatchLayout, bool]:
+        """A batch's layout, and whether `numbers` are those that its items had before."""
+        if (layout := self._layouts.get(_key(batch, numbers))) is not None:
+            return layout, True
+        indexed = self.batches.has_indices and bool((numbers >= 0).all())
+        return self._read(self.batches.as_samples(batch))[0], indexed
+
+    def locate(
+        self, kept: np.ndarray, batch: Batch, layout: BatchLayout, numbers: np.ndarray | None
+    ) -> Outputs:
+        """Where the `kept` outputs of a batch lie. `numbers` are its items', if they are known."""
+        items = samples = classes = None
+        if numbers is not None:
+            items = self._items.get_indexer(pd.Index(numbers))[np.nonzero(kept)[0]]
+            grid, own = layout.kept.shape, kept.shape
+            resampled = len(grid) == len(own) and all(t.resamples for t in self.capture.readers)
+            if len(grid) > 1 and (grid == own or resampled):
+                axes = zip(np.nonzero(kept), grid, own, strict=True)
+                nearest = tuple((2 * at + 1) * size // (2 * among) for at, size, among in axes)
+                samples = self._samples_at(layout, numbers)[nearest]
+        if self.subject.has_traits and batch.labels.size == kept.size:
+            classes = self._classes(batch.labels.reshape(kept.shape)[kept])
+        return Outputs(items, samples, classes)
+
+    def weights(self, classes: np.ndarray) -> np.ndarray:
+        """For outputs of those classes, the weights with which every class weighs the same."""
+        labels = pd.Series(self._label_counts)
+        places = self._classes(labels.index.to_numpy()) + 1
+        counts = np.bincount(places, labels, classes.max(initial=0) + 2)
+        return (classes >= 0) / np.maximum(counts[classes + 1], 1)
+
+    def _classes(self, labels: np.ndarray) -> np.ndarray:
+        """The dissection's class for each label, or -1."""
+        found, given = self.subject.found, self._names
+        assert found
+        where, distinct = pd.factorize(labels)
+        names = [
+            given[int(each)] if given and not isinstance(each, str) and each >= 0 else str(each)
+            for each in distinct
         ]
-        return found
+        merged = [found.provenance.relabelled.get(name, name) for name in names]
+        return pd.Index(found._traits.classes).get_indexer(pd.Index(merged))[where]
 
-    def items(self, numbers: np.ndarray) -> np.ndarray:
-        """Items' numbers as in `item_of`, or -1."""
-        return self._items.get_indexer(pd.Index(numbers))
+    def _samples_at(self, layout: BatchLayout, numbers: np.ndarray) -> np.ndarray:
+        """`items × *positions`: the number of each sample in `acts`, or -1."""
+        kept = layout.kept.reshape(len(numbers), -1)
+        turns = (numbers.repeat(kept.sum(axis=1)), (kept.cumsum(axis=1) - 1)[kept])
+        rows = self._keys.get_indexer(pd.MultiIndex.from_arrays(turns))
+        samples = np.full(layout.kept.shape, -1)
+        samples[layout.kept] = self._samples[rows]
+        return samples
 
     def _rows(self, batch: Batch, numbers: np.ndarray) -> Rows:
-        key, own = _key(batch, numbers), self._batches.as_samples(batch)
-        self._readings[key], samples, taken = self._read(own)
+        key, own = _key(batch, numbers), self.batches.as_samples(batch)
+        self._layouts[key], samples, taken = self._read(own)
         for layer, (_, total) in taken.items():
             self._totals[layer] += total
         counts = pd.Series(batch.labels[answered(batch.labels, batch)]).value_counts()
-        self._labels.update(counts.to_dict())
+        self._label_counts.update(counts.to_dict())
         self.count += 1
         layers = {layer: rows for layer, (rows, _) in taken.items()}
         return Rows(layers, samples.columns(numbers), samples.grid)
 
-    def _read(self, batch: Batch) -> tuple[Reading, Samples, dict[str, Any]]:
+    def _read(self, batch: Batch) -> tuple[BatchLayout, Samples, dict[str, Any]]:
         samples, layouts, masks = Samples(batch), {}, {}
 
         def take(reader: LayerReader, found: Arranged) -> tuple[np.ndarray, torch.Tensor]:
             assert reader.layout
             layouts[reader.tap.name], masks[reader.tap.name] = reader.layout, found.mask
-            rows = samples.rows(reader, found, checks=bool(self._checks))
+            rows = samples.rows(reader, found, checks=bool(self.subject.made.check_rows))
             return rows.to("cpu", copy=True).numpy(), _sum_and_count(batch, found)
 
-        taken = self._capture.read(batch, take)
+        taken = self.capture.read(batch, take)
         kept = np.ones(samples.labels.size, bool) if samples.keep is None else samples.keep
-        return Reading(layouts, masks, kept.reshape(samples.labels.shape)), samples, taken
-
-
-def answered(labels: np.ndarray, batch: Batch) -> np.ndarray:
-    """Which of some labels count: those that are not marked to be dropped, and not padding."""
-    keep = labelled(labels) if labels.dtype.kind in "iU" else np.ones(labels.shape, bool)
-    if batch.mask is not None and batch.mask.shape == keep.shape:
-        return keep & batch.mask.cpu().numpy()
-    return keep
-
-
-def not_the_same_items() -> NcdError:
-    """The error for batches whose items cannot be told again in a second pass."""
-    return NcdError(
-        "The batches are read twice, and other ones came the second time, so their items cannot "
-        "be matched to the concepts' sides. Pass list(batches)."
-    )
+        return BatchLayout(layouts, masks, kept.reshape(samples.labels.shape)), samples, taken
 
 
 def _key(batch: Batch, numbers: np.ndarray) -> int:
     return fingerprint([batch.inputs, batch.labels, batch.mask, numbers])
+
+
+def _live_and_means(acts: Activations, layer: str) -> tuple[np.ndarray, np.ndarray]:
+    """Which units are not always 0, and their means. Values that are not finite are refused."""
+    source, rows = acts.source(layer), acts.source_rows()
+    live, sums = np.zeros(source.units, bool), np.zeros(source.units)
+    for start in range(0, source.units, source.tile):
+        units = slice(start, min(start + source.tile, source.units))
+        for first, band, wanted in source.bands(units.start, units.stop, rows):
+            values = band[rows[wanted] - first]
+            acts.require_finite(layer, values, rows[wanted])
+            live[units] |= values.any(axis=0)
+            sums[units] += values.sum(axis=0, dtype=float)
+    return live, sums / len(rows)
 
 
 def _sum_and_count(batch: Batch, found: Arranged) -> torch.Tensor:
