@@ -81,7 +81,7 @@ def ablate(
         seed: Seeds them.
         annotations: Where the concepts are in `batches`, as for `ncd.dissect`; or the keys of their
             masks, as for `ncd.record`. By default, they come from where the dissected ones came.
-        by: The independent unit that random concepts move, unless they deal out classes. By
+        by: The independent unit that random concepts move, unless they permute classes. By
             default it is the dissection's, or else the item.
         bases: `{layer: basis}`, for the features of a loaded dissection or of a list.
         view: As for `ncd.record`, for units that come without a dissection.
@@ -101,7 +101,7 @@ def ablate(
         `chance_on` is what random concepts' best units do on their own sides, with its 95% band
         from `chance_on_low` to `chance_on_high`. `p_value` is the share of them that do as much,
         `p_adjusted` is corrected for all rows, and `p_selective` tests `damage_on - damage_off`.
-        `draws` counts the random concepts, and `null` says what they deal out. `random_on` with its
+        `draws` counts the random concepts, and `null` says what they permute. `random_on` with its
         band, `random_off` and `p_neurons` are for random units. `accuracy`, `loss` and
         `probability` are the intact model's on the side, each beside its `_change`. `attrs` has
         those three for all outputs, and the `notes`. `guessing` is true if the intact model does
