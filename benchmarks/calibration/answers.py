@@ -15,7 +15,7 @@ import xarray as xr
 from torch import nn
 
 import ncd
-from ncd.answering.losses import losses
+from ncd.answering.verdicts import losses
 from ncd.stats.significance import healthy_range
 
 RUNS, CLASSES, UNITS, PER_SPEAKER = 30, 24, 32, 120

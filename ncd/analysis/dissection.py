@@ -27,7 +27,7 @@ from ncd.core.files import FilePath
 from ncd.core.provenance import Provenance
 from ncd.core.specs import Spec
 from ncd.printing.containers import Frame
-from ncd.printing.tables import of_dissection
+from ncd.printing.summaries import of_dissection
 from ncd.reduce.block import span_of
 from ncd.reduce.profile import layer_runs, representation_vectors
 from ncd.stats import curves

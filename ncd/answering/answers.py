@@ -10,8 +10,7 @@ import xarray as xr
 from ncd.analysis.dissection import Dissection, require_dissection
 from ncd.answering import verdicts
 from ncd.answering.compatibility import match_ablation, match_comparison, match_probes
-from ncd.answering.losses import losses
-from ncd.answering.verdicts import NO, UNCLEAR, UNTESTED, YES, Answer
+from ncd.answering.verdicts import NO, UNTESTED, YES, Answer
 from ncd.concepts import Annotations
 from ncd.core.display import Display, Table
 from ncd.printing.words import own_parts, series
@@ -136,9 +135,11 @@ def findings(
     if comparison is not None:
         match_comparison(found, comparison)
         real = {name for name, answer in given["detected"].items() if answer.verdict == YES}
-        marks = losses(comparison, real)
-        given["lost"], groups = _lost(comparison, marks, real, quantities)
+        marks = verdicts.losses(comparison, real)
+        given["lost"] = dict(verdicts.lost(comparison, marks, real, quantities))
         given["lost"] |= dict.fromkeys(bare, Answer(UNTESTED, "It has no detectors to follow."))
+        lost = zip(marks["concept"].values, marks["lost"].any("sign").values.T, strict=True)
+        groups = {name: marks["group"].values[own].tolist() for name, own in lost}
 
     columns = {
         question: [given.get(question, {}).get(name, Answer(UNTESTED)) for name in names]
@@ -165,20 +166,3 @@ def cells(table: pd.DataFrame) -> Iterator[tuple[str, list[tuple[str, str, str]]
     for name, row in zip(table.index, table.to_dict("records"), strict=True):
         parts = ((row[each], row[f"{each}_answer"].partition(".")) for each in QUESTIONS)
         yield str(name), [(verdict, lead, rest.strip()) for verdict, (lead, _, rest) in parts]
-
-
-def _lost(
-    comparison: xr.Dataset, marks: xr.Dataset, real: set[str], quantities: set[str]
-) -> tuple[dict[str, Answer], dict[str, list[object]]]:
-    """The answers, and the groups that have lost each concept."""
-    given = dict(verdicts.lost(marks, comparison.attrs.get("by") or "group", quantities))
-    if "anps_healthy" not in comparison:
-        said = "There is no healthy band, as ncd.compare was not given the `reference`."
-        given = dict.fromkeys(given, Answer(UNCLEAR, said))
-    elif comparison["anps_healthy"].isnull().all():
-        said = "The reference has too few independent units for a healthy band."
-        given = dict.fromkeys(given, Answer(UNCLEAR, said))
-    said = "Its detectors are not known to beat chance, so their response says little about it."
-    given |= dict.fromkeys(given.keys() - real, Answer(UNCLEAR, said))
-    lost = zip(marks["concept"].values, marks["lost"].any("sign").values.T, strict=True)
-    return given, {name: marks["group"].values[own].tolist() for name, own in lost}

@@ -15,8 +15,9 @@ from ncd.analysis.dissection import Dissection
 from ncd.concepts import Concepts
 from ncd.core.display import counted
 from ncd.printing.summaries import beats_chance, has_draws
-from ncd.printing.words import figure, series
+from ncd.printing.words import figure, scale_of, series
 from ncd.probing.result import METRICS, Probes
+from ncd.stats.constants import HEAVY_TAILS, LEAST_LOSS, LIGHT_TAILS
 from ncd.stats.significance import BAND, LEVEL
 
 YES, NO, UNCLEAR, UNTESTED = "yes", "no evidence", "cannot tell", "not tested"
@@ -60,8 +61,8 @@ Answered = Iterator[tuple[str, Answer]]
 
 def detected(found: Dissection, layers: Mapping[str, str]) -> Answered:
     """Which neurons detect it? `layers` has the name by which to call each layer."""
-    floors, table = _smallest_p(found), found.detectors
-    table = table.sort_values("score", key=abs, ascending=False, kind="stable")
+    smallest_p, smallest_adjusted = _smallest_p(found)
+    table = found.detectors.sort_values("score", key=abs, ascending=False, kind="stable")
     strongest = table.drop_duplicates(["concept", "layer"]).groupby("concept")
     level = min(LEVEL, found.settings["fdr"] or LEVEL)  # nothing above the rate is listed
     summary = found.summary("concept")
@@ -81,14 +82,14 @@ def detected(found: Dissection, layers: Mapping[str, str]) -> Answered:
         elif rows["p_value"].isna().all():
             said = f"{_passing(total)}, but no random concepts were tried."
             yield name, Answer(UNTESTED, said)
-        elif not floors["corrected"][name] <= level:
+        elif not smallest_adjusted[name] <= level:
             few = found.settings["permutations"] + 1 < 1 / level
             cause = "Too few permutations were drawn" if few else "The data have too few splits"
             yield name, Answer(UNCLEAR, f"{cause} for any result to beat chance.")
         elif significant.any():
             said = "Neurons follow it more strongly than chance, but too few of them stand out."
             yield name, Answer(UNCLEAR, said)
-        elif (rows["p_value"] <= floors["alone"][name]).any():
+        elif (rows["p_value"] <= smallest_p[name]).any():
             yield name, Answer(UNCLEAR, _CROWDED_OUT)
         elif total:
             said = f"{_passing(total)}, and chance gives {rows['chance'].sum():,.1f}."
@@ -114,38 +115,35 @@ def _detectors(
     return Answer(YES, detail, counted(passed["detectors"].sum(), "neuron"))
 
 
-def _layers(some: Any, layers: Mapping[str, str]) -> str:
+def _layers(some: Collection[str], layers: Mapping[str, str]) -> str:
     """Such as "layer fc2" or "layers 0, 3 to 9 and 12", in the order of depth."""
     names, places = list(layers.values()), np.flatnonzero(pd.Index(layers).isin(some))
     if len(places) == len(names) > 2:
         return f"all {len(names):,} layers"
     parts: list[str] = []
     for run in np.split(places, np.flatnonzero(np.diff(places) > 1) + 1):
-        parts += (
-            [f"{names[run[0]]} to {names[run[-1]]}"]
-            if len(run) > 2
-            else np.take(names, run).tolist()
-        )
+        own = [names[place] for place in run]
+        parts += [f"{own[0]} to {own[-1]}"] if len(own) > 2 else own
     return f"layer{'s' * (len(places) > 1)} {series(parts, 8)}"
 
 
-def _smallest_p(found: Dissection) -> dict[str, pd.Series]:
-    """Each concept's smallest possible p, `alone` and `corrected`."""
+def _smallest_p(found: Dissection) -> tuple[pd.Series, pd.Series]:
+    """Each concept's smallest possible p, alone and corrected."""
     evidence = found.evidence
     facts = evidence[["null", "tables", "exact", "smallest_p"]].to_dataframe()
     facts = facts.loc[found.scores["family"].values].set_axis(found.scores["concept"].values)
     if "concept_smallest_p" not in evidence:  # saved in format 1, and corrected by Holm's method
         tests = int(evidence["concept_p_value"].count())
-        return {"alone": facts["smallest_p"], "corrected": facts["smallest_p"] * tests}
+        return facts["smallest_p"], facts["smallest_p"] * tests
     alone = evidence["concept_smallest_p"].to_series()
     if not isinstance(found.concepts, Concepts):
-        return {"alone": alone, "corrected": alone}
+        return alone, alone
     # The draws for any trait with sides of the same sizes can hit this one's split, too.
     cells = found._traits.table[found.profile["counts"].values >= found.settings["min_count"]]
     sides = np.sort([(cells == 1).sum(axis=0), (cells == 0).sum(axis=0)], axis=0)
     hits = (alone - ~facts["exact"] / facts["tables"]).where(facts["null"] == "classes", 0)
     others = hits.groupby(list(sides)).transform("sum") - hits
-    return {"alone": alone, "corrected": (alone + others * (facts["null"] == "classes")).round(9)}
+    return alone, (alone + others * (facts["null"] == "classes")).round(9)
 
 
 def _twin(found: Dissection, name: str) -> str | None:
@@ -203,7 +201,7 @@ def used(ablation: pd.DataFrame, quantities: Collection[str]) -> Answered:
     for key, rows in table.groupby("concept", sort=False):
         name, at_floor = str(key), np.isclose(rows["p_value"] * (rows["draws"] + 1), 1)
         if rows["passes"].any():
-            said = _harm(rows, harms[metric], _SIDES[name in quantities])
+            said = _harm(rows, harms[metric], scale_of(ablation)[0], _SIDES[name in quantities])
             said += " The model needs those neurons, but perhaps for something that goes with it."
         elif rows["damage_on"].isna().any():
             said = "The ablated batches lack one of its sides."
@@ -225,10 +223,10 @@ def used(ablation: pd.DataFrame, quantities: Collection[str]) -> Answered:
         yield name, Answer(UNCLEAR, said)
 
 
-def _harm(rows: pd.DataFrame, harm: str, sides: Mapping[int, str]) -> str:
+def _harm(rows: pd.DataFrame, harm: str, factor: int, sides: Mapping[int, str]) -> str:
     """The trial that passed: that of the mean if it did, as it is the harder one."""
     passed = rows[rows["passes"]].sort_values(["mode", "damage_on"], ascending=[True, False])
-    best, factor = passed.to_dict("records")[0], 100 if "points" in harm else 1
+    best = passed.to_dict("records")[0]
     real, chance = factor * best["damage_on"], factor * best["chance_on"]
     said = (
         f"Setting the detectors of its {sides[best['sign']]} to {_SETTINGS[best['mode']]} "
@@ -241,41 +239,78 @@ def _harm(rows: pd.DataFrame, harm: str, sides: Mapping[int, str]) -> str:
     return said
 
 
-def lost(marks: xr.Dataset, by: str, quantities: Collection[str]) -> Answered:
-    """Which groups have lost it? `marks` is the result of `losses`."""
+def losses(comparison: xr.Dataset, concepts: Collection[str]) -> xr.Dataset:
+    """Judge the ANPS of some concepts, each variable as `(group, concept, sign)`.
+
+    One healthy value in 40 lies `under` its band. So the band's reach below the healthy median is
+    stretched, by Student's t and Bonferroni's correction, until any healthy value at all passes it
+    in 5% of comparisons. A value past that is `lost`. It is `judged` if it could have been lost,
+    and `doubtful` if it would be lost were healthy values about normally distributed.
+    """
+    from scipy.special import stdtrit
+
+    anps = comparison["anps"].transpose("group", "concept", "sign")
+    typical, low = (comparison.get(f"anps_healthy{end}", anps * np.nan) for end in ("", "_low"))
+    banded = anps.notnull() & (low > 0) & anps["concept"].isin(list(concepts))
+    risk = min(LEVEL / max(int(banded.sum()), 1), BAND[0])
+
+    def limit(freedom: int) -> xr.DataArray:
+        stretch = float(stdtrit(freedom, risk) / stdtrit(freedom, BAND[0]))
+        return typical - (stretch * (typical - low)).clip(LEAST_LOSS)
+
+    limits = {"under": low, "doubtful": limit(LIGHT_TAILS), "lost": limit(HEAVY_TAILS)}
+    marks = {name: banded & (anps < each) for name, each in limits.items()}
+    judged = banded & (limits["lost"] > 0)
+    return xr.Dataset({"anps": anps, "banded": banded, "judged": judged, **marks})
+
+
+def lost(
+    comparison: xr.Dataset, marks: xr.Dataset, real: Collection[str], quantities: Collection[str]
+) -> Answered:
+    """Which groups have lost it? `marks` are the `losses` of the `real` concepts."""
     from scipy.special import bdtrc
 
-    groups, concepts = marks["group"].values, marks["concept"].values
-    kept = marks["anps"].where(marks["lost"], np.inf)
-    judged, under = (marks[name].any("sign").values for name in ("judged", "under"))
+    by, healthy = comparison.attrs.get("by") or "group", comparison.get("anps_healthy")
+    groups, kept = marks.sizes["group"], marks["anps"].where(marks["lost"])
+    losing, judged, under = (
+        marks[name].any("sign").values.sum(axis=0) for name in ("lost", "judged", "under")
+    )
     cells, low = (marks[name].sum(["group", "sign"]).values for name in ("banded", "under"))
     # Groups that are each a little low may be too many for chance, though none can be named.
     widespread = bdtrc(low - 1, cells, BAND[0]) * np.count_nonzero(cells) <= LEVEL
     doubtful = marks["doubtful"].any(["group", "sign"]).values
-    for place, name in enumerate(concepts):
-        own, told = kept.isel(concept=place), judged[:, place].sum()
-        rest = f" {counted(len(groups) - told, 'group')} could not be judged." * int(
-            told < len(groups)
-        )
-        if losing := np.isfinite(own.values).any(axis=1).sum():
-            detail = " ".join(_left(own, by, _SIDES[name in quantities])) + rest
-            yield name, Answer(YES, detail, f"{losing:,} of {counted(len(groups), 'group')}")
-        elif not told:
+    has_band, out_of = healthy is not None and healthy.notnull().any(), counted(groups, "group")
+    for place, name in enumerate(marks["concept"].values):
+        unjudged = int(groups - judged[place])
+        others = f" {counted(unjudged, 'group')} could not be judged." if unjudged else ""
+        if name not in real:
+            said = "Its detectors are not known to beat chance, so their response says little"
+            yield name, Answer(UNCLEAR, f"{said} about it.")
+        elif healthy is None:
+            said = "There is no healthy band, as ncd.compare was not given the `reference`."
+            yield name, Answer(UNCLEAR, said)
+        elif not has_band:
+            said = "The reference has too few independent units for a healthy band."
+            yield name, Answer(UNCLEAR, said)
+        elif losing[place]:
+            said = " ".join(_left(kept.isel(concept=place), by, _SIDES[name in quantities]))
+            yield name, Answer(YES, said + others, f"{losing[place]:,} of {out_of}")
+        elif not judged[place]:
             said = "No group has a healthy band that is narrow enough to show a loss."
             yield name, Answer(UNCLEAR, said)
         elif low[place] and (widespread[place] or doubtful[place]):
-            some = f"{under[:, place].sum():,} of {counted(len(groups), 'group')}"
+            some = f"{under[place]:,} of {out_of}"
             said = f"It is under the healthy band in {some}, but in none by enough to name it."
             yield name, Answer(UNCLEAR, said)
         else:
-            yield name, Answer(NO, f"No group is clearly under its healthy band.{rest}")
+            yield name, Answer(NO, f"No group is clearly under its healthy band.{others}")
 
 
 def _left(kept: xr.DataArray, by: str, sides: Mapping[int, str]) -> Iterator[str]:
-    """A sentence for each side that has losses. `kept` is `group × sign`, and infinite if none."""
+    """A sentence for each side that has losses. `kept` is `group × sign`, and NaN if none."""
     for sign in kept["sign"].values.tolist():
-        own = kept.sel(sign=sign).to_series()
-        if len(own := own[np.isfinite(own)].sort_values(kind="stable")):
+        own = kept.sel(sign=sign).to_series().dropna().sort_values(kind="stable")
+        if len(own):
             shares = [f"{share:.0%} in {by} “{group}”" for group, share in own.items()]
             shares[0] = shares[0].replace(" ", " of their response ", 1)
             yield f"The detectors of its {sides[sign]} keep {series(shares, _MOST_GROUPS)}."

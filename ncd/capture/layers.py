@@ -25,7 +25,7 @@ from ncd.core.checks import as_list
 from ncd.core.display import Display
 from ncd.core.errors import NcdError, NcdWarning, listing, unknown
 from ncd.printing.containers import Frame, summarised
-from ncd.printing.tables import columns_table
+from ncd.printing.summaries import columns_table
 
 _NAME = re.compile(r"(.*?)(?:#(\d+|\*))?(:(input|output)((?:\.[^.]+)*))?", re.DOTALL)
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")

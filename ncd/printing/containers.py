@@ -13,7 +13,7 @@ import xarray as xr
 
 from ncd.core.display import WIDTH, Display
 from ncd.core.names import printable
-from ncd.printing.tables import short_layers
+from ncd.printing.words import short_layers
 
 _MOST_COLUMNS = 40
 
@@ -73,7 +73,7 @@ def _by_pandas(frame: Frame, render: Callable[[Any], str]) -> tuple[list[str], s
     """Any line on how the layers were shortened, and the table."""
     table, heading = pd.DataFrame(frame), list[str]()
     if list(table).count("layer") == 1 and pd.api.types.is_string_dtype(table["layer"].dropna()):
-        short, heading = short_layers(table["layer"].dropna().unique().tolist())
+        short, heading = short_layers(table["layer"].dropna().unique())
         table = table.assign(layer=table["layer"].map(short)) if heading else table
     least = {"max_columns": _MOST_COLUMNS, "max_colwidth": WIDTH, "width": WIDTH}
     options: list[Any] = ["display.html.use_mathjax", False]

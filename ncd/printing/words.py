@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-_SHORT_NAME = 12
+_SHORT_NAME, _LONG_NAME = 12, 30
 # For each metric, the factor by which damage is shown, and what it then is.
 _SCALES = {
     "accuracy": (100, "accuracy lost (percentage points)"),
@@ -80,6 +80,17 @@ def own_parts(names: Iterable[str]) -> tuple[dict[str, str], str]:
             first = next(iter(paths.values()))
             return own, "".join([*first[:start], "*", *first[len(first) - end :]])
     return {name: name for name in paths}, ""
+
+
+def short_layers(names: Iterable[str]) -> tuple[dict[str, str], list[str]]:
+    """Each layer's name for a column, and any line that says how long ones were shortened."""
+    layers = list(dict.fromkeys(names))
+    if max(map(len, layers), default=0) <= _LONG_NAME:
+        return {name: name for name in layers}, []
+    if len(layers) == 1:
+        return {layers[0]: layers[0].rpartition(".")[2]}, [f"The layer's full name is {layers[0]}"]
+    short, pattern = own_parts(layers)
+    return short, [f"Layers are named by the * in {pattern}"] * bool(pattern)
 
 
 def _shared(paths: list[list[str]]) -> int:

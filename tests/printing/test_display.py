@@ -11,7 +11,7 @@ import xarray as xr
 
 import ncd
 from ncd.core.display import Table
-from ncd.printing.tables import short_layers
+from ncd.printing.words import short_layers
 
 LAYER = "wav2vec2.encoder.layers.{}.feed_forward.intermediate_act_fn"
 AWKWARD = "<b>$x$\x1b[2J"
