@@ -82,7 +82,7 @@ def values_on(
         theirs = acts.annotations
     else:
         theirs = ours.changed(recording=acts.provenance.recording)
-        if not same_samples and _counts_other_items(ours, made, acts):
+        if not same_samples and counts_other_items(ours, made, acts):
             raise NcdError(
                 "The dissection's annotations are joined by number, and this is another recording, "
                 "whose items are numbered from 0 again. Pass its own as `annotations`, or the same "
@@ -91,8 +91,9 @@ def values_on(
     return _as_concepts_of(ours, theirs, joined(theirs, acts))
 
 
-def _counts_other_items(annotations: Annotations, made: Provenance, acts: Activations) -> bool:
-    if acts.provenance.recording == made.recording:
+def counts_other_items(annotations: Annotations, made: Provenance, acts: Activations) -> bool:
+    """Whether a table is joined by numbers that stood for other items in the dissected run."""
+    if annotations.origin != "table" or acts.provenance.recording == made.recording:
         return False
     if "item" not in annotations.on:
         return annotations.on == (STORED_ROW,)

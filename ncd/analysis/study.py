@@ -8,11 +8,11 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from ncd.analysis.annotation_scorer import AnnotationScorer
+from ncd.analysis.annotation_scorer import AnnotationScorer, sample_scores
 from ncd.analysis.compatibility import Allow, allowed, matching_rows, model_faults, relabelled_like
 from ncd.analysis.dissection import Dissection, require_dissection
-from ncd.analysis.inputs import annotated, values_on
-from ncd.analysis.layers import only_layers
+from ncd.analysis.inputs import annotated, counts_other_items, values_on
+from ncd.analysis.layers import only_layers, only_neurons
 from ncd.analysis.scorer import Piece, Scorer, stored
 from ncd.analysis.trait_scorer import TraitScorer
 from ncd.concepts import Annotations
@@ -99,6 +99,11 @@ class Study:
                 "This needs the activations that were dissected, and these have other class "
                 "counts or values. Pass those, with the same `select`."
             )
+        if not is_numbered_alike(found, made.acts):
+            raise NcdError(
+                "The dissection's annotations are joined by number, and these samples are in "
+                "another order than those that were dissected. Record them in the same order."
+            )
         return made
 
     def has_dissected_counts(self) -> bool:
@@ -160,3 +165,27 @@ def as_dissected(found: Dissection, acts: Activations) -> Activations:
     acts, extreme = relabelled_like(found.provenance, acts), found.extreme_samples["sample"]
     whole = len(acts) == found.profile["counts"].sum() + len(extreme)
     return acts.without(extreme) if whole else acts
+
+
+def is_numbered_alike(found: Dissection, acts: Activations) -> bool:
+    """Whether the dissected annotations fit these samples, which they do not in another order.
+
+    A table that is joined by number must give the best few neurons their dissected scores.
+    """
+    table, made = found.concepts, found.provenance
+    if not isinstance(table, Annotations) or not counts_other_items(table, made, acts):
+        return True
+    if len(acts) != found.profile["counts"].item():
+        return False
+    try:
+        values = values_on(table, made, acts, same_samples=True)
+    except NcdError:  # such as items that the table lacks
+        return False
+    dissected = found.scores.values.T
+    sizes = np.nan_to_num(abs(dissected)).max(axis=0)
+    recorded = np.flatnonzero(found.profile["layer"].isin(acts.layers))
+    neurons = np.sort(recorded[np.argsort(-sizes[recorded])[:_CHECKED_NEURONS]])
+    targets = annotated(acts, table, values, found.settings["within"])
+    method = found._plugin("method", "scores")
+    scores = sample_scores(only_neurons(acts, found.profile, neurons)[0], targets, method)
+    return not (abs(np.nan_to_num(scores) - dissected[:, neurons]) > 2 * _BATCH_ROUNDING).any()

@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ncd.analysis.annotation_scorer import sample_scores
-from ncd.analysis.dissection import Dissection
 from ncd.analysis.inputs import annotated, values_on
-from ncd.analysis.study import as_dissected
+from ncd.analysis.study import as_dissected, is_numbered_alike
 from ncd.concepts import Annotations
 from ncd.concepts.columns import with_unknowns
 from ncd.core.errors import NcdError, unknown
@@ -125,7 +124,7 @@ def annotations_of(subject: Subject, acts: Activations, given: object) -> Annota
             f"The batches lack the group {min(lacking)!r}, which says where the concept is. Add it "
             "to them, as when they were recorded, or pass `annotations`."
         )
-    same = given is None and ours.origin == "table" and _is_numbered_alike(found, ours, acts)
+    same = given is None and is_numbered_alike(found, as_dissected(found, acts))
     values = values_on(ours, found.provenance, acts, given, same)
     return annotated(acts, ours, values, found.settings["within"])
 
@@ -146,29 +145,6 @@ def scores_of(
     """Per layer, the `draw × unit` scores of some `draw × sample` values of a concept."""
     scores = sample_scores(acts, Annotated.of_draws(values, levels), method)
     return {layer: scores[:, run] for layer, run in neuron_runs(acts).items()}
-
-
-def _is_numbered_alike(found: Dissection, table: Annotations, acts: Activations) -> bool:
-    """Whether a table that is joined by number gives the dissected scores on these samples.
-
-    `Study.is_dissected` cannot tell, as it accepts the dissected samples in any order.
-    """
-    acts, detectors = as_dissected(found, acts), found.detectors
-    if len(acts) != found.profile["counts"].item():
-        return False
-    name = detectors["concept"][detectors["layer"].isin(acts.layers)].iloc[0]
-    try:
-        matrix = values_on(table, found.provenance, acts, same_samples=True)
-        targets = annotated(acts, table, matrix, found.settings["within"])
-        values = values_of(targets, name)[0]
-        scores = scores_of(acts, values[None], found._plugin("method", "scores"), targets.levels)
-    except NcdError:  # such as items that the table lacks
-        return False
-    stored = found.scores.sel(concept=name).values
-    return all(
-        np.allclose(own[0], stored[found.layers[layer]], 0, 2e-3, equal_nan=True)
-        for layer, own in scores.items()
-    )
 
 
 def _sides(values: np.ndarray, is_quantity: bool) -> np.ndarray:

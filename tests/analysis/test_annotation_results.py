@@ -173,3 +173,14 @@ def test_concepts_that_are_constant_or_unknown_in_places_break_nothing(
     assert dice.dropna().to_dict() == dict.fromkeys(found.detectors["family"], 1)
     assert ncd.compare(found, acts, "site")["samples"].sum() == samples
     assert ncd.shuffled_control(found, acts)["detectors"].sum() == len(found.detectors)
+
+
+@pytest.mark.parametrize("call", [ncd.stability, ncd.shuffled_control])
+def test_a_table_by_number_is_refused_on_the_dissected_samples_in_another_order(call):
+    random = np.random.default_rng(0)
+    has = random.random(600) < 0.4
+    values = random.normal(size=(600, 20)) + 3 * has[:, None] * (np.arange(20) < 4)
+    found = ncd.dissect(ncd.from_arrays({"x": values}), ncd.Annotations({"c": has}))
+    assert len(call(found, ncd.from_arrays({"x": values.copy()})))
+    with pytest.raises(ncd.NcdError, match="in another order"):
+        call(found, ncd.from_arrays({"x": values[::-1]}))
