@@ -57,3 +57,4 @@ nav:
       - Performance: performance.md
       - Stored formats: format.md
       - API: api.md
+      - A map of the code: code.md

@@ -37,7 +37,7 @@ class FamilyTest(NamedTuple):
     facts: Facts
 
 
-class Batch(NamedTuple):
+class FamilyBatch(NamedTuple):
     """Tests that share passes. `draw` counts their draws, under a `Limits.table`."""
 
     tests: list[FamilyTest]
@@ -64,7 +64,7 @@ class RandomConcepts(Protocol):
     def curve_steps(self, thresholds: np.ndarray) -> np.ndarray | None:
         """Per layer and family, the step of the curve of chance. None if no curve is kept."""
 
-    def batches(self, held: Callable[[], int]) -> Iterator[Batch]:
+    def batches(self, held: Callable[[], int]) -> Iterator[FamilyBatch]:
         """All families. `held` tells how many bytes the results take by then."""
 
     def profile(self) -> xr.Dataset:
@@ -132,7 +132,7 @@ class ChanceTest:
     def _held(self) -> int:
         return sum(array.nbytes for arrays in self._tested.values() for array in arrays)
 
-    def _test(self, batch: Batch) -> None:
+    def _test(self, batch: FamilyBatch) -> None:
         """Count the draws, and count them again wherever they move the limits."""
         counts = batch.draw(self._limits)
         thresholds, baselines = (self._limits[name].copy() for name in ("threshold", "baseline"))

@@ -10,7 +10,7 @@ import xarray as xr
 
 from ncd.analysis.annotation_scorer import SampleScoring, room_for
 from ncd.analysis.clusters import groups_of
-from ncd.analysis.evidence import Batch, Counts, Facts, FamilyTest
+from ncd.analysis.evidence import FamilyBatch, Counts, Facts, FamilyTest
 from ncd.core import budget
 from ncd.core.progress import progress_bar
 from ncd.reduce.arrangement import Arrangement
@@ -76,7 +76,7 @@ class RandomAnnotations:
             return None
         return curves.step_for(np.full(thresholds.shape, min(10 * self._score.threshold, 1)))
 
-    def batches(self, held: Callable[[], int]) -> Iterator[Batch]:
+    def batches(self, held: Callable[[], int]) -> Iterator[FamilyBatch]:
         """See `RandomConcepts`."""
 
         def taken() -> int:
@@ -85,7 +85,7 @@ class RandomAnnotations:
         with progress_bar("Scoring annotations", self.scores.size, "scores") as self._bar:
             for tables in self._passes(taken):
                 tests = [test for table in tables for test in self._describe(table)]
-                yield Batch(tests, partial(self._count, tables, tests, taken()))
+                yield FamilyBatch(tests, partial(self._count, tables, tests, taken()))
                 del tables  # before the next pass's are made
 
     def profile(self) -> xr.Dataset:

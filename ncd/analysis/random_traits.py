@@ -8,7 +8,7 @@ from itertools import chain, product, takewhile
 import numpy as np
 import xarray as xr
 
-from ncd.analysis.evidence import Batch, Counts, Facts, FamilyTest
+from ncd.analysis.evidence import FamilyBatch, Counts, Facts, FamilyTest
 from ncd.analysis.scorer import Piece
 from ncd.analysis.trait_scorer import TraitScorer, stored_pieces
 from ncd.core import budget
@@ -57,10 +57,10 @@ class RandomTraits:
         reach = np.array([[top[run].max() for top in tops] for run in self.layers.values()])
         return curves.step_for(np.maximum(reach, np.nan_to_num(thresholds, posinf=0)))
 
-    def batches(self, held: Callable[[], int]) -> Iterator[Batch]:
+    def batches(self, held: Callable[[], int]) -> Iterator[FamilyBatch]:
         """See `RandomConcepts`."""
         for some in budget.batched(self._tests, self._load):
-            yield Batch(list(map(self._describe, some)), partial(self._count, some))
+            yield FamilyBatch(list(map(self._describe, some)), partial(self._count, some))
 
     def profile(self) -> xr.Dataset:
         """See `RandomConcepts`."""

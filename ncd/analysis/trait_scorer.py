@@ -68,7 +68,7 @@ def stored_pieces(profile: xr.Dataset) -> Iterator[Piece]:
             yield Piece(layer, neurons, whole.of_neurons(neurons))
 
 
-class _Layout(NamedTuple):
+class _PassSetup(NamedTuple):
     """How a pass reduces some subsets.
 
     Attributes:
@@ -233,7 +233,7 @@ class TraitScorer(Scorer):
             return self.picks(np.arange(len(self.codes)).repeat(subsets.times[subsets.clusters]))
         return subsets if isinstance(subsets, Picks) else Picks.of(*subsets, len(self.usable))
 
-    def _laid_out(self, subsets: Sequence[Any], job: Job) -> _Layout:
+    def _laid_out(self, subsets: Sequence[Any], job: Job) -> _PassSetup:
         classes, each_its_own = len(self.usable), np.arange(len(subsets))[:, None]
         if isinstance(subsets[0], Relabelled):
             counts = np.array([np.bincount(each.labels, minlength=classes) for each in subsets])
@@ -242,21 +242,21 @@ class TraitScorer(Scorer):
                 weighted = WeightedRows.of_labels(subsets, classes)
                 works.append(Reduction(job, Resamples.of(weighted, counts, job.summaries)))
             blocks = Arrangement.of(self.acts, 0 * rows, (1, 1), rows)
-            return _Layout(blocks, works, counts, each_its_own)
+            return _PassSetup(blocks, works, counts, each_its_own)
         if isinstance(subsets[0], Weights):
             weighted = WeightedRows.of(subsets, self.codes)
             rows, counts = weighted.rows, np.zeros((len(subsets), classes), int)
             blocks = Arrangement.of(self.acts, self.codes[rows], (1, classes), rows)
             counts[:, blocks.counts[0] > 0] = weighted.sizes.T
             resamples = Resamples.of(weighted, counts, job.summaries)
-            return _Layout(blocks, [Reduction(job, resamples)], counts, each_its_own)
+            return _PassSetup(blocks, [Reduction(job, resamples)], counts, each_its_own)
         reduced, sources = zip(*(_prefixes(a.counts, job.classwise) for a in subsets), strict=True)
         firsts, counts = np.cumsum([0, *map(len, reduced)]), np.vstack(reduced)
         budget.require(80 * counts.size, f"Counting {len(counts):,} groups in {classes:,} classes")
         samples = np.concatenate(list(map(Picks.taken, subsets, reduced)))
         cells = np.arange(counts.size, dtype=np.int32).repeat(counts.ravel())
         blocks = Arrangement.of(self.acts, cells, counts.shape, samples)
-        return _Layout(blocks, [Reduction(job)], counts, np.vstack([*map(np.add, sources, firsts)]))
+        return _PassSetup(blocks, [Reduction(job)], counts, np.vstack([*map(np.add, sources, firsts)]))
 
     def _ranking(
         self, name: str, subsets: Sequence[Any], counts: np.ndarray, blocks: Arrangement

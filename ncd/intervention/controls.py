@@ -184,7 +184,7 @@ class Controls:
         found, acts, count = self._found, self._acts, len(self._first.subject.concepts)
         budget.require(
             self._draws * len(acts) * (2 * count + 24 * _SAMPLE_POOL),
-            f"Dealing {self._draws:,} random concepts to {len(acts):,} samples",
+            f"Drawing {self._draws:,} random concepts for {len(acts):,} samples",
             "use fewer batches, concepts or draws",
         )
         items = self._first.item_of

@@ -50,7 +50,7 @@ class _KeptOutput:
 
 
 @dataclass
-class _Call:
+class _KeptCall:
     """`held` counts the bytes that this call and those before it keep."""
 
     module: nn.Module
@@ -67,7 +67,7 @@ class Replay:
 
     def __init__(self, hooks: Hooks) -> None:
         self._hooks, self.works = hooks, True
-        self._calls: list[_Call] = []
+        self._calls: list[_KeptCall] = []
         self._around: Callable[..., Any] | None = None
         self._next = 0
         self._order: list[str] = []
@@ -142,7 +142,7 @@ class Replay:
         calls, place, visits = self._calls, len(self._calls), self._hooks.visits
         if not self._hooks.waiting:
             return forward(*args, **kwargs)
-        calls.append(call := _Call(module, calls[-1].held if calls else 0))
+        calls.append(call := _KeptCall(module, calls[-1].held if calls else 0))
         given = list(tensors_in((args, kwargs)).values())
         before = list(map(id, given)), _versions(given)
         output = forward(*args, **kwargs)

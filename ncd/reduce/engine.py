@@ -13,7 +13,7 @@ import numpy as np
 from ncd.core.errors import NcdError
 from ncd.core.threads import one_blas_thread, thread_pool
 from ncd.reduce.arrangement import Arrangement
-from ncd.reduce.plan import Needs, Plan, Planner
+from ncd.reduce.plan import Needs, PassPlan, PassPlanner
 from ncd.reduce.task import NotFinite, Results, Work, run_task
 from ncd.store.activations import Activations
 
@@ -59,7 +59,7 @@ class BlockPass:
         self.acts, self.works, self.arrangement = acts, works, arrangement
         self.sources = {layer: acts.source(layer) for layer in layers or acts.layers}
         needs = Needs.together(work.needs(arrangement, itemsize_of(acts)) for work in works)
-        self.planner = Planner(self.sources.values(), needs, arrangement, held + acts.nbytes)
+        self.planner = PassPlanner(self.sources.values(), needs, arrangement, held + acts.nbytes)
 
     def run(
         self,
@@ -101,7 +101,7 @@ class BlockPass:
             while pending:
                 yield self._finish(*pending.popleft())
 
-    def _plan(self, executor: Executor | None) -> tuple[Plan, Sequence[object]]:
+    def _plan(self, executor: Executor | None) -> tuple[PassPlan, Sequence[object]]:
         """The plan for an executor, and the arrangement and the works as its tasks carry them."""
         if executor is None:
             return self.planner.for_own_threads(), (self.arrangement, self.works)

@@ -24,7 +24,7 @@ _SENT_COPIES, _RECEIVED_COPIES = 4, 2
 
 
 @dataclass(frozen=True)
-class Plan:
+class PassPlan:
     """Tasks of `blocks_per_task` blocks of `width` units, of which `window` are handed over."""
 
     width: int
@@ -67,7 +67,7 @@ class Needs(NamedTuple):
         return cls(*map(sum, zip(*needs, strict=True)))
 
 
-class Planner:
+class PassPlanner:
     """Plans for each kind of executor. What cannot fit is refused here."""
 
     def __init__(
@@ -85,18 +85,18 @@ class Planner:
             width //= 2
         self.width, self.workers = width, min(cores(), self.free // self._worker_bytes(width))
 
-    def for_own_threads(self) -> Plan:
+    def for_own_threads(self) -> PassPlan:
         """For a pool of `workers` threads, whose results wait in a queue twice as long."""
         spare = (self.free // self.workers - self._worker_bytes(self.width)) // 3
         blocks = self._blocks(self.width, spare // max(self.unit_bytes, 1), 2 * self.workers)
-        return Plan(self.width, blocks, 2 * self.workers)
+        return PassPlan(self.width, blocks, 2 * self.workers)
 
-    def for_threads(self) -> Plan:
+    def for_threads(self) -> PassPlan:
         """For a pool whose size is not public, so that every task handed over may be running."""
         own = self.for_own_threads()
-        return Plan(own.width, own.blocks_per_task, self.workers + (self.workers == cores()))
+        return PassPlan(own.width, own.blocks_per_task, self.workers + (self.workers == cores()))
 
-    def for_processes(self, packed_bytes: int, *, local: bool) -> Plan:
+    def for_processes(self, packed_bytes: int, *, local: bool) -> PassPlan:
         """For tasks that are pickled. Workers that are `local` share the budget with this one."""
         whole, per_unit = map(max, zip(*map(_pickled_source, self.sources), strict=True))
         row_results = self.needs.per_task
@@ -118,7 +118,7 @@ class Planner:
         # Many small tasks keep a cluster busy, but each pays the fixed part again.
         tasks = max(1, min(most, free // (fixed + width * per_unit)))
         blocks = self._blocks(width, (free // tasks - fixed) // per_unit, tasks)
-        return Plan(width, blocks, tasks)
+        return PassPlan(width, blocks, tasks)
 
     def _blocks(self, width: int, room: int, tasks: int) -> int:
         """The blocks per task: `room` units at most, and few enough to make so many `tasks`."""

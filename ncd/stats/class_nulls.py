@@ -194,11 +194,11 @@ def checked_draws(drawn: Draws, design: Design, null: object) -> Draws:
     permuted = rows if drawn.per_sample else rows[:, taking_part]
     require(
         0 <= permuted.min() <= permuted.max() < len(design.table),
-        "deal rows of the table, as numbers from 0",
+        "give rows of the table, as numbers from 0",
     )
     used = np.zeros((len(rows), len(design.table)), bool)
     np.put_along_axis(used, permuted, True, axis=1)
-    require(not used[:, ~taking_part].any(), "deal only the rows of classes that have samples")
+    require(not used[:, ~taking_part].any(), "give only the rows of classes that have samples")
     require(not drawn.per_sample or used[:, taking_part].all(), "leave no class without samples")
     sides = np.hstack([design.table == 1, design.table == 0]).astype(np.float32)
     require((used @ sides).all(), "keep both sides of every concept in every draw")

@@ -21,7 +21,7 @@ from ncd.stats.targets import Annotated, Totals, membership, variances
 CURVE_DRAWS = 39
 
 
-class Positions:
+class PositionEffects:
     """What a neuron and a concept share only by favouring the same places in their items.
 
     In photographs of people, hair is near the top. A neuron that fires there overlaps it in any
@@ -97,7 +97,7 @@ class SampleDraws:
         self.products = products = CrossProducts(targets, concepts, weighted, itemsize, min_count)
         opens = np.r_[False, (np.diff(clusters) != 0) | (np.diff(levels) != 0)]
         segments, scored = np.cumsum(opens, dtype=np.int32), products.scored[0]
-        self.positions = Positions(products, positions[order], segments)
+        self.positions = PositionEffects(products, positions[order], segments)
 
         constant, values = _values_of_clusters(products.weights, clusters)
         rare = _are_rare(products.weights, ~constant, clusters, segments)

@@ -98,7 +98,7 @@ def write_arrays(
 
 
 @dataclass
-class _Batch:
+class _ArrayBatch:
     """`shape` is `(items, *positions)`, as far as the labels, groups and annotations show it."""
 
     inputs: Any
@@ -163,7 +163,7 @@ class _Batch:
 
 def _read(
     batches: Iterable[Any], groups: list[str], classes: Sequence[str] | None, reader: MaskReader
-) -> Iterator[_Batch]:
+) -> Iterator[_ArrayBatch]:
     """Read the batches that have items."""
     seen, first = 0, None
     for batch in batches:
@@ -198,7 +198,7 @@ def _read(
             )
         if "position" in table and table["position"].dtype.kind != "i":
             raise NcdError("`position` must be whole numbers, such as the numbers of frames.")
-        yield _Batch(inputs, shape, {"label": labels, **table}, masks, labelled, seen)
+        yield _ArrayBatch(inputs, shape, {"label": labels, **table}, masks, labelled, seen)
         seen += len(labels)
 
 

@@ -39,7 +39,7 @@ class Arranged(NamedTuple):
         return tuple(self.values.shape[1:-1])
 
 
-class Cells(NamedTuple):
+class KeptPositions(NamedTuple):
     """The positions to keep, of a layer that has others, and the grid that they form.
 
     If they are patches, `covered` has the share of each of the input's axes that lies in one.
@@ -70,7 +70,7 @@ class Layout:
     rank: int
     fold: Fold | None
     unit_axes: tuple[int, ...] = ()
-    cells: Cells | None = None
+    cells: KeptPositions | None = None
     sources: frozenset[Path] = frozenset()
     in_order: bool = True
     mixes_axes: bool = False
@@ -135,7 +135,7 @@ def _spare_axes(fold: Fold, unfolded: torch.Tensor) -> list[int]:
     return [axis for axis, size in pair if size == unfolded.shape[axis] == 1]
 
 
-def _kept(name: str, values: torch.Tensor, cells: Cells) -> torch.Tensor:
+def _kept(name: str, values: torch.Tensor, cells: KeptPositions) -> torch.Tensor:
     flat = values.flatten(1, -2)
     if flat.shape[1] == cells.among:
         return flat[:, cells.kept].unflatten(1, cells.grid)

@@ -13,7 +13,7 @@ from ncd.capture.checks.passes import Lesson, Pass
 from ncd.capture.outputs import Leaf
 from ncd.capture.reading.fitting import MaskFits
 from ncd.capture.reading.folds import Fold, Misfit
-from ncd.capture.reading.layouts import Arranged, Cells, Layout, no_item_axis, unsettled
+from ncd.capture.reading.layouts import Arranged, KeptPositions, Layout, no_item_axis, unsettled
 from ncd.capture.reading.settling import Traced
 from ncd.capture.taps import Tap
 from ncd.core.errors import NcdError
@@ -33,7 +33,7 @@ class LayerReader:
         self.tap, self.units = tap, 0
         self.layout: Layout | None = None
         self._fits = MaskFits(tap)
-        self._cells: dict[Hashable, Cells | None] = {}
+        self._cells: dict[Hashable, KeptPositions | None] = {}
         self._has_cells = self._runs_backwards = False
 
     @property

@@ -8,7 +8,7 @@ import torch
 
 from ncd.capture.checks.passes import Lesson, Pass
 from ncd.capture.reading.folds import Fold, folds
-from ncd.capture.reading.layouts import LAYOUTS, Cells, Layout, no_item_axis, unsettled
+from ncd.capture.reading.layouts import LAYOUTS, KeptPositions, Layout, no_item_axis, unsettled
 from ncd.capture.taps import Tap
 from ncd.capture.trace.marks import ADDED, OWN_PADDING, Marks, compact, varying
 
@@ -113,7 +113,7 @@ class Traced:
         is_run = index[-1] - index[0] + 1 == len(index)
         kept = slice(index[0], index[-1] + 1) if is_run else torch.from_numpy(index)
         covered = self.lesson.tracer.patches.get(grid, ()) if on_tokens else ()
-        return replace(layout, cells=Cells(kept, grid, places.shape[1], covered))
+        return replace(layout, cells=KeptPositions(kept, grid, places.shape[1], covered))
 
     def _mixes_axes(self, places: np.ndarray) -> bool:
         for _, within, index in self.lesson.tracer.sources(places):
