@@ -1,27 +1,26 @@
 """`explain`: a formula of concepts for each neuron."""
 
+from collections.abc import Sequence
 from concurrent.futures import Executor
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
 from ncd._version import __version__
 from ncd.analysis.clusters import check_clusters, choose_clusters, groups_of
 from ncd.analysis.inputs import annotated, read_concepts
 from ncd.analysis.layers import Layers, matching_layers
-from ncd.concepts import Annotations
 from ncd.concepts.formulas import Literal, formula_text, unreadable
 from ncd.core.checks import MAX_DRAWS, as_list, share, whole_number
 from ncd.core.errors import LimitError, NcdError, listing, unknown
-from ncd.formulas.halves import Halves
-from ncd.formulas.literals import Literals
+from ncd.formulas.literals import Halves, Literals
 from ncd.formulas.search import Found, Search, clear_gain
 from ncd.printing.containers import Frame, summarised
 from ncd.printing.summaries import of_formulas
 from ncd.reduce.arrangement import Arrangement
 from ncd.reduce.engine import BlockPass
+from ncd.stats.targets import Annotated
 from ncd.store.activations import Activations, require_activations
 from ncd.store.joining import as_annotations, joined
 
@@ -29,13 +28,13 @@ MAX_LENGTH = 10
 _BYTES_PER_ROW, _BYTES_PER_NAME = 600, 150
 
 
-class _Values(tuple[Any, ...]):
+class _Values(tuple[object, ...]):
     """A tuple that prints briefly and is not copied.
 
     pandas copies `attrs` deeply, at every step on a frame.
     """
 
-    def __deepcopy__(self, _memo: Any) -> Self:
+    def __deepcopy__(self, _memo: object) -> Self:
         return self
 
     def __repr__(self) -> str:
@@ -50,7 +49,7 @@ def explain(
     top: float = 0.005,
     by: str | None = None,
     layers: Layers = None,
-    units: Any = None,
+    units: object = None,
     shorten: bool = True,
     permutations: int = 999,
     seed: int = 0,
@@ -99,54 +98,56 @@ def explain(
     if not isinstance(shorten, bool | np.bool_):
         raise NcdError(f"`shorten` must be True or False, not {shorten!r}.")
     draws = whole_number("permutations", permutations, 0, MAX_DRAWS)
-    seed, wanted = whole_number("seed", seed, 0), _wanted(acts, layers, units)
+    seed = whole_number("seed", seed, 0)
+    wanted = _wanted(acts, layers, units)
     check_clusters(acts, by)
     annotations = as_annotations(read_concepts(concepts, acts), acts)
-    values, random = joined(annotations, acts), np.random.default_rng(seed)
-    by = _coarsest(acts, annotations, values) if by is None else by
+    targets = annotated(acts, annotations, joined(annotations, acts), None)
+    by = by or _coarsest(acts, targets, annotations.on)
+    random = np.random.default_rng(seed)
     halves, held_out = _split(acts, by, random)
-    literals = Literals.of(annotations.concepts, values, halves, top)
-    del values
+    literals = Literals.of(targets, halves, top)
+    del targets
     if not literals.names:
         raise NcdError(
             f"None of {listing(annotations.names)} varies in the half of the samples that chooses "
             f"the formulas, which is split by {by!r}. Record more samples, or use other concepts."
         )
 
-    tables = literals.choosing, literals.scoring, literals.by_word
-    gain, test = clear_gain(len(literals.names)) * shorten, (draws, int(random.integers(2**62)))
     every = np.concatenate([wanted.get(k, [False] * acts.source(k).units) for k in acts.layers])
-    search = Search(*tables, halves, every, top, length, gain, *test)
+    gain = clear_gain(len(literals.names)) if shorten else 0.0
+    sets = literals.choosing, literals.scoring, literals.by_word
+    search = Search(*sets, halves, every, top, length, gain, draws, int(random.integers(2**62)))
     neurons = [(layer, unit) for layer, own in wanted.items() for unit in np.flatnonzero(own)]
     held = (
         _BYTES_PER_ROW * len(neurons) + _BYTES_PER_NAME * len(literals.names) + 40 * len(held_out)
     )
     walk = BlockPass(acts, Arrangement.in_order(acts), [search], held, list(wanted))
-    found = [
-        each for result in walk.run(executor, None, every) for each in result.statistics.values()
-    ]
+    results = walk.run(executor, wanted=every)
+    found = [each for result in results for each in result.statistics.values()]
     rows = [(*neuron, *own) for neuron, own in zip(neurons, found, strict=True)]
     table = Frame(rows, columns=["layer", "unit", *Found._fields])
     for column in ("formula", "concept"):
         table[column] = [_text(terms, literals.names) for terms in table[column]]
     table.attrs = {"length": length, "top": top, "by": by, "shorten": bool(shorten)}
     table.attrs |= {"permutations": draws, "seed": seed, "ncd": __version__, "held_out": held_out}
-    table.attrs["notes"] = _notes(table, annotations, literals.constant, search)
+    table.attrs["notes"] = _notes(table, annotations.names, literals.constant, search)
     return summarised(table, of_formulas)
 
 
-def _wanted(acts: Activations, layers: Layers, units: Any) -> dict[str, np.ndarray]:
+def _wanted(acts: Activations, layers: Layers, units: object) -> dict[str, np.ndarray]:
     """For each layer with neurons to explain, which those are."""
-    is_frame = isinstance(units, pd.DataFrame)
-    if is_frame and not {"layer", "unit"} <= set(units.columns):
-        raise NcdError("A frame of `units` needs the columns `layer` and `unit`.")
-    for name in units["layer"].unique() if is_frame else ():
-        if name not in acts.layers:
-            raise unknown("layer", name, acts.layers)
+    if isinstance(units, pd.DataFrame):
+        if not {"layer", "unit"} <= set(units.columns):
+            raise NcdError("A frame of `units` needs the columns `layer` and `unit`.")
+        for name in units["layer"].unique():
+            if name not in acts.layers:
+                raise unknown("layer", name, acts.layers)
     wanted = {}
     for layer in matching_layers(acts.layers, layers):
         own = np.full(acts.source(layer).units, units is None)
-        for unit in as_list(units["unit"][units["layer"] == layer] if is_frame else units):
+        named = units["unit"][units["layer"] == layer] if isinstance(units, pd.DataFrame) else units
+        for unit in as_list(named):
             own[whole_number(f"units of {layer}", unit, 0, len(own) - 1)] = True
         if own.any():
             wanted[layer] = own
@@ -155,17 +156,14 @@ def _wanted(acts: Activations, layers: Layers, units: Any) -> dict[str, np.ndarr
     return wanted
 
 
-def _coarsest(acts: Activations, annotations: Annotations, values: sparse.csc_array) -> str:
-    if not acts.groups:
-        return "item"
-    names = choose_clusters(
-        acts, annotated(acts, annotations, values, None), None, keys=annotations.on
-    ).clusters
+def _coarsest(acts: Activations, targets: Annotated, keys: Sequence[str]) -> str:
+    """All concepts share the halves, and so the coarsest of their clusters."""
+    names = choose_clusters(acts, targets, None, keys=keys).clusters
     return min(sorted(set(names)), key=lambda name: len(pd.unique(acts.column(name))))
 
 
 def _split(acts: Activations, by: str, random: np.random.Generator) -> tuple[Halves, _Values]:
-    """The halves, and the units that are held out, as their column spells them."""
+    """The halves, and the clusters that are held out, as their column spells them."""
     numbers, values = groups_of(acts, by)
     if len(values) < 2:
         raise NcdError(
@@ -183,7 +181,7 @@ def _text(terms: tuple[int, ...], names: list[Literal]) -> str | None:
 
 
 def _notes(
-    table: pd.DataFrame, annotations: Annotations, constant: list[str], search: Search
+    table: pd.DataFrame, concepts: Sequence[str], constant: list[str], search: Search
 ) -> list[str]:
     notes, choosing = [], np.count_nonzero(~search.halves.is_held_out)
     if lacking := table["formula"].isna().sum():
@@ -197,12 +195,12 @@ def _notes(
             "These concepts do not vary in the half of the data that chooses the formulas, and so "
             f"are in none: {listing(constant)}."
         )
-    # A gain in n units is at most the root of n standard errors.
+    # A gain in n clusters is at most the root of n standard errors.
     if search.length > 1 and choosing <= search.least_gain**2:
         notes.append(
             f"The formulas were chosen on {choosing} of the values of {table.attrs['by']!r}. That "
             "is too few to show that a longer formula is better, so all have one term."
         )
-    if names := unreadable(sorted(annotations.names)):
+    if names := unreadable(sorted(concepts)):
         notes.append(f"`DataFrame.eval` misreads the names {listing(names)}. Rename them.")
     return notes

@@ -1,8 +1,7 @@
-"""Turns concepts into the bit sets that formulas are made of."""
+"""Splits the samples in halves, and turns concepts into the bit sets that formulas are made of."""
 
 import math
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,21 +10,64 @@ from scipy import sparse
 from ncd.concepts.columns import Concept
 from ncd.concepts.formulas import Literal
 from ncd.core import budget
-from ncd.formulas.halves import WORD, Halves
-from ncd.stats.targets import arrays_of
+from ncd.stats.targets import Annotated, arrays_of
 
+WORD = 64
+# A gain is summed in so many blocks of whole clusters, whose spread shows how sure it is.
+BLOCKS = 32
 # A mask is present in a cell of which it covers this share or more.
 PRESENT = 0.5
-# A word and its index, in each of the copies that exist while the table is built.
+# A word and its index, in each of the copies that exist while the bit sets are built.
 _BYTES_PER_WORD = 56
-
-Words = tuple[np.ndarray, np.ndarray]
 _TAILS = (0.02, 0.1, 0.25, 0.5)
-# For a rounder value, a cut may move by this part of the tail that it cuts off.
+# For a rounder value, a cut may move by this share of the tail that it cuts off.
 _LEEWAY = 0.2
 
+Words = tuple[np.ndarray, np.ndarray]
 
-class Table(NamedTuple):
+
+class Halves(NamedTuple):
+    """A random half of the clusters, which chooses formulas, and the other, which scores them.
+
+    Each sample is a bit. The half that chooses comes first, and is padded to whole words. A
+    cluster's samples are adjacent.
+
+    Attributes:
+        is_held_out: Per cluster, whether it is in the half that scores.
+        places: Each sample's bit.
+        blocks: Per bit of the first half, its block of clusters.
+        segments: Per bit of the second half, its cluster, counted within that half.
+        starts: The bit of the second half at which each of its clusters starts, and its end.
+    """
+
+    is_held_out: np.ndarray
+    places: np.ndarray
+    blocks: np.ndarray
+    segments: np.ndarray
+    starts: np.ndarray
+
+    @classmethod
+    def of(cls, clusters: np.ndarray, random: np.random.Generator) -> "Halves":
+        """Split samples whose `clusters` are numbered from 0."""
+        ranks = random.permutation(clusters.max() + 1)
+        is_held_out = ranks >= len(ranks) // 2
+        order = np.lexsort((clusters, is_held_out[clusters]))
+        first = np.count_nonzero(~is_held_out[clusters])
+        places = np.empty(len(clusters), np.int64)
+        places[order] = np.arange(len(clusters))
+        places[order[first:]] += -first % WORD
+        sizes = np.bincount(clusters)[is_held_out]
+        blocks = (ranks[clusters[order[:first]]] % BLOCKS).astype(np.uint8)
+        segments = np.arange(len(sizes), dtype=np.int32).repeat(sizes)
+        return cls(is_held_out, places, blocks, segments, np.append(0, np.cumsum(sizes)))
+
+    @property
+    def words(self) -> tuple[int, int]:
+        """How many words each half takes."""
+        return math.ceil(len(self.blocks) / WORD), math.ceil(len(self.segments) / WORD)
+
+
+class BitSets(NamedTuple):
     """Bit sets over the samples of one half. Only words that are not 0 are kept.
 
     Of `n` sets that are literals, set `k` is literal `k`. Its negation is literal `n + k`, which
@@ -47,68 +89,64 @@ class Literals(NamedTuple):
 
     Attributes:
         names: Each literal's concept and sign.
-        by_word: The first table transposed: each word's start, its sets, and their bits.
+        by_word: `choosing` transposed: each word's start, its sets, and their bits.
         constant: The concepts that give no literal, as they do not vary in the first half.
     """
 
     names: list[Literal]
-    choosing: Table
-    scoring: Table
+    choosing: BitSets
+    scoring: BitSets
     by_word: tuple[np.ndarray, np.ndarray, np.ndarray]
     constant: list[str]
 
     @classmethod
-    def of(
-        cls, concepts: Sequence[Concept], values: sparse.csc_array, halves: Halves, top: float
-    ) -> "Literals":
-        """`values` has a row per sample and a column per concept."""
-        names, sets, gaps, size = [], [], [], 0
-        unknowns: dict[bytes, tuple[int, Words]] = {}
-        order = sorted(range(len(concepts)), key=lambda i: (concepts[i].family, concepts[i].name))
-        for _, family in groupby(order, lambda i: concepts[i].family):
-            spans = {concepts[i]: slice(*values.indptr[i : i + 2]) for i in family}
-            rows = [values.indices[own][np.isnan(values.data[own])] for own in spans.values()]
-            unknown = np.unique(halves.places[np.concatenate(rows)])
-            packed = _packed(unknown)
-            if (key := b"".join(part.tobytes() for part in packed)) not in unknowns:
-                unknowns[key], size = (len(unknowns), packed), size + len(packed[0])
-            for concept, own in spans.items():
-                places = halves.places[values.indices[own]]
-                for name, held in _sides(concept, places, values.data[own], unknown, halves, top):
-                    names.append(name)
-                    sets.append(_packed(held))
-                    gaps.append(unknowns[key][0])
-                    size += len(sets[-1][0])
-                work = f"Holding the first {len(sets):,} literals of {len(concepts):,} concepts"
+    def of(cls, targets: Annotated, halves: Halves, top: float) -> "Literals":
+        """Make them, or refuse once they outgrow the budget."""
+        values, chooses = targets.values, halves.places < len(halves.blocks)
+        found: list[tuple[int, Literal, Words, int]] = []
+        gaps: list[Words] = []
+        size = 0
+        for gap, (concepts, known) in enumerate(targets.by_known_samples()):
+            gaps.append(_packed(halves.places[~known]))
+            size += len(gaps[-1][0])
+            choosing = int(np.count_nonzero(known & chooses))
+            for concept, column in zip(concepts, targets.columns[concepts], strict=True):
+                own = slice(*values.indptr[column : column + 2])
+                is_known = known[values.indices[own]]
+                rows, data = values.indices[own][is_known], values.data[own][is_known].astype(float)
+                entries = data[chooses[rows]]
+                for name, holds in _sides(targets.concepts[concept], data, entries, choosing, top):
+                    words = _packed(halves.places[rows[holds]])
+                    found.append((concept, name, words, gap))
+                    size += len(words[0])
+                work = f"Holding the first {len(found):,} literals of {values.shape[1]:,} concepts"
                 budget.require(_BYTES_PER_WORD * size, work, "use fewer concepts or samples")
-        first, second = _matrices([*sets, *(each for _, each in unknowns.values())], halves)
-        gap_sets, used = np.array(gaps, np.int64) + len(names), {each.name for each in names}
+        found.sort(key=lambda each: each[0])
+        names = [name for _, name, _, _ in found]
+        gap_sets = len(found) + np.array([gap for *_, gap in found], np.int64)
+        first, second = _matrices([words for _, _, words, _ in found] + gaps, halves)
+        used = {each.name for each in names}
         return cls(
             names + [~each for each in names],
-            Table(len(halves.bundles), gap_sets, *arrays_of(first)),
-            Table(len(halves.segments), gap_sets, *arrays_of(second)),
+            BitSets(len(halves.blocks), gap_sets, *arrays_of(first)),
+            BitSets(len(halves.segments), gap_sets, *arrays_of(second)),
             arrays_of(first.tocsr()),
-            [concepts[i].name for i in order if concepts[i].name not in used],
+            [name for name in targets.families.concepts if name not in used],
         )
 
 
 def _sides(
-    concept: Concept,
-    places: np.ndarray,
-    data: np.ndarray,
-    unknown: np.ndarray,
-    halves: Halves,
-    top: float,
+    concept: Concept, data: np.ndarray, entries: np.ndarray, samples: int, top: float
 ) -> Iterator[tuple[Literal, np.ndarray]]:
-    """A concept's literals that do not hold at 0, and are thus as sparse as it, with their bits."""
-    is_known = ~np.isnan(data) & ~np.isin(places, unknown)
-    places, data, first = places[is_known], data[is_known].astype(float), len(halves.bundles)
-    known, chooses = first - np.count_nonzero(unknown < first), places < first
+    """A concept's literals that do not hold at 0, and so are as sparse as it, as masks of `data`.
+
+    The half that chooses has these `entries` of the concept, which is known on so many `samples`.
+    """
     if concept.kind == "real":
-        for cut in round_cuts(data[chooses], int(known - chooses.sum()), top):
-            yield Literal(concept.name, cut < 0, cut), places[(data > cut) != (cut < 0)]
-    elif 0 < np.count_nonzero(data[chooses] >= PRESENT) < known:
-        yield Literal(concept.name), places[data >= PRESENT]
+        for cut in round_cuts(entries, samples - len(entries), top):
+            yield Literal(concept.name, cut < 0, cut), (data > cut) != (cut < 0)
+    elif 0 < np.count_nonzero(entries >= PRESENT) < samples:
+        yield Literal(concept.name), data >= PRESENT
 
 
 def _packed(places: np.ndarray) -> Words:
