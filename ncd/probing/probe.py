@@ -1,7 +1,7 @@
-"""`probe`: linear probes on each layer, scored on units that they have not seen."""
+"""`probe`: linear probes on each layer, scored on clusters that they have not seen."""
 
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,17 +15,18 @@ from ncd.core import budget
 from ncd.core.checks import as_list, whole_number
 from ncd.core.errors import NcdError, listing
 from ncd.core.progress import progress_bar
-from ncd.probing.judging import Verdict
+from ncd.probing.folds import CLASSES, CrossValidation, SharedFolds
 from ncd.probing.layer import Probed, probe_layer, sizes_of
-from ncd.probing.plan import CLASSES, Plan
 from ncd.probing.result import Probes
+from ncd.probing.scoring import Estimate
 from ncd.reduce.extremes import extreme_samples
 from ncd.stats.significance import holm
 from ncd.store.activations import Activations, require_activations
 from ncd.store.joining import as_annotations, joined
 
 _MOST_FOLDS, _SCREENED = 20, 256
-_UNTOLD = Verdict(np.nan, np.nan, np.nan, np.nan)
+_NO_ESTIMATE = Estimate(np.nan, np.nan, np.nan, np.nan)
+_NO_FOLDS = {"held_out": "cannot tell", "units": 0, "folds": 0, "samples": 0, "least_p": np.nan}
 
 
 def probe(
@@ -34,7 +35,7 @@ def probe(
     *,
     by: str | None = None,
     within: str | None = None,
-    sizes: Any = None,
+    sizes: int | Iterable[int] | None = None,
     folds: int = 5,
     seed: int = 0,
     layers: Layers = None,
@@ -71,9 +72,8 @@ def probe(
     if sizes is not None:
         sizes = sorted({whole_number("sizes", size, 1) for size in as_list(sizes)})
     widths = {name: acts.source(name).units for name in matching_layers(acts.layers, layers)}
-    settings: dict[str, Any] = {"by": by, "within": within, "sizes": sizes, "ncd": __version__}
-    settings["folds"] = whole_number("folds", folds, 2, _MOST_FOLDS)
-    settings["seed"] = whole_number("seed", seed, 0)
+    folds = whole_number("folds", folds, 2, _MOST_FOLDS)
+    seed = whole_number("seed", seed, 0)
     table = read_concepts(concepts, acts)
     annotations = as_annotations(table, acts)
     budget.require(
@@ -81,44 +81,48 @@ def probe(
         f"The result for {len(annotations.names):,} concepts in {len(widths):,} layers",
         "use fewer layers or concepts",
     )
-    settings["recorded_samples"], used = len(acts), evenly_spaced(acts)
-    if len(used) < len(acts):
-        acts = acts.select(np.bincount(used, minlength=len(acts)) > 0)
+    recorded, used = len(acts), evenly_spaced(acts)
+    if len(used) < recorded:
+        acts = acts.select(np.bincount(used, minlength=recorded) > 0)
     stray = _stray(acts, annotations, widths)
-    settings["extreme_samples"], acts = used[stray].tolist(), acts.without(stray)
-    settings["samples"] = len(acts)
+    acts = acts.without(stray)
 
-    plan = Plan(acts, table, settings)
-    found: dict[tuple[str, int], Probed] = {}
-    facts: dict[int, dict[str, Any]] = {}
-    with progress_bar("Probing", len(widths) * len(plan.concepts), "concepts") as bar:
-        for batch in plan.batches():
-            held = ("classes" if name == CLASSES else name for name in batch.holdout.columns)
-            fact = {"held_out": " and ".join(held), "units": int(batch.units[0].max()) + 1}
-            fact |= {"folds": batch.holdout.folds, "samples": len(batch.samples)}
+    validation = CrossValidation(acts, table, by, within, folds, seed)
+    rows = [
+        {"concept": each.name, "kind": "trait" if isinstance(table, Concepts) else each.kind}
+        | {"metric": "r" if real else "auroc", "by": clusters, **_NO_FOLDS}
+        for each, real, clusters in zip(
+            annotations.concepts, validation.real, validation.by, strict=True
+        )
+    ]
+    found: dict[str, dict[int, Probed]] = {layer: {} for layer in widths}
+    with progress_bar("Probing", len(widths) * len(rows), "concepts") as bar:
+        for shared in validation.shared_folds():
             for layer in widths:
-                for each in probe_layer(acts, layer, plan, batch, sizes):
-                    found[layer, each.concept] = each
-                    facts[each.concept] = fact | {"least_p": each.least_p}
-                bar.update(len(batch.concepts))
-    if not found:
+                for concept, probed in probe_layer(acts, layer, validation, shared, sizes).items():
+                    found[layer][concept] = probed
+                    rows[concept] |= _described(shared) | {"least_p": probed.least_p}
+                bar.update(len(shared.concepts))
+    if not any(found.values()):
         place = "" if within is None else f" within a level of {within!r}"
         raise NcdError(
             f"No concept can be probed: none of {listing(annotations.names)} varies{place} with at "
             "least two independent units on each side, one to train on and one to test. Record "
             "more units, or check `by` and `within`."
         )
-    described = _concepts(plan, facts, is_table=isinstance(table, Concepts))
+    described = pd.DataFrame(rows)
+    by_name = {
+        layer: {annotations.concepts[concept].name: own[concept] for concept in sorted(own)}
+        for layer, own in found.items()
+    }
+    settings: dict[str, object] = {"by": by, "within": within, "sizes": sizes, "ncd": __version__}
+    settings |= {"folds": folds, "seed": seed, "recorded_samples": recorded}
+    settings |= {"extreme_samples": used[stray].tolist(), "samples": len(acts)}
     return Probes(
-        _table=_table(found, described, widths, sizes),
+        _table=_table(by_name, described, widths, sizes),
         concepts=described,
-        neurons=_neurons(found, described["concept"], widths),
-        directions={
-            layer: pd.DataFrame(
-                {plan.concepts[each].name: found[layer, each].direction for each in sorted(facts)}
-            ).rename_axis(index="unit", columns="concept")
-            for layer in widths
-        },
+        neurons=_neurons(by_name),
+        directions={layer: _directions(own) for layer, own in by_name.items()},
         settings=settings,
         provenance=acts.provenance,
     )
@@ -133,49 +137,51 @@ def _stray(acts: Activations, annotations: Annotations, widths: dict[str, int]) 
     return stray_samples(only_layers(acts, widths), joined(annotations, acts), acts.codes, None)
 
 
-def _concepts(plan: Plan, facts: dict[int, dict[str, Any]], *, is_table: bool) -> pd.DataFrame:
-    untold = {"held_out": "cannot tell", "units": 0, "folds": 0, "samples": 0, "least_p": np.nan}
-    return pd.DataFrame(
-        {"concept": each.name, "kind": "trait" if is_table else each.kind}
-        | {"metric": "r" if real else "auroc", "by": plan.by[index]}
-        | facts.get(index, untold)
-        for index, (each, real) in enumerate(zip(plan.concepts, plan.real, strict=True))
-    )
+def _described(shared: SharedFolds) -> dict[str, object]:
+    """What `Probes.concepts` says of some folds."""
+    names = ("classes" if name == CLASSES else name for name in shared.held_out)
+    clusters, *_ = shared.held_out.values()
+    return {
+        "held_out": " and ".join(names),
+        "units": int(clusters.max()) + 1,
+        "folds": shared.folds.count,
+        "samples": len(shared.samples),
+    }
 
 
 def _table(
-    found: dict[tuple[str, int], Probed],
+    found: dict[str, dict[str, Probed]],
     concepts: pd.DataFrame,
     widths: dict[str, int],
     sizes: list[int] | None,
 ) -> pd.DataFrame:
     rows = []
     for layer, width in widths.items():
-        for index, concept in enumerate(concepts.to_dict("records")):
-            own = found.get((layer, index))
-            verdicts = own.verdicts if own else dict.fromkeys(sizes_of(width, sizes), _UNTOLD)
-            rows += [
-                concept
-                | verdict._asdict()
-                | {"layer": layer, "size": size, "offered": own.offered if own else width}
-                for size, verdict in verdicts.items()
-            ]
+        untested = dict.fromkeys(sizes_of(width, sizes), _NO_ESTIMATE)
+        for concept in concepts.to_dict("records"):
+            own = found[layer].get(concept["concept"])
+            shared = concept | {"layer": layer, "offered": own.offered if own else width}
+            for size, estimate in (own.estimates if own else untested).items():
+                rows.append(shared | {"size": size} | estimate._asdict())
     table = pd.DataFrame(rows)
     table["chance"] = np.where(table["metric"] == "r", 0.0, 0.5)
     table["p_value"] = np.maximum(table["tail"], table["least_p"])
-    # A concept's rows all share one split of the units, so its luck counts once.
+    # A concept's rows all share one split of the clusters, so its luck counts once.
     least = np.minimum(table["least_p"] * concepts["least_p"].count(), 1)
     table["p_adjusted"] = np.maximum(holm(table["tail"].to_numpy()), least)
     scores = ["score", "low", "high", "chance", "p_value", "p_adjusted"]
     return table[["layer", "concept", "size", *scores, "metric", "held_out", "offered"]]
 
 
-def _neurons(
-    found: dict[tuple[str, int], Probed], names: pd.Series, widths: dict[str, int]
-) -> pd.DataFrame:
-    keys = [(layer, i) for layer in widths for i in range(len(names)) if (layer, i) in found]
-    rankings = [found[key].ranking for key in keys]
-    table = pd.DataFrame([(layer, names[i]) for layer, i in keys], columns=["layer", "concept"])
+def _neurons(found: dict[str, dict[str, Probed]]) -> pd.DataFrame:
+    keys = [(layer, concept) for layer, own in found.items() for concept in own]
+    rankings = [found[layer][concept].ranking for layer, concept in keys]
+    table = pd.DataFrame(keys, columns=["layer", "concept"])
     table = table.loc[table.index.repeat([len(each) for each in rankings])].reset_index(drop=True)
     ranks = np.concatenate([np.arange(1, len(each) + 1) for each in rankings])
     return table.assign(rank=ranks, unit=np.concatenate(rankings))
+
+
+def _directions(found: dict[str, Probed]) -> pd.DataFrame:
+    frame = pd.DataFrame({concept: each.direction for concept, each in found.items()})
+    return frame.rename_axis(index="unit", columns="concept")

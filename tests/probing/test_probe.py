@@ -13,9 +13,9 @@ from sklearn.preprocessing import StandardScaler
 import ncd
 from benchmarks import probing
 from benchmarks.calibration.probes import SCENARIOS, run, world
-from ncd.probing import fitting, layer
-from ncd.probing.judging import Judge
-from ncd.probing.plan import Plan
+from ncd.probing import layer
+from ncd.probing.folds import CrossValidation
+from ncd.probing.scoring import ProbeScorer
 from ncd.store.joining import as_annotations
 from tests.helpers import allocating_under
 
@@ -34,7 +34,7 @@ def probed(values, groups, concepts=("flag",), **options):
 
 def batches(acts, concepts, **options):
     chosen = {"by": None, "within": None, "folds": 5, "seed": 0} | options
-    return list(Plan(acts, as_annotations(concepts, acts), chosen).batches())
+    return list(CrossValidation(acts, as_annotations(concepts, acts), **chosen).shared_folds())
 
 
 def ridge(values, target):
@@ -43,7 +43,7 @@ def ridge(values, target):
 
 @pytest.fixture
 def _one_penalty(monkeypatch):
-    monkeypatch.setattr(fitting, "PENALTIES", np.array([0.3]))
+    monkeypatch.setattr("ncd.probing.ridge.PENALTIES", np.array([0.3]))
 
 
 @pytest.mark.usefixtures("_one_penalty")
@@ -55,8 +55,8 @@ def test_scores_are_those_of_scikit_learns_ridge_on_the_same_folds(trait):
     truth = concepts.matrix[acts.codes, 0] if trait else acts.column("concept")
     scores, pairs = [], []
     for fold in range(5):
-        test = batch.split.parts == fold
-        train = np.isin(batch.split.parts, batch.split.training(fold))
+        test = batch.folds.subsets == fold
+        train = np.isin(batch.folds.subsets, batch.folds.training(fold))
         for column in (options["by"], *["label"] * trait):
             assert not set(acts.column(column)[test]) & set(acts.column(column)[train])
         codes, sides = acts.codes[test], truth[test]
@@ -107,7 +107,7 @@ def test_the_widest_probe_is_as_good_as_logistic_regression():
 
 
 def test_neurons_are_chosen_by_forward_selection(monkeypatch):
-    monkeypatch.setattr(fitting, "PENALTIES", np.array([1e-5]))
+    monkeypatch.setattr("ncd.probing.ridge.PENALTIES", np.array([1e-5]))
     values, groups = tokens()
     chosen = []
     for _ in range(4):
@@ -130,14 +130,14 @@ def test_the_scores_are_auroc_and_r(seed, kind):
     random = np.random.default_rng(seed)
     values, predicted = random.permutation(40) / 39, random.integers(-3, 4, 40).astype(float)
     values, weights = values.round() if kind == "binary" else values, np.ones(40)
-    judge = Judge(values, np.zeros(40, int), weights, [np.arange(40) // 2], kind == "real")
+    scorer = ProbeScorer(values, np.zeros(40, int), weights, [np.arange(40) // 2], kind == "real")
     expected = np.corrcoef(values, predicted)[0, 1]
     if kind != "real":
         shares = np.append(values, 1 - values)
         expected = roc_auc_score(np.arange(80) < 40, np.tile(predicted, 2), sample_weight=shares)
-    verdict = judge(predicted, 1)
-    assert verdict.score == pytest.approx(expected)
-    assert verdict.low < verdict.score < verdict.high
+    estimate = scorer(predicted, 1)
+    assert estimate.score == pytest.approx(expected)
+    assert estimate.low < estimate.score < estimate.high
 
 
 @pytest.mark.parametrize(
@@ -204,7 +204,9 @@ def test_unknown_samples_are_left_out_and_rare_concepts_reach_every_fold():
     shared = batches(ncd.from_arrays({"a": values}), ncd.Annotations(rare))
     assert len(shared) < 9 == sum(len(batch.concepts) for batch in shared)
     for batch in shared:
-        assert pd.DataFrame(rare[:, batch.concepts]).groupby(batch.split.parts).any().all(axis=None)
+        assert (
+            pd.DataFrame(rare[:, batch.concepts]).groupby(batch.folds.subsets).any().all(axis=None)
+        )
 
 
 def test_offsets_dead_units_and_copies_change_nothing():
