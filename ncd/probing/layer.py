@@ -72,8 +72,7 @@ def probe_layer(
         nullcontext() if threaded else one_blas_thread(),
     ):
         rows, units = acts.source_rows(shared.samples), np.arange(source.units)
-        check = partial(acts.require_finite, layer)
-        passes = _Passes(source, rows, units, folds, pool.map if threaded else map, check)
+        passes = _Passes(source, rows, units, folds, pool.map if threaded else map)
         allowed = np.ones((folds.count + 1, source.units), bool)
         if source.units > most:
             allowed = preselected(passes.sums(validation.targets(shared), means=False), folds, most)
@@ -112,7 +111,6 @@ class _Passes:
     units: np.ndarray
     folds: Folds
     map: Callable[..., Iterable[Any]]
-    check: Callable[[np.ndarray, np.ndarray], None]
 
     def sums(self, targets: np.ndarray, *, means: bool = True) -> CentredSums:
         """Sum in float64. The `sample × concept` targets are centred in place."""
@@ -202,10 +200,7 @@ class _Passes:
                 yield subset, band[run], buffer[run]
 
     def _read(self, places: np.ndarray | slice, own: slice) -> np.ndarray:
-        values = read_cells(self.source, self.rows[places], self.units[own])
-        if not np.isfinite(values).all():
-            self.check(values, self.rows[places])
-        return values
+        return read_cells(self.source, self.rows[places], self.units[own])
 
     def _each_block(self, work: Callable[[slice], None]) -> None:
         """Do some work on runs of `units` that share no tile, and are under two tiles long."""

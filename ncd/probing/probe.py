@@ -1,7 +1,6 @@
 """`probe`: linear probes on each layer, scored on clusters that they have not seen."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,7 +9,7 @@ from ncd._version import __version__
 from ncd.analysis.clusters import check_clusters, evenly_spaced
 from ncd.analysis.inputs import read_concepts, stray_samples
 from ncd.analysis.layers import Layers, matching_layers, only_layers
-from ncd.concepts import Annotations, Concepts
+from ncd.concepts import Concepts
 from ncd.core import budget
 from ncd.core.checks import as_list, whole_number
 from ncd.core.errors import NcdError, listing
@@ -19,12 +18,11 @@ from ncd.probing.folds import CLASSES, CrossValidation, SharedFolds
 from ncd.probing.layer import Probed, probe_layer, sizes_of
 from ncd.probing.result import Probes
 from ncd.probing.scoring import Estimate
-from ncd.reduce.extremes import extreme_samples
 from ncd.stats.significance import holm
 from ncd.store.activations import Activations, require_activations
 from ncd.store.joining import as_annotations, joined
 
-_MOST_FOLDS, _SCREENED = 20, 256
+_MOST_FOLDS = 20
 _NO_ESTIMATE = Estimate(np.nan, np.nan, np.nan, np.nan)
 _NO_FOLDS = {"held_out": "cannot tell", "units": 0, "folds": 0, "samples": 0, "least_p": np.nan}
 
@@ -84,7 +82,8 @@ def probe(
     recorded, used = len(acts), evenly_spaced(acts)
     if len(used) < recorded:
         acts = acts.select(np.bincount(used, minlength=recorded) > 0)
-    stray = _stray(acts, annotations, widths)
+    # A loud clip would outweigh all others in a fit. This pass also refuses what is not finite.
+    stray = stray_samples(only_layers(acts, widths), joined(annotations, acts), acts.codes, None)
     acts = acts.without(stray)
 
     validation = CrossValidation(acts, table, by, within, folds, seed)
@@ -126,15 +125,6 @@ def probe(
         settings=settings,
         provenance=acts.provenance,
     )
-
-
-def _stray(acts: Activations, annotations: Annotations, widths: dict[str, int]) -> np.ndarray:
-    """The few samples, such as a loud clip, that would outweigh all others in a fit."""
-    # What is extreme for most neurons is so for some, and that nearly always saves a whole pass.
-    some = {k: acts.source(k).of_units(slice(0, min(n, _SCREENED))) for k, n in widths.items()}
-    if not extreme_samples(replace(acts, _sources=some), acts.codes, None):
-        return np.zeros(0, int)
-    return stray_samples(only_layers(acts, widths), joined(annotations, acts), acts.codes, None)
 
 
 def _described(shared: SharedFolds) -> dict[str, object]:

@@ -230,6 +230,13 @@ def test_a_loud_sample_is_left_out():
     assert "extreme for most neurons at once: '5'" in probes.notes[0]
 
 
+def test_a_loud_sample_is_found_wherever_a_layers_live_neurons_lie():
+    values, groups = tokens(units=300)
+    values[:, :256] = 0
+    values[5] *= 1e6
+    assert probed(values, groups, sizes=[]).settings["extreme_samples"] == [5]
+
+
 def test_wide_layers_are_narrowed_inside_the_folds(monkeypatch):
     monkeypatch.setattr(layer, "MOST_UNITS", 40)
     random = np.random.default_rng(0)
