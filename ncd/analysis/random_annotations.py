@@ -10,7 +10,7 @@ import xarray as xr
 
 from ncd.analysis.annotation_scorer import SampleScoring, room_for
 from ncd.analysis.clusters import groups_of
-from ncd.analysis.evidence import FamilyBatch, Counts, Facts, FamilyTest
+from ncd.analysis.evidence import Counts, Facts, FamilyBatch, FamilyTest
 from ncd.core import budget
 from ncd.core.progress import progress_bar
 from ncd.reduce.arrangement import Arrangement

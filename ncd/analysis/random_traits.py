@@ -8,7 +8,7 @@ from itertools import chain, product, takewhile
 import numpy as np
 import xarray as xr
 
-from ncd.analysis.evidence import FamilyBatch, Counts, Facts, FamilyTest
+from ncd.analysis.evidence import Counts, Facts, FamilyBatch, FamilyTest
 from ncd.analysis.scorer import Piece
 from ncd.analysis.trait_scorer import TraitScorer, stored_pieces
 from ncd.core import budget

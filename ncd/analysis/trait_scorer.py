@@ -256,7 +256,9 @@ class TraitScorer(Scorer):
         samples = np.concatenate(list(map(Picks.taken, subsets, reduced)))
         cells = np.arange(counts.size, dtype=np.int32).repeat(counts.ravel())
         blocks = Arrangement.of(self.acts, cells, counts.shape, samples)
-        return _PassSetup(blocks, [Reduction(job)], counts, np.vstack([*map(np.add, sources, firsts)]))
+        return _PassSetup(
+            blocks, [Reduction(job)], counts, np.vstack([*map(np.add, sources, firsts)])
+        )
 
     def _ranking(
         self, name: str, subsets: Sequence[Any], counts: np.ndarray, blocks: Arrangement

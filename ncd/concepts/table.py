@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -16,6 +16,7 @@ from ncd.core import plugins
 from ncd.core.display import MOST_ROWS, Display, Shown, Table, counted
 from ncd.core.errors import NcdError, NcdWarning, first_few, listing, listing_within
 from ncd.core.files import FilePath
+from ncd.core.names import unmatched
 
 Twin = tuple[str, str, Literal["identical", "complementary"]]
 
@@ -137,6 +138,18 @@ class Concepts(Shown):
         """
         index = pd.Index(self.classes, name="class")
         return pd.DataFrame(self.matrix.copy(), index=index, columns=list(self.names))
+
+    def _for_classes(self, classes: Sequence[str]) -> NDArray[np.float64]:
+        """The row of each of the data's classes, which is all NaN if the table lacks it."""
+        lacking, _ = unmatched(classes, self.classes, ("the data", "the concept table"))
+        if len(lacking) == len(classes):
+            raise NcdError(
+                f"No class of the data ({listing(classes, 5)}) is in the concept table "
+                f"({listing(self.classes, 5)}). If the labels are integers, pass their names "
+                "as `classes` when you record, or rename them with `relabel`."
+            )
+        rows = pd.Index(self.classes).get_indexer(pd.Index(classes))
+        return np.where(rows[:, None] >= 0, self.matrix[rows], np.nan)
 
     def write(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write the format that the extension names. A failure leaves an older file as it was.

@@ -11,11 +11,11 @@ from ncd._version import __version__
 from ncd.analysis.clusters import check_clusters, choose_clusters, groups_of
 from ncd.analysis.inputs import annotated, read_concepts
 from ncd.analysis.layers import Layers, matching_layers
-from ncd.concepts.formulas import Literal, formula_text, unreadable
 from ncd.core.checks import MAX_DRAWS, as_list, share, whole_number
 from ncd.core.errors import LimitError, NcdError, listing, unknown
 from ncd.formulas.literals import Halves, Literals
 from ncd.formulas.search import Found, Search, clear_gain
+from ncd.formulas.text import Literal, formula_text, unreadable
 from ncd.printing.containers import Frame, summarised
 from ncd.printing.summaries import of_formulas
 from ncd.reduce.arrangement import Arrangement

@@ -8,8 +8,8 @@ import numpy as np
 from scipy import sparse
 
 from ncd.concepts.columns import Concept
-from ncd.concepts.formulas import Literal
 from ncd.core import budget
+from ncd.formulas.text import Literal
 from ncd.stats.targets import Annotated, arrays_of
 
 WORD = 64

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from ncd.stats.significance import arrangements
+
 # Predictions have a variance of 1 in training. Those that differ only by rounding are ties.
 _STEPS, _RANGE = 2.0**14, 2**40
 _CLIP, _NORMAL = 4.0, 1.96
@@ -183,11 +185,9 @@ class _ClusterVariance:
         if not centred(values, clusters).any():
             independent = np.zeros(len(squares))
             independent[clusters] = values
-            # The multinomial count of the permutations that differ.
             alike = np.unique(independent, return_counts=True)[1]
-            ways = special.gammaln(len(independent) + 1) - special.gammaln(alike + 1).sum()
             # A probe finds the opposite of a split just as well.
-            self.least_p = min(np.exp(-ways) * (1 + (alike == alike[::-1]).all()), 1)
+            self.least_p = min((1 + (alike == alike[::-1]).all()) / arrangements(alike), 1)
         # The clusters, or the samples, on the smaller side: one of them could always go wrong.
         self.minority = max(min(independent.sum(), (1 - independent).sum()), 1)
 

@@ -7,10 +7,10 @@ import pandas as pd
 from ncd.core.display import counted
 from ncd.printing.words import figure, p_value, series
 from ncd.probing.result import METRICS, Probes
-from ncd.report.sections import MOST_ROWS, Table
+from ncd.report.sections import MOST_ROWS, PageTable
 
 
-def table(probes: Probes, layers: Mapping[str, str]) -> Table:
+def table(probes: Probes, layers: Mapping[str, str]) -> PageTable:
     """A row per concept, for its best probe."""
     rows = probes.summary("concept").head(MOST_ROWS)
     scored = rows["score"].notna()
@@ -29,7 +29,7 @@ def table(probes: Probes, layers: Mapping[str, str]) -> Table:
         "Corrected p": [p_value(each) for each in rows["p_adjusted"]],
         "Enough neurons": ["–" if pd.isna(each) else f"{each:,}" for each in rows["enough"]],
     }
-    return Table(columns, 3, len(probes.concepts))
+    return PageTable(columns, 3, len(probes.concepts))
 
 
 def methods(probes: Probes) -> Iterator[str]:

@@ -24,7 +24,7 @@ _KINDS = {
 }
 
 
-class Table(NamedTuple):
+class PageTable(NamedTuple):
     """Cells by column. The first `names` columns are words, and the rest are numbers."""
 
     columns: dict[str, list[str]]
@@ -38,7 +38,7 @@ class Table(NamedTuple):
         return list(zip(*self.columns.values(), strict=True))
 
 
-def tests(table: pd.DataFrame, layers: Mapping[str, str]) -> Table:
+def tests(table: pd.DataFrame, layers: Mapping[str, str]) -> PageTable:
     """Each layer and family beside chance. For annotations, those with most detectors lead."""
     rows, by_sample = table, "candidates" in table
     if by_sample:
@@ -57,10 +57,10 @@ def tests(table: pd.DataFrame, layers: Mapping[str, str]) -> Table:
         "Corrected p": _each(p_value, rows["p_adjusted"]),
         "Threshold": ["none" if np.isinf(t) else f"{t:.3g}" for t in rows["threshold"]],
     }
-    return Table(columns, 3 + by_sample, len(table))
+    return PageTable(columns, 3 + by_sample, len(table))
 
 
-def concept_tests(found: Dissection, layers: Mapping[str, str]) -> Table:
+def concept_tests(found: Dissection, layers: Mapping[str, str]) -> PageTable:
     """Each concept beside chance, in the layer where it does best. The clearest come first."""
     table = found.summary("concept").sort_values(
         ["p_adjusted", "p_value", "detectors"], ascending=[True, True, False], kind="stable"
@@ -74,10 +74,10 @@ def concept_tests(found: Dissection, layers: Mapping[str, str]) -> Table:
         "p": _each(p_value, rows["p_value"]),
         "Corrected p": _each(p_value, rows["p_adjusted"]),
     }
-    return Table(columns, 2, len(found.concepts.names))
+    return PageTable(columns, 2, len(found.concepts.names))
 
 
-def control(table: pd.DataFrame, layers: Mapping[str, str]) -> Table:
+def control(table: pd.DataFrame, layers: Mapping[str, str]) -> PageTable:
     """A control's counts. One with too few repeats for a p-value has a range, not a band."""
     rows, tested = table.iloc[largest(table["detectors"].to_numpy(), MOST_ROWS)], "p_value" in table
     columns = {
@@ -90,10 +90,10 @@ def control(table: pd.DataFrame, layers: Mapping[str, str]) -> Table:
     if tested:
         columns["p"] = _each(p_value, rows["p_value"])
         columns["Corrected p"] = _each(p_value, rows["p_adjusted"])
-    return Table(columns, 2, len(table), f"Control: {table.attrs.get('control', 'unnamed')}")
+    return PageTable(columns, 2, len(table), f"Control: {table.attrs.get('control', 'unnamed')}")
 
 
-def groups(comparison: xr.Dataset, marks: xr.Dataset) -> Table:
+def groups(comparison: xr.Dataset, marks: xr.Dataset) -> PageTable:
     """A row per group, with all that it has lost. `marks` is the result of `losses`."""
     marks = marks.sel(group=comparison["group"]).stack(side=("concept", "sign"))
     shown = largest(marks["lost"].sum("side").values, MOST_ROWS)
@@ -117,10 +117,10 @@ def groups(comparison: xr.Dataset, marks: xr.Dataset) -> Table:
         for family in rows["anps_global"].dropna("family", how="all")["family"].values:
             name = "Global ANPS" + f", {family}" * (rows.sizes["family"] > 1)
             columns[name] = _figures(rows["anps_global"].sel(family=family).values)
-    return Table(columns, 2, comparison.sizes["group"])
+    return PageTable(columns, 2, comparison.sizes["group"])
 
 
-def ablation(table: pd.DataFrame) -> Table:
+def ablation(table: pd.DataFrame) -> PageTable:
     """Damage, the largest first."""
     factor, meaning = scale_of(table)
     form = ".1f" if factor > 1 else ".3f"
@@ -139,10 +139,10 @@ def ablation(table: pd.DataFrame) -> Table:
     tests = {"p": "p_value", "Corrected p": "p_adjusted", "Selective p": "p_selective"}
     for title, name in tests.items():
         columns[title] = np.where(can_tell, _each(p_value, rows[name]), UNCLEAR).tolist()
-    return Table(columns, 2, len(table), f"Damage is the {meaning}.")
+    return PageTable(columns, 2, len(table), f"Damage is the {meaning}.")
 
 
-def correlations(table: pd.DataFrame, layers: Mapping[str, str]) -> Table:
+def correlations(table: pd.DataFrame, layers: Mapping[str, str]) -> PageTable:
     """The strongest first, with p corrected for all of them."""
     rows = table.sort_values("pearson", key=abs, ascending=False, kind="stable").head(MOST_ROWS)
     columns = {
@@ -155,10 +155,10 @@ def correlations(table: pd.DataFrame, layers: Mapping[str, str]) -> Table:
         "Corrected p": _each(p_value, rows["pearson_p_adjusted"]),
         "Spearman": _figures(rows["spearman"]),
     }
-    return Table(columns, 3, len(table))
+    return PageTable(columns, 3, len(table))
 
 
-def concepts(found: Dissection) -> Table:
+def concepts(found: Dissection) -> PageTable:
     """Each concept's two sides, on the classes that were scored; or the annotations."""
     if is_annotated(found):
         return _annotations(found)
@@ -166,10 +166,10 @@ def concepts(found: Dissection) -> Table:
     columns = {"Concept": list(cells.columns)}
     for name, side in (("Present in", 1), ("Absent in", 0)):
         columns[name] = [series(labels[cells.index[cells[c] == side]], 30) or "–" for c in cells]
-    return Table(columns, 3, len(found.concepts.names))
+    return PageTable(columns, 3, len(found.concepts.names))
 
 
-def _annotations(found: Dissection) -> Table:
+def _annotations(found: Dissection) -> PageTable:
     """Each concept's kind and frequency. Those with the most detectors come first."""
     table = found.profile[["concept_known", "concept_mean"]].to_dataframe()
     table["detectors"] = (
@@ -186,7 +186,7 @@ def _annotations(found: Dissection) -> Table:
         ),
         "Detectors": _figures(rows["detectors"], ",.0f"),
     }
-    return Table(columns, 2, len(table))
+    return PageTable(columns, 2, len(table))
 
 
 def _cell(row: dict[Any, Any], layers: Mapping[str, str]) -> str:

@@ -24,11 +24,11 @@ def p_values(statistics: np.ndarray) -> np.ndarray:
 def arrangements(counts: np.ndarray, strata: np.ndarray | None = None) -> float:
     """The distinct orders of things with so many of each kind, within `strata` of these sizes.
 
-    Its inverse is the smallest p of a permutation test. It stops growing at about 1e300.
+    Its inverse is the smallest p of a permutation test. It is infinite past about 1e300.
     """
     sizes = [counts.sum()] if strata is None else strata
     log = sum(math.lgamma(n + 1) for n in sizes) - sum(math.lgamma(n + 1) for n in counts)
-    return float(round(math.exp(min(log, 700))))
+    return float(round(math.exp(log))) if log < 700 else math.inf
 
 
 def chance_levels(counts: np.ndarray, whole: np.ndarray, exact: bool) -> dict[str, np.ndarray]:

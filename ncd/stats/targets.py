@@ -11,8 +11,6 @@ from ncd.concepts import Concepts
 from ncd.concepts.columns import Concept, number_concepts
 from ncd.concepts.grid import two_sided
 from ncd.concepts.matrices import from_matrix
-from ncd.core.errors import NcdError, listing
-from ncd.core.names import unmatched
 from ncd.stats.detectors import Families
 
 _ENTRIES_AT_ONCE = 2**21
@@ -35,17 +33,8 @@ class Traits(NamedTuple):
     def of(cls, concepts: Concepts, classes: Iterable[object]) -> "Traits":
         """Line a table up. Its own order of rows and columns changes nothing."""
         labels = list(map(str, classes))
-        missing, _ = unmatched(labels, concepts.classes, ("the data", "the concept table"))
-        if len(missing) == len(labels):
-            raise NcdError(
-                f"No class of the data ({listing(labels, 5)}) is in the concept table "
-                f"({listing(concepts.classes, 5)}). If the labels are integers, pass their names "
-                "as `classes` when you record, or rename them with `relabel`."
-            )
         families, order = Families.sorting(concepts.names, concepts.families)
-        rows = {name: row for row, name in enumerate(concepts.classes)}
-        cells = np.vstack([concepts.matrix[:, order], np.full(len(order), np.nan)])
-        return cls(labels, cells[[rows.get(label, -1) for label in labels]], families)
+        return cls(labels, concepts._for_classes(labels).take(order, axis=1), families)
 
     def in_play(
         self, usable: np.ndarray, concepts: slice = slice(None)

@@ -13,7 +13,7 @@ from ncd.concepts.columns import check_not_free_text
 from ncd.concepts.matrices import gathered
 from ncd.core.checks import as_list
 from ncd.core.errors import NcdError, listing, unknown
-from ncd.core.names import class_name, folded_name, unmatched
+from ncd.core.names import class_name, folded_name
 from ncd.store.activations import Activations
 from ncd.store.columns import OWN_COLUMNS
 
@@ -87,13 +87,7 @@ def joined(annotations: Annotations, acts: Activations) -> sparse.csc_array:
 
 def _of_traits(concepts: Concepts, acts: Activations) -> Annotations:
     """A class that the table lacks is unknown, as it is when traits are dissected."""
-    lacking, _ = unmatched(acts.classes, concepts.classes, ("the data", "the concept table"))
-    if len(lacking) == len(acts.classes):
-        raise NcdError(
-            f"No class of the data ({listing(acts.classes, 5)}) is in the concept table "
-            f"({listing(concepts.classes, 5)}). Rename them with `relabel`."
-        )
-    made = Annotations(concepts.to_frame().reindex(acts.classes).to_numpy(), concepts.names)
+    made = Annotations(concepts._for_classes(acts.classes), concepts.names)
     return made.changed(keys=pd.Index(acts.classes, name="label"), on=("label",))
 
 

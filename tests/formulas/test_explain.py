@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from scipy import sparse, stats
 
 import ncd
-from ncd.concepts.formulas import Literal, formula_text, unreadable
 from ncd.formulas.literals import round_cuts
+from ncd.formulas.text import Literal, formula_text, unreadable
 from tests.helpers import allocating_under
 from tests.reduce.cluster import Cluster
 

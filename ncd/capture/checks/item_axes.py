@@ -8,7 +8,7 @@ from torch import nn
 
 from ncd.capture.batches import Batch
 from ncd.capture.checks.closeness import difference
-from ncd.capture.checks.splitting import Split, item_axes, splits
+from ncd.capture.checks.splitting import ItemSplit, item_axes, splits
 from ncd.capture.checks.trials import Trials
 from ncd.capture.hooks import Hooks
 from ncd.capture.inputs import input_at
@@ -19,14 +19,14 @@ from ncd.capture.reading.folds import folds
 _ALIKE = 0.05
 
 
-def splits_to_try(hooks: Hooks, batch: Batch, *, runs: bool) -> tuple[list[Split], bool]:
+def splits_to_try(hooks: Hooks, batch: Batch, *, runs: bool) -> tuple[list[ItemSplit], bool]:
     """The readings of a batch's inputs, likeliest first, and whether they might be time-major.
 
     `runs` is whether the model may be run to find out.
     """
     inputs, items = batch.inputs, len(batch.labels)
-    found, second = splits(inputs, items), Split(item_axes(inputs, items, prefer=1))
-    first = Split(item_axes(inputs, items))
+    found, second = splits(inputs, items), ItemSplit(item_axes(inputs, items, prefer=1))
+    first = ItemSplit(item_axes(inputs, items))
     square = [
         input_at(inputs, path) for path in first.axes if first.axes[path] != second.axes.get(path)
     ]
@@ -54,9 +54,9 @@ def _may_be_sequences(value: Any) -> bool:
     return torch.is_tensor(value) and value.ndim == (3 if value.is_floating_point() else 2)
 
 
-def _outputs_follow(hooks: Hooks, batch: Batch, readings: list[Split]) -> list[bool]:
+def _outputs_follow(hooks: Hooks, batch: Batch, readings: list[ItemSplit]) -> list[bool]:
     """For each reading, whether the last item alone gives its part of the model's output."""
-    items, trials = len(batch.labels), Trials(hooks, batch, Split(), Padding([], {}))
+    items, trials = len(batch.labels), Trials(hooks, batch, ItemSplit(), Padding([], {}))
     if (whole := trials.output(batch.inputs)) is None:
         return [False] * len(readings)
     views = [fold.unfolded(whole, items) for fold in folds(whole.shape, items)]

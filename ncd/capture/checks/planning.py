@@ -11,7 +11,7 @@ from ncd.capture.checks.closeness import base_rounding, is_coarse, rounding
 from ncd.capture.checks.item_axes import splits_to_try
 from ncd.capture.checks.passes import Lesson, Pass
 from ncd.capture.checks.sizes import News, Sizes
-from ncd.capture.checks.splitting import Split
+from ncd.capture.checks.splitting import ItemSplit
 from ncd.capture.checks.trials import UNCHECKED, Trials, stopped_twice
 from ncd.capture.dry_run import DryRun
 from ncd.capture.fingerprints import fingerprint
@@ -43,7 +43,7 @@ class Planner:
         self._hooks, self._dry = hooks, dry
         self._may_stop = dry.fails_later or not hooks.runner.keeps_state
         self._sizes, self._amounts = Sizes(), Amounts()
-        self._split, self._padding = Split(), Padding([], {})
+        self._split, self._padding = ItemSplit(), Padding([], {})
         self._full_trials, self._is_settled, self._has_new_form = 0, False, True
         self._to_try: list[int] = []
 
@@ -89,7 +89,7 @@ class Planner:
                 "for each, so it cannot be shown that rows belong to their items. Give the labels "
                 f"and the inputs their items on the first axis. {UNCHECKED}"
             )
-        first, *others = found or [Split()]
+        first, *others = found or [ItemSplit()]
         yield partial(self._full_trial, batch, news, first, may_be_time_major)
         # Another reading could seem to hold only because it overlooks the padding.
         stated = self._padding.stated
@@ -119,7 +119,9 @@ class Planner:
                 raise Misfit("The model's own mask shows padding that has not been tried.")
         return replace(now, masks=now.masks | masks)
 
-    def _full_trial(self, batch: Batch, news: News, split: Split, may_be_time_major: bool) -> Pass:
+    def _full_trial(
+        self, batch: Batch, news: News, split: ItemSplit, may_be_time_major: bool
+    ) -> Pass:
         if split != self._split or self._has_new_form:
             signals = find_signals(batch, split.axes, self._hooks.runner.keywords, self._dry)
             self._split, self._padding = split, Padding(signals, split.axes)

@@ -16,7 +16,7 @@ _MOST_SHARED = 4
 
 
 @dataclass(frozen=True)
-class Split:
+class ItemSplit:
     """One reading of where a batch's inputs have their items.
 
     Attributes:
@@ -64,23 +64,23 @@ class Split:
         return changed(inputs, changes)
 
 
-def splits(inputs: Any, items: int) -> list[Split]:
+def splits(inputs: Any, items: int) -> list[ItemSplit]:
     """The readings that the sizes allow, likeliest first. Only a trial can say which is right."""
     tensors = {path: each for path, each in tensors_in(inputs).items() if not each.is_nested}
     axes = item_axes(inputs, items)
-    found = [Split(axes), Split(item_axes(inputs, items, whole_lists=True))]
+    found = [ItemSplit(axes), ItemSplit(item_axes(inputs, items, whole_lists=True))]
     # All items may share an input that has their number by chance.
     for shared in list(axes)[::-1][:_MOST_SHARED]:
-        found.append(Split({path: axis for path, axis in axes.items() if path != shared}))
+        found.append(ItemSplit({path: axis for path, axis in axes.items() if path != shared}))
     if parts := find_parts(tensors, items):
-        found.insert(0, Split({path: axis for path, axis in axes.items() if not axis}, parts))
+        found.insert(0, ItemSplit({path: axis for path, axis in axes.items() if not axis}, parts))
     has_edges = items > 2 and not parts and any(is_edges(t, items) for t in tensors.values())
     squares = sum(each.shape == (items, items) for each in tensors.values())
     if has_edges or (squares == 1 and sum(each.ndim == 2 for each in tensors.values()) > 1):
         is_sparse = any(each.layout != torch.strided for each in tensors.values())
-        found.insert(0 if has_edges or is_sparse else 1, Split(linked=True))
+        found.insert(0 if has_edges or is_sparse else 1, ItemSplit(linked=True))
     distinct = [each for index, each in enumerate(found) if each not in found[:index]]
-    return [each for each in distinct if each != Split()]
+    return [each for each in distinct if each != ItemSplit()]
 
 
 def item_axes(

@@ -14,7 +14,7 @@ from ncd.capture.calling import keywords_of
 from ncd.capture.checks.closeness import difference, is_out_of_memory, sketch
 from ncd.capture.checks.direction import with_ends_changed
 from ncd.capture.checks.graphs import graph_of_each_node, holds_graph
-from ncd.capture.checks.splitting import Split
+from ncd.capture.checks.splitting import ItemSplit
 from ncd.capture.hooks import Hooks
 from ncd.capture.inputs import map_tensors, tensors_in
 from ncd.capture.outputs import Leaf, leaves
@@ -55,7 +55,7 @@ class Trial:
 class Trials:
     """Runs the trials of one batch, and leaves the model's state as it was."""
 
-    def __init__(self, hooks: Hooks, batch: Batch, split: Split, padding: Padding) -> None:
+    def __init__(self, hooks: Hooks, batch: Batch, split: ItemSplit, padding: Padding) -> None:
         self._hooks, self._batch, self._split, self._padding = hooks, batch, split, padding
         self._size = len(batch.labels)
         self._error: Exception | None = None
