@@ -17,7 +17,7 @@ from ncd.reduce.block import Block
 from ncd.reduce.engine import BlockPass, itemsize_of
 from ncd.reduce.plan import Needs
 from ncd.reduce.readings import Readings, means_of, top_marks
-from ncd.reduce.subsets import MOST_WEIGHTINGS, Picks, Subsets, WeightedRows
+from ncd.reduce.subsets import MOST_WEIGHTINGS, Picks, Relabelled, Subsets, WeightedRows
 from ncd.reduce.task import Task
 from ncd.stats.detectors import DetectorSet
 from ncd.stats.overlap import slope_responses
@@ -43,20 +43,20 @@ class SampleScoring:
     A contrast is the slope of the normalised activation on the concept.
 
     Attributes:
-        tables: They have the same subsets, and no concept in common.
+        products: They have the same subsets, and no concept in common.
         shape: The number of those subsets, and the sorted concepts of the results.
         levels: Each sample's level of `within`.
         cutoffs: Per neuron, the activation over which samples are its top ones. By default, it is
             found in each block.
         like: `(mean, variance) × concept`. If given, scores are those that the samples would get
             if their concepts were spread so.
-        draws: For a dissection, those of each table. The results then also have each neuron's
+        draws: For a dissection, those of each of them. The results then also have each neuron's
             `low`, `high`, `means` and any `cutoffs`, and each family's `NullCounts`.
         limits: The `Limits.table` for those counts.
     """
 
     score: SampleScore
-    tables: Sequence[CrossProducts]
+    products: Sequence[CrossProducts]
     shape: tuple[int, np.ndarray]
     levels: np.ndarray
     cutoffs: np.ndarray | None = None
@@ -66,7 +66,7 @@ class SampleScoring:
 
     def needs(self, arrangement: Arrangement, itemsize: int) -> Needs:
         """See `Work`."""
-        each = [Needs(), *(table.needs(self.score) for table in self.tables)]
+        each = [Needs(), *(table.needs(self.score) for table in self.products)]
         rows = len(self.levels)
         marks = rows * (1 + 3 * itemsize * bool(self.levels.any())) * (self.score.reads == "top")
         results = 12 * self.shape[0] * len(self.shape[1]) + 32
@@ -86,7 +86,7 @@ class SampleScoring:
         if reads == "top":
             given = None if self.cutoffs is None else self.cutoffs[neurons]
             marks, described["cutoffs"] = top_marks(block, self.score.top, self.levels, given)
-        for index, table in enumerate(self.tables):
+        for index, table in enumerate(self.products):
             rows, own = table.weighted.rows, np.searchsorted(concepts, table.concepts)
             sums, measured = table.of(Readings.of_values(block, rows))
             contrasts[:, own] = sums.products / table.squares[..., None]
@@ -134,6 +134,7 @@ class AnnotationScorer(Scorer):
             )
         entries = 2 * (4 + itemsize_of(acts)) * targets.sizes.sum() / targets.samples
         self.concepts = len(targets.concepts)
+        # There are `CrossProducts` for each set of samples on which some concepts are known.
         self._tables, self._sample_bytes = len(shares), 2 * (entries + 64 * sum(shares))
 
     def rescore(
@@ -153,14 +154,16 @@ class AnnotationScorer(Scorer):
 
     def load(self, subsets: Subsets) -> float:
         """See `Scorer`. Weights share their samples, and picks their clusters."""
-        samples, room, levels = len(subsets[0]), self._room, self.targets.levels.max() + 1
+        assert not isinstance(subsets, Relabelled)
+        samples = len(subsets.queue if isinstance(subsets, Picks) else subsets.clusters)
+        room, levels = self._room, self.targets.levels.max() + 1
         each = 2 * _BYTES_PER_LEVEL * min(levels, samples) * (self.concepts + self._tables)
         if isinstance(subsets, Picks):
             count = len(subsets.counts)
             size = samples * self._sample_bytes + count * (each + (2 + self._tables) * count)
             return float(max(size / max(room, 1), count * self.concepts / _SCORES_PER_UNIT))
         room -= samples * self._sample_bytes
-        each += (3 + self._tables) * len(subsets[1])  # copies of its `times`
+        each += (3 + self._tables) * len(subsets.times)  # with its copies
         each += 24 * self.profile["contrasts"].size if self._compares else 0  # its kept results
         return max(each / max(room, 1), self.concepts / _SCORES_PER_UNIT, 1 / MOST_WEIGHTINGS)
 

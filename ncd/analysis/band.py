@@ -37,6 +37,8 @@ from ncd.stats.significance import FEWEST_STAND_INS, healthy_range
 from ncd.store.activations import Activations
 
 Measures = dict[str, np.ndarray]
+# The two sizes that a group has in each class.
+_SAMPLES, _ITEMS = 0, 1
 
 
 class _Draw(NamedTuple):
@@ -142,7 +144,7 @@ class HealthyBand:
         sizes, size_of = np.unique(self._sizes(their_items), axis=0, return_inverse=True)
         held_out = (np.arange(count) == k for k in self._random.permutation(count)[: self.draws])
         drawn = (self._draw(each, items, sizes, in_order=True) for each in held_out)
-        bands = self._bands(drawn, sizes[:, 0], self._study.min_count)
+        bands = self._bands(drawn, sizes[:, _SAMPLES], self._study.min_count)
         return {name: band[:, size_of.ravel()] for name, band in bands.items()}
 
     def _several_clusters_each(self, their_clusters: np.ndarray) -> Measures:
@@ -151,27 +153,27 @@ class HealthyBand:
         available = np.maximum(self._study.found.profile["counts"].values, 1)
         # A stand-in shares the reference's own luck, which a real group does not. At this size, it
         # differs from the reference by as much as the group would.
-        smaller = np.ceil(sizes / (1 + 2 * sizes[:, :1] / available)).astype(int)
-        needed, shares = (smaller[:, 0] / available).max(axis=1), constants.HELD_OUT_SHARES
+        smaller = np.ceil(sizes / (1 + 2 * sizes[:, [_SAMPLES]] / available)).astype(int)
+        needed, shares = (smaller[:, _SAMPLES] / available).max(axis=1), constants.HELD_OUT_SHARES
         tiers = np.minimum(np.searchsorted(shares, needed), len(shares) - 1)
         found = []
         for tier in np.unique(tiers):
             held_out = self._held_out(shares[tier])
             drawn = (self._draw(each, self._clusters, smaller[tiers == tier]) for each in held_out)
-            found.append(self._bands(drawn, sizes[tiers == tier, 0], 1))
+            found.append(self._bands(drawn, sizes[tiers == tier, _SAMPLES], 1))
         # The bands come tier by tier, and go back to the order of the groups.
         place = np.argsort(np.argsort(tiers, kind="stable"))[size_of.ravel()]
         return {name: np.hstack([each[name] for each in found])[:, place] for name in MAIN}
 
-    def _sizes(self, blocks: np.ndarray) -> np.ndarray:
-        """`group × (samples, blocks) × class`, on the classes that each group is scored on."""
+    def _sizes(self, items: np.ndarray) -> np.ndarray:
+        """`group × (samples, items) × class`, in the classes that each is scored on."""
         classes = np.arange(len(self._study.scorer.usable))
         sizes = np.zeros((len(self._groups), 2, len(classes)), int)
         for size, (samples, (counts,)) in zip(sizes, self._groups, strict=True):
             if len(samples):
-                cells = Cells.of(classes.repeat(counts), blocks[samples])
+                cells = Cells.of(classes.repeat(counts), items[samples])
                 size[:] = counts, np.bincount(cells.labels, minlength=len(classes))
-        return sizes * ((sizes[:, :1] >= self._study.min_count) & self._study.scorer.usable)
+        return sizes * ((sizes[:, [_SAMPLES]] >= self._study.min_count) & self._study.scorer.usable)
 
     def _held_out(self, share: float) -> Iterator[np.ndarray]:
         """Masks of a random share of the clusters, spread evenly over the classes."""
@@ -184,26 +186,26 @@ class HealthyBand:
             yield mask
 
     def _draw(
-        self, held_out: np.ndarray, blocks: np.ndarray, wanted: np.ndarray, in_order: bool = False
+        self, held_out: np.ndarray, items: np.ndarray, wanted: np.ndarray, in_order: bool = False
     ) -> _Draw:
         """Stand-ins from the `held_out` clusters, with at most the `wanted` sizes (see `_sizes`).
 
-        `blocks` number the items or the clusters of the reference, which are taken whole. One
+        `items` are taken whole. For groups of several clusters, the clusters serve as those. One
         speaker's items are taken `in_order`, from a random one on, as a shorter recording would be.
         """
-        # Queue the samples of each class, block after block.
+        # Queue the samples of each class, item after item.
         samples = np.flatnonzero(held_out[self._clusters])
-        names, blocks = np.unique(blocks[samples], return_inverse=True)
-        cells, count = Cells.of(self._study.scorer.codes[samples], blocks), len(names)
+        names, items = np.unique(items[samples], return_inverse=True)
+        cells, count = Cells.of(self._study.scorer.codes[samples], items), len(names)
         rotated = (np.arange(count) + self._random.integers(count)) % count
         order, _ = cells.by_class(rotated if in_order else self._random.permutation(count))
         queue = samples[cells.samples[stretches(cells.starts[order], cells.sizes[order])]]
 
-        # Each stand-in takes no more blocks of a class than its group has, and no more samples.
+        # Each stand-in takes no more items of a class than its group has, and no more samples.
         available = np.bincount(cells.labels, minlength=wanted.shape[2])
         ends, firsts = np.append(0, np.cumsum(cells.sizes[order])), np.cumsum(available) - available
-        counts = ends[firsts + np.minimum(wanted[:, 1], available)] - ends[firsts]
-        counts = np.minimum(counts, wanted[:, 0])
+        counts = ends[firsts + np.minimum(wanted[:, _ITEMS], available)] - ends[firsts]
+        counts = np.minimum(counts, wanted[:, _SAMPLES])
         sizes = counts.sum(axis=1)
         # A class that the remainder lacks cannot be compared.
         counts *= ends[firsts + available] - ends[firsts] < self._study.reference.arrays["counts"]
@@ -211,13 +213,13 @@ class HealthyBand:
         remainder = Weights(self._clusters, (~held_out).view(np.uint8))
         return _Draw(remainder, Picks(queue, counts), sizes)
 
-    def _bands(self, drawn: Iterable[_Draw], wanted: np.ndarray, least: int) -> Measures:
-        """Each measure's median, low and high over the draws, for groups of `wanted` class counts.
+    def _bands(self, drawn: Iterable[_Draw], counts: np.ndarray, least: int) -> Measures:
+        """Each measure's median, low and high over the draws, for groups with these class `counts`.
 
         A stand-in is scored on the classes of which it has at `least` so many samples.
         """
         study, measured = self._study, list[Measures]()
-        mean_sizes = np.zeros(len(wanted))
+        mean_sizes = np.zeros(len(counts))
         with_whole = Overlap.zeros((len(study.found.layers),), study.rule.families)
 
         def load(draw: _Draw) -> float:
@@ -239,7 +241,7 @@ class HealthyBand:
             few = ((known > 0) & (known < FEWEST_STAND_INS)).any(axis=0)
             places = study.found.evidence[dim].values[few.reshape(len(few), -1).any(axis=1)]
             self._too_few[dim] |= dict.fromkeys(places)
-        self._allow_for_noise(bands, remainders, wanted.sum(axis=1) > 2 * mean_sizes)
+        self._allow_for_noise(bands, remainders, counts.sum(axis=1) > 2 * mean_sizes)
         return {name: bands[name] for name in MAIN}
 
     def _measured(self, batch: list[_Draw], least: int, with_whole: Overlap) -> Iterator[Measures]:

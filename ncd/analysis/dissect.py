@@ -74,7 +74,7 @@ class _Prepared(NamedTuple):
     Attributes:
         acts: The activations, without the `extreme` samples.
         settings: Those that depend on the kind of concept or on the data.
-        tested: The real concepts and their draws. Annotations are scored only as they are tested.
+        tested: The real concepts and their draws.
     """
 
     acts: Activations
@@ -174,6 +174,7 @@ def dissect(
     settings |= made.settings
     families = made.tested.families
     thresholds = np.full((len(acts.layers), len(families.runs)), settings["threshold"])
+    # Annotations get their scores and their profile only now, from the same passes as the draws.
     evidence, curve = ChanceTest(made.tested, thresholds, settings["fdr"]).run()
     statistics = made.tested.profile().assign_attrs(extreme_samples=made.extreme)
     if np.isnan(made.tested.scores).all():

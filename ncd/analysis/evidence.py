@@ -74,10 +74,17 @@ class RandomConcepts(Protocol):
 class ChanceTest:
     """The permutation test of all families. One that has no draws keeps NaN.
 
-    A draw's statistic is the summed squared excess of its top scores over a baseline. For traits
-    without a rate, the baseline is the threshold. Otherwise it is a typical draw's best score, or
-    the threshold if that is a floor and higher. Over a threshold that noise passes everywhere, one
-    true detector would drown, and one that was fitted to the real concepts would favour them.
+    Draw 0 is the real concepts. A draw's statistic is the summed squared excess of its top scores
+    over a baseline. The draws are counted once at first limits, and again if those then move:
+
+    | Concepts           | Threshold                   | Baseline                               |
+    | traits, no rate    | as given                    | the threshold                          |
+    | traits with a rate | the lowest that keeps it    | a typical draw's best score            |
+    | annotations        | that, or as given if higher | that, or the given threshold if higher |
+
+    Over a threshold that noise passes everywhere, one true detector would drown, and one that was
+    fitted to the real concepts would favour them. Where no threshold keeps the rate, the result has
+    an infinite one.
 
     Args:
         thresholds: Per layer and family.
@@ -97,7 +104,7 @@ class ChanceTest:
         is_replaced = bool(fdr) and not concepts.threshold_is_floor
         self._fits_baseline = concepts.threshold_is_floor or is_replaced
         self._least_baseline = np.zeros(shape) if is_replaced else thresholds
-        # The first count takes a guess at both limits, or infinity where there is none.
+        # A limit that has yet to be fitted starts at its floor, or else where nothing passes it.
         if is_replaced and not is_control:
             thresholds = np.full(shape, np.inf)
         has_no_guess = self._fits_baseline & (self._least_baseline == 0)

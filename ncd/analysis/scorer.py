@@ -1,4 +1,4 @@
-"""`Scorer`: scores subsets of the samples again. Every choice for speed lies behind it."""
+"""`Scorer`: scores subsets of the samples again, by whichever way is the fastest for them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence

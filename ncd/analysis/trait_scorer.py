@@ -54,7 +54,7 @@ _STORED_NEURONS = 1024
 
 def scoring_for(method: object, traits: Traits, profile: xr.Dataset) -> tuple[Scoring, set[str]]:
     """The scoring of a profile and of its subsets, and the statistics that it reads."""
-    outputs = Job.of(resolve_score(method).reducers).probe(profile.sizes["label"])
+    outputs = Job.of(resolve_score(method).reducers).outputs(profile.sizes["label"])
     dims = {name: own for name, (own, _) in outputs.items()} | dims_of(profile)
     return Scoring(method, traits, dims), set(outputs)
 
@@ -85,7 +85,11 @@ class _PassSetup(NamedTuple):
 class TraitScorer(Scorer):
     """With a `scale`, each subset gets its own.
 
-    Under AUROC, subsets share one sort as `ClassRanks`, in place of the score's own statistics.
+    Any subsets can be reduced as `Picks`, each on its own rows. These share one sort or sum:
+
+    - `Weights`, if the reducers declare a `summary`;
+    - `Relabelled` samples of few classes, under medians;
+    - all kinds under AUROC, whose scores then come `by_midranks`, and not from its own statistics.
     """
 
     def __init__(
@@ -123,41 +127,40 @@ class TraitScorer(Scorer):
         responses = {"median": by_medians, "moments": by_means}
         extras = [name for name, is_read in responses.items() if compares and is_read]
         self._job = Job.of(score.reducers, scale, extras)
-        self._beside_ranks = Job.of((), scale, extras)
+        self._beside_midranks = Job.of((), scale, extras)
         self._kept_bytes = self._job.unit_bytes(len(labels)) * profile.sizes["neuron"]
         scopes = {each.tobytes() for each in np.isnan(traits.table.T)}
-        self._ranks = type(score) is Auroc and len(scopes) <= _MOST_SCOPES
+        self._by_midranks = type(score) is Auroc and len(scopes) <= _MOST_SCOPES
 
     def rescore(
         self, subsets: Sequence[Any], least: int, held: int = 0, any_classes: bool = False
     ) -> Iterator[Piece]:
         """See `Scorer`."""
-        ranks = self._ranks and not any_classes
-        job = self._beside_ranks if ranks else self._job
-        if not self._shares_rows(subsets[0], job, ranks):
+        job, by_midranks, shares_rows = self._route(subsets[0], any_classes)
+        if not shares_rows:
             subsets = list(map(self._picked, subsets))
         blocks, works, reduced, sources = self._laid_out(subsets, job)
         counts = reduced[sources, np.arange(len(self.usable))]
         usable = (counts >= least) & self.usable
-        if ranks:
+        if by_midranks:
             works.append(self._ranking("scores", subsets, counts * usable, blocks))
         for layer, neurons, found in self._run(blocks, works, held):
             shape = len(reduced), neurons.stop - neurons.start
             for edge in ("low", "high"):
                 found.setdefault(edge, np.broadcast_to(self.profile[edge].values[neurons], shape))
             found |= {"counts": reduced, "dead": found["high"] <= found["low"]}
-            scores = found.pop("scores").mT if ranks else None
+            scores = found.pop("scores").mT if by_midranks else None
             yield Piece(layer, neurons, SubsetStatistics(found, sources, usable, scores))
 
     def load(self, subsets: Subsets) -> float:
         """See `Scorer`."""
         # The remainders of a band are kept, and may have to serve other classes.
         is_kept, classes = self._compares and isinstance(subsets, Weights), len(self.usable)
-        ranks = self._ranks and not is_kept
-        job = self._beside_ranks if ranks else self._job
-        size = 4 * self._kept_bytes * is_kept
-        if self._shares_rows(subsets, job, ranks) and not isinstance(subsets, Picks):
-            size = max(size, 8 * len(subsets[0]) * subsets[1].itemsize)
+        job, _, shares_rows = self._route(subsets, any_classes=is_kept)
+        size = 4 * self._kept_bytes if is_kept else 0
+        if shares_rows and not isinstance(subsets, Picks):
+            samples, values = subsets
+            size = max(size, 8 * len(samples) * values.itemsize)
             return max(size / budget.budget(), classes / _RESAMPLED_CELLS, 1 / MOST_WEIGHTINGS)
         counts = _prefixes(self._picked(subsets).counts, job.classwise)[0]
         size = max(size, _BYTES_PER_SAMPLE * counts.sum())
@@ -209,7 +212,7 @@ class TraitScorer(Scorer):
             samples = test.draws.samples
             if self.is_stored and len(samples) == whole.arrays["counts"][0, test.classes].sum():
                 yield from ((test, piece) for piece in stored_pieces(self.profile))
-            elif self._ranks and self.scoring.sums_over(test.table):
+            elif self._by_midranks and self.scoring.sums_over(test.table):
                 blocks = self._laid_out(picks := [self.picks(samples)], self._job).blocks
                 work = self._ranking("mean_ranks", picks, picks[0].counts, blocks)
                 for layer, neurons, found in self._run(blocks, [work], 0):
@@ -222,11 +225,14 @@ class TraitScorer(Scorer):
             for place, alike in enumerate(fresh.values()):
                 yield from ((test, piece.some(slice(place, place + 1))) for test in alike)
 
-    def _shares_rows(self, subsets: Subsets, job: Job, ranks: bool) -> bool:
-        """Whether such subsets are taken as they are, and not as `Picks` that repeat the rows."""
-        if isinstance(subsets, Relabelled) and len(self.usable) <= _FEW_CLASSES:
-            return ranks or job.summaries == ["ranks"]
-        return all(job.summaries) if isinstance(subsets, Weights) else ranks
+    def _route(self, subsets: Subsets, any_classes: bool) -> tuple[Job, bool, bool]:
+        """What is reduced, whether scores come by midranks, and whether the subsets share rows."""
+        by_midranks = self._by_midranks and not any_classes
+        job = self._beside_midranks if by_midranks else self._job
+        if isinstance(subsets, Weights):
+            return job, by_midranks, all(job.summaries)
+        has_few = isinstance(subsets, Relabelled) and len(self.usable) <= _FEW_CLASSES
+        return job, by_midranks, by_midranks or (has_few and job.summaries == ["ranks"])
 
     def _picked(self, subsets: Subsets) -> Picks:
         if isinstance(subsets, Weights):

@@ -75,7 +75,7 @@ def _reduced(
     works: list[Work] = [Reduction(job), screen.work] if screen else [Reduction(job)]
     neurons, itemsize = neuron_count(acts), itemsize_of(acts)
     walk = BlockPass(acts, arrangement, works, neurons * job.unit_bytes(classes, itemsize))
-    outputs = job.probe(classes, itemsize)
+    outputs = job.outputs(classes, itemsize)
     arrays = {
         name: np.empty((neurons, *array.shape[1:]), array.dtype)
         for name, (_, array) in outputs.items()

@@ -34,8 +34,8 @@ class Job:
         for index, each in enumerate(reducers):
             if each not in reducers[:index] and (reducer := _resolved(each)) not in resolved:
                 resolved.append(reducer)
-        taken = cls(tuple(resolved)).probe(2).keys() if extras else {}
-        resolved += [r for r in map(_resolved, extras) if not cls((r,)).probe(2).keys() & taken]
+        taken = cls(tuple(resolved)).outputs(2).keys() if extras else {}
+        resolved += [r for r in map(_resolved, extras) if not cls((r,)).outputs(2).keys() & taken]
         return cls(tuple(resolved), None if scale is None else _resolved(scale))
 
     @property
@@ -64,7 +64,7 @@ class Job:
             for each, kinds in known
         ]
 
-    def probe(self, classes: int, itemsize: int = 4) -> Statistics:
+    def outputs(self, classes: int, itemsize: int = 4) -> Statistics:
         """Learn the names, shapes and types of the statistics per unit, from one made-up unit."""
         rows = np.arange(2 * min(classes, 3))
         block = Block.of(rows[:, None].astype(f"f{itemsize}"), rows // 2, min(classes, 3))
@@ -91,7 +91,7 @@ class Job:
 
     def unit_bytes(self, classes: int, itemsize: int = 4) -> int:
         """The bytes of one unit's statistics."""
-        return sum(array.nbytes for _, array in self.probe(classes, itemsize).values())
+        return sum(array.nbytes for _, array in self.outputs(classes, itemsize).values())
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ class Resamples:
     def summary(self, kind: str | None, block: Block) -> Block:
         """A block with a class for each class of each resample."""
         counts = self.counts.reshape(-1, len(block.counts))
-        found = self._ranks(block, counts) if kind == "ranks" else self._moments(block)
+        found = self._order_statistics(block, counts) if kind == "ranks" else self._moments(block)
         bounds = np.append(0, found.shape[2] * np.cumsum(counts > 0))
         return replace(block, flat=with_slack(found[counts > 0]), bounds=bounds)
 
@@ -86,7 +86,7 @@ class Resamples:
         outer, inner = found.T[1:3].astype(float)
         return (outer + (inner - outer) * (places.T % 1)[:, None]).mT
 
-    def _ranks(self, block: Block, counts: np.ndarray) -> np.ndarray:
+    def _order_statistics(self, block: Block, counts: np.ndarray) -> np.ndarray:
         from ncd.reduce.kernels.ranks import sort_rows
 
         draws, classes = counts.shape

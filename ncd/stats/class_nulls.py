@@ -84,7 +84,7 @@ def permute_units(design: Design, draws: int, random: np.random.Generator) -> Dr
     shortest = np.minimum.reduceat(cells.sizes[chosen], firsts)
     lengths = np.minimum(shortest[cluster], cells.common_size())
     most = max(quota // (ranks.max() + 1), 1)
-    samples = cells.stretches(chosen, lengths, random, most)
+    samples = cells.sample_runs(chosen, lengths, random, most)
     budget.require(
         24 * draws * len(samples), f"Permuting labels {draws:,} times", "use fewer draws"
     )

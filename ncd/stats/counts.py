@@ -64,9 +64,11 @@ class NullCounts:
         self.squares, self.highest = np.zeros((2, shape[0]))
         curve_draws = min(curve_draws, shape[0]) if limits.step else 0
         self.curve = np.zeros((curve_draws, curves.STEPS), np.int32)
-        # For the rate: the real top scores, the random ones by bin, and the neurons that beat them.
+        # For the rate: the real top scores past the floor, how many of those do not beat their own
+        # draws, and the random top scores by bin. A neuron whose draws are not made beats them.
         self._tested: list[np.ndarray] = []
-        self._pooled, self._beating, self._missing = np.zeros(1, np.int64), 0, 0
+        self._beaten, self._pooled = 0, np.zeros(1, np.int64)
+        self._missing = 0
 
     @staticmethod
     def bytes_needed(draws: int, concepts: int, curve_draws: int) -> int:
@@ -122,7 +124,7 @@ class NullCounts:
             first = _bin(self._floor)
             self._pooled = _padded(self._pooled, _bin(drawn.max(initial=0)) - first + 1)
             count_bins(drawn, ~beating, self._floor, _SHIFT, first, self._pooled)
-            self._beating += int(beating.sum())
+            self._beaten += int(np.count_nonzero(real[~beating] > self._floor))
 
     def pool_piece(self, first: int, units: slice, sizes: np.ndarray, width: int) -> None:
         """The same for some draws of some of a layer's `width` units. They wait for all others."""
@@ -140,7 +142,7 @@ class NullCounts:
         """Add the counts of other neurons."""
         self._pooled = _padded(self._pooled, len(other._pooled))
         self._pooled[: len(other._pooled)] += other._pooled
-        for name in ("counts", "squares", "concept_squares", "curve", "_tested", "_beating"):
+        for name in ("counts", "squares", "concept_squares", "curve", "_tested", "_beaten"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.highest = np.maximum(self.highest, other.highest)
 
@@ -155,8 +157,9 @@ class NullCounts:
         bins = np.arange(_bin(self._floor), _bin(np.nextafter(real.max(), 0)) + 1)
         thresholds = np.append(self._floor, (bins[1:] << _SHIFT).view(float))
         others = _padded(self._pooled, len(bins))[::-1].cumsum()[::-1][: len(bins)]
-        others = others * len(real) / max(len(real) - self._beating, 1)
-        if self._beating == len(real) and np.isinf(self.limits.threshold):
+        beating = sum(map(len, self._tested)) - self._beaten
+        others = others * len(real) / max(len(real) - beating, 1)
+        if beating == len(real) and np.isinf(self.limits.threshold):
             # Nothing says how far below the weakest neuron a threshold could go.
             others[bins < _bin(np.nextafter(real.min(), 0))] = np.inf
         whole, tested = (curves.count_above(a, thresholds) for a in (real, np.hstack(self._tested)))

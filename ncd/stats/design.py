@@ -111,7 +111,7 @@ class Cells:
         classes = np.bincount(self.clusters)
         return random.random(len(classes)) - classes
 
-    def stretches(
+    def sample_runs(
         self,
         cells: np.ndarray,
         lengths: np.ndarray,
@@ -163,7 +163,7 @@ class Design:
             return cells
         random = np.random.default_rng(self.seed)
         order = random.permutation(len(runs.sizes))
-        kept = runs.stretches(order, np.minimum(runs.sizes[order], runs.common_size()), random)
+        kept = runs.sample_runs(order, np.minimum(runs.sizes[order], runs.common_size()), random)
         return replace(Cells.of(self.labels[kept], self.units[kept], kept), shuffled=True)
 
     def equal_classes(self, classes: np.ndarray | None = None) -> np.ndarray:
@@ -178,7 +178,7 @@ class Design:
         own = np.flatnonzero(np.isin(cells.labels, classes))
         units, samples = (np.bincount(cells.labels, w)[classes] for w in (None, cells.sizes))
         if _alike(units) and _alike(samples) and units.min() >= constants.LARGE_CLASS:
-            found = np.sort(cells.stretches(own, cells.sizes[own], random))
+            found = np.sort(cells.sample_runs(own, cells.sizes[own], random))
         else:
             order, ranks = cells.by_class(cells.shared_first(random))
             chosen = order[np.isin(cells.labels[order], classes) & (ranks < units.min())]
@@ -221,7 +221,7 @@ class Design:
         sizes = self.cells.sizes
         chosen = np.take_along_axis(chosen, np.argsort(sizes[chosen], 1, "stable"), axis=1)
         lengths = np.tile(sizes[chosen].min(axis=0), len(chosen))
-        return np.sort(self.cells.stretches(chosen.ravel(), lengths, random))
+        return np.sort(self.cells.sample_runs(chosen.ravel(), lengths, random))
 
     def _apart(self, classes: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """`class × cell` cells, no two of one unit. The rarest classes choose first."""

@@ -23,7 +23,7 @@ class Measured(NamedTuple):
 
     Attributes:
         terms: `slot × unit`: the products, by sign block where a concept is split.
-        cells: `cell × unit`: the sums about the levels' means. See `CrossProducts.split`.
+        cells: `cell × unit`: the sums about the levels' means. See `CrossProducts.use_sign_blocks`.
         means: `level × unit`.
         squares: `level × unit`: the sums of squares about those means.
         peaks: Per unit, the largest distance from those means.
@@ -90,7 +90,7 @@ class CrossProducts:
         self._pairs += shifts * (1 - shifts) * self._per_subset(self.level_sizes.astype(float) ** 2)
         self.mirrors = self._mirrors(targets.family_of[concepts])
 
-    def split(self, columns: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, ...]:
+    def use_sign_blocks(self, columns: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, ...]:
         """Give some concepts of the one subset a term for each block of rows between `edges`.
 
         Returns the block, level and size of each cell, which is the rows of a level in a block.

@@ -103,7 +103,7 @@ class SampleDraws:
         rare = _are_rare(products.weights, ~constant, clusters, segments)
         self.nulls: list[SampleNull] = []
         if len(own := np.flatnonzero(scored & ~constant & ~rare)):
-            cells = products.split(own, np.append(0, np.cumsum(np.bincount(blocks))))
+            cells = products.use_sign_blocks(own, np.append(0, np.cumsum(np.bincount(blocks))))
             random = np.random.default_rng([seed, 1])
             self.nulls.append(SignFlips(products, own, cells, count, draws, random))
         if len(own := np.flatnonzero(scored & constant)):

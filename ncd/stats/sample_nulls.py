@@ -203,7 +203,7 @@ class SignFlips:
     """For any other concept: the clusters form blocks, whose products get random signs.
 
     The part of the products that positions alone give keeps its sign. This is the sign-flip score
-    test of Hemerik, Goeman and Finos (2020). `cells` are those of `CrossProducts.split`.
+    test of Hemerik, Goeman and Finos (2020). `cells` are those of `CrossProducts.use_sign_blocks`.
     """
 
     def __init__(

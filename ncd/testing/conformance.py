@@ -57,7 +57,7 @@ def check_reducer(reducer: Any) -> None:
     values, labels = random.normal(size=(300, 6)).astype(np.float32), random.integers(4, size=300)
     values[:, 0], values[:, 1] = 0, np.maximum(values[:, 1], 0)
     try:
-        shapes = Job.of([call]).probe(5)
+        shapes = Job.of([call]).outputs(5)
         whole = call(Block.of(values, labels, 5))
         copy = pickle.loads(pickle.dumps(call))
     except (NcdError, ValueError, pickle.PicklingError, AttributeError) as error:

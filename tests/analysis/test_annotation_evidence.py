@@ -148,3 +148,20 @@ def test_samples_that_a_concept_makes_extreme_stay_whichever_side_is_true(rare_s
     found = ncd.dissect(ncd.from_arrays({"x": values}, groups={"c": loud == rare_side}), ["c"])
     assert found.extreme_samples.empty
     assert found.detectors["sign"].tolist() == [1 if rare_side else -1] * 32
+
+
+def test_the_threshold_does_not_depend_on_the_order_of_the_neurons():
+    random, speaker = np.random.default_rng(3), np.arange(30).repeat(100)
+    has = random.random(3000) < 0.5
+    side = (2.0 * has - 1)[:, None]
+    # No draw comes near the threshold in the first 64 neurons, so that none is made for them.
+    quiet = random.normal(size=(3000, 64)) + side * np.linspace(0.28, 0.36, 64)
+    noisy = random.normal(0, 0.1, (3000, 64)) + side * random.normal(0, 0.12, (30, 64))[speaker]
+    noisy[:, :8] += 0.24 * side
+    groups = {"speaker": speaker, "has": has}
+    apart, mixed = (
+        ncd.dissect(ncd.from_arrays({"x": values}, groups=groups), ["has"], by="speaker")
+        for values in (np.hstack([quiet, noisy]), np.dstack([quiet, noisy]).reshape(3000, 128))
+    )
+    assert apart.evidence["threshold"].item() == mixed.evidence["threshold"].item() > 0.25
+    assert len(apart.detectors) == len(mixed.detectors) > 0
