@@ -152,7 +152,7 @@ class AnnotationScorer(Scorer):
             scores[:, ~(spread[1] > 0)] = np.nan
             yield Piece(layer, neurons, SubsetStatistics(found, sources, sources >= 0, scores))
 
-    def load(self, subsets: Subsets) -> float:
+    def load(self, subsets: Subsets, any_classes: bool = False) -> float:
         """See `Scorer`. Weights share their samples, and picks their clusters."""
         assert not isinstance(subsets, Relabelled)
         samples = len(subsets.queue if isinstance(subsets, Picks) else subsets.clusters)

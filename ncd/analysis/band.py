@@ -246,14 +246,20 @@ class HealthyBand:
 
     def _measured(self, batch: list[_Draw], least: int, with_whole: Overlap) -> Iterator[Measures]:
         """Each draw's stand-ins beside its remainder, whose overlap `with_whole` is added up."""
-        study, scorer, size = self._study, self._study.scorer, len(batch[0].sizes)
-        held = sum(a.nbytes for each in batch for a in (each.remainder.times, *each.stand_ins))
+        scorer = self._study.scorer
         # A remainder is scored again without the classes that its stand-ins lack.
-        lack_classes = any(
-            (each.stand_ins.counts[:, scorer.usable] < least).any() for each in batch
-        )
-        room = int(min(len(batch) * scorer.load(batch[0].remainder), 1) * budget.budget() / 4)
-        pieces = scorer.rescore([each.remainder for each in batch], 1, held + room, lack_classes)
+        any_classes = any((each.stand_ins.counts[:, scorer.usable] < least).any() for each in batch)
+        held = sum(a.nbytes for each in batch for a in (each.remainder.times, *each.stand_ins))
+        for some in budget.batched(batch, lambda each: scorer.load(each.remainder, any_classes)):
+            yield from self._in_one_pass(some, least, with_whole, held, any_classes)
+
+    def _in_one_pass(
+        self, batch: list[_Draw], least: int, with_whole: Overlap, held: int, any_classes: bool
+    ) -> Iterator[Measures]:
+        study, scorer, size = self._study, self._study.scorer, len(batch[0].sizes)
+        load = min(len(batch) * scorer.load(batch[0].remainder, any_classes), 1)
+        room = int(load * budget.budget() / 4)  # for the remainders' statistics
+        pieces = scorer.rescore([each.remainder for each in batch], 1, held + room, any_classes)
         remainders = _joined(study.watched("Scoring the remainders", pieces, len(batch)), study)
         held += sum(array.nbytes for array in remainders.arrays.values())
 

@@ -76,7 +76,7 @@ class Scorer(ABC):
         """
 
     @abstractmethod
-    def load(self, subsets: Subsets) -> float:
+    def load(self, subsets: Subsets, any_classes: bool = False) -> float:
         """The share of one pass that these fill. For `Weights`, it includes their kept results."""
 
     def scores(self, statistics: SubsetStatistics) -> np.ndarray:

@@ -45,6 +45,8 @@ from ncd.store.activations import Activations
 _CELLS_PER_PASS, _RESAMPLED_CELLS, _BYTES_PER_SAMPLE = 8192, 32_768, 250
 # With more, one block of units would keep Ctrl-C waiting.
 _MOST_SAMPLES = 10_000_000
+# Subsets that share no rows gain little from sharing a pass, so it keeps only so many bytes.
+_MOST_KEPT = 200_000_000
 # Under AUROC, each set of classes to which some concepts apply takes a walk through the values.
 _MOST_SCOPES = 12
 # With so few classes, medians under permuted labels are quicker from one sort of the samples.
@@ -128,7 +130,6 @@ class TraitScorer(Scorer):
         extras = [name for name, is_read in responses.items() if compares and is_read]
         self._job = Job.of(score.reducers, scale, extras)
         self._beside_midranks = Job.of((), scale, extras)
-        self._kept_bytes = self._job.unit_bytes(len(labels)) * profile.sizes["neuron"]
         scopes = {each.tobytes() for each in np.isnan(traits.table.T)}
         self._by_midranks = type(score) is Auroc and len(scopes) <= _MOST_SCOPES
 
@@ -152,21 +153,20 @@ class TraitScorer(Scorer):
             scores = found.pop("scores").mT if by_midranks else None
             yield Piece(layer, neurons, SubsetStatistics(found, sources, usable, scores))
 
-    def load(self, subsets: Subsets) -> float:
+    def load(self, subsets: Subsets, any_classes: bool = False) -> float:
         """See `Scorer`."""
-        # The remainders of a band are kept, and may have to serve other classes.
-        is_kept, classes = self._compares and isinstance(subsets, Weights), len(self.usable)
-        job, _, shares_rows = self._route(subsets, any_classes=is_kept)
-        size = 4 * self._kept_bytes if is_kept else 0
+        job, _, shares_rows = self._route(subsets, any_classes)
+        classes, kept = len(self.usable), 0
+        if self._compares and isinstance(subsets, Weights):  # the remainders of a band
+            kept = (job.unit_bytes(classes) + 8 * self.concepts) * self.profile.sizes["neuron"]
         if shares_rows and not isinstance(subsets, Picks):
             samples, values = subsets
-            size = max(size, 8 * len(samples) * values.itemsize)
+            size = max(4 * kept, 8 * len(samples) * values.itemsize)
             return max(size / budget.budget(), classes / _RESAMPLED_CELLS, 1 / MOST_WEIGHTINGS)
         counts = _prefixes(self._picked(subsets).counts, job.classwise)[0]
-        size = max(size, _BYTES_PER_SAMPLE * counts.sum())
-        return max(
-            size / budget.budget(), counts.sum() / _MOST_SAMPLES, counts.size / _CELLS_PER_PASS
-        )
+        size = max(4 * kept, _BYTES_PER_SAMPLE * counts.sum())
+        loads = counts.sum() / _MOST_SAMPLES, counts.size / _CELLS_PER_PASS, kept / _MOST_KEPT
+        return max(size / budget.budget(), *loads)
 
     def scores(self, statistics: SubsetStatistics) -> np.ndarray:
         """See `Scorer`."""
