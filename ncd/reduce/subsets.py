@@ -76,10 +76,10 @@ class Picks(NamedTuple):
         return np.arange(len(times)).repeat(np.diff(edges)), times.view(np.uint8)
 
     def times(self, samples: int) -> np.ndarray:
-        """`sample × subset` bytes, for all of so many samples: whether it is taken."""
+        """`sample × subset` bytes, for all of so many samples: how often it is taken."""
         clusters, times = self.weights()
         every = np.zeros((samples, len(self.counts)), np.uint8)
-        every[self.queue] = times[clusters]
+        np.add.at(every, self.queue, times[clusters])
         return every
 
 

@@ -109,14 +109,19 @@ def test_subsets_that_share_work_equal_those_scored_alone(seed, within, method, 
     speaker, sizes = acts.column("speaker"), np.c_[[0, 3, 40, 41, 400]]
     times = random.poisson(1, (4, 45)).astype(np.uint8)
     queues = np.arange(400), *(random.permutation(500)[:400] for _ in range(3))
+    repeated, apart = [np.arange(500).repeat(t[speaker]) for t in times], np.split(queues[1], 2)
     for subsets, samples in (
-        ([Weights(speaker, t) for t in times], [np.arange(500).repeat(t[speaker]) for t in times]),
+        ([Weights(speaker, t) for t in times], repeated),
+        ([Picks(own, np.c_[[len(own)]]) for own in repeated], repeated),
         ([Picks(own, sizes) for own in queues], [own[:n] for own in queues for (n,) in sizes]),
+        ([Picks(own, sizes // 2) for own in apart], [a[:n] for a in apart for (n,) in sizes // 2]),
     ):
         shared = rescored(found, acts, subsets, compares)
-        alone = rescored(found, acts, [Picks(own, np.c_[[len(own)]]) for own in samples], compares)
+        alone = [
+            rescored(found, acts, [Picks(own, np.c_[[len(own)]])], compares) for own in samples
+        ]
         for name, values in shared.items():
-            np.testing.assert_allclose(values, alone[name], atol=2e-5)
+            np.testing.assert_allclose(values, np.vstack([own[name] for own in alone]), atol=2e-5)
 
 
 @pytest.mark.filterwarnings("ignore::ncd.NcdWarning")

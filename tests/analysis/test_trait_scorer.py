@@ -99,10 +99,13 @@ def test_permuted_labels_equal_numpy(seed, size, units, dtype, draws, repeats):
     random, values, _, acts = made(seed, size, units, dtype)
     samples = random.choice(size, size // 2, replace=repeats)
     labels = random.choice(4, (draws, len(samples)), p=[0.7, 0.28, 0.02, 0]).astype(np.int16)
-    last = rescored(acts, [Relabelled(samples, own) for own in labels])
+    subsets = [Relabelled(samples, own) for own in labels]
+    last, from_one_sort = rescored(acts, subsets), rescored(acts, subsets, ["median"])
     for name, reduce in {"medians": np.median, "means": np.mean, "variances": np.var}.items():
         expected = [plain(reduce, values[samples], own, values) for own in labels[-3:]]
         np.testing.assert_allclose(joined(last, name)[-3:], expected, atol=1e-12)
+    medians = joined(from_one_sort, "medians")
+    np.testing.assert_allclose(medians, joined(last, "medians"), atol=1e-12)
 
 
 @given(*CASES)
