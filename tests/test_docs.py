@@ -142,7 +142,9 @@ def test_the_cultivar_explains_the_alcohol():
     page = worked("tables")
     both = ["detected", "encoded"]
     assert findings(page["answers"]) == {"alcohol": both, "proline": both}
-    assert findings(page["answers_within"]) == {"alcohol": [], "proline": both}
+    said = page["answers_within"].loc["alcohol", "detected_answer"]
+    assert said.startswith("Yes, below the threshold.")
+    assert "goes with proline" in said
     plain, within = (
         page[name].summary("concept").set_index("concept")["score"]
         for name in ("probes", "probes_within")

@@ -36,7 +36,9 @@ def main(
     options: dict[str, Any] = {"classes": treebank.TAGS, "groups": treebank.FEATURES}
     acts = ncd.record(network, batches, layer, **options)
 
-    traits = ncd.dissect(acts, Path(__file__).with_name("traits.csv"), min_count=20, seed=seed)
+    # A word has a tense because it is a verb, so the features are no confounds of these traits.
+    table = Path(__file__).with_name("traits.csv")
+    traits = ncd.dissect(acts, table, exempt=treebank.FEATURES, min_count=20, seed=seed)
     running.show("Traits of parts of speech", traits.summary())
     # An item is a sentence, so the test moves whole sentences.
     plain = ncd.dissect(acts, treebank.FEATURES, min_count=20, seed=seed)

@@ -7,22 +7,24 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import xarray as xr
 
+from ncd.analysis.best_neurons import DrawScoring
 from ncd.analysis.inputs import stray_samples
 from ncd.analysis.scorer import Piece, Scorer
 from ncd.core import budget
 from ncd.core.errors import NcdError, listing
 from ncd.core.specs import describe
 from ncd.reduce.arrangement import Arrangement
-from ncd.reduce.block import Block
+from ncd.reduce.block import Block, with_slack
 from ncd.reduce.engine import BlockPass, itemsize_of
 from ncd.reduce.plan import Needs
 from ncd.reduce.readings import Readings, means_of, top_marks
 from ncd.reduce.subsets import MOST_WEIGHTINGS, Picks, Relabelled, Subsets, WeightedRows
 from ncd.reduce.task import Task
 from ncd.stats.detectors import DetectorSet
+from ncd.stats.draw_counts import DrawCounts
+from ncd.stats.fixed import FixedEffects
 from ncd.stats.overlap import slope_responses
 from ncd.stats.products import CrossProducts
-from ncd.stats.sample_draws import SampleDraws
 from ncd.stats.scores import SampleScore, resolve_sample_score
 from ncd.stats.scoring import SubsetStatistics
 from ncd.stats.targets import Annotated
@@ -46,12 +48,14 @@ class SampleScoring:
         products: They have the same subsets, and no concept in common.
         shape: The number of those subsets, and the sorted concepts of the results.
         levels: Each sample's level of `within`.
+        adjustment: The fit on those and on the covariates of `within`, if it has any.
         cutoffs: Per neuron, the activation over which samples are its top ones. By default, it is
             found in each block.
         like: `(mean, variance) × concept`. If given, scores are those that the samples would get
             if their concepts were spread so.
-        draws: For a dissection, those of each of them. The results then also have each neuron's
-            `low`, `high`, `means` and any `cutoffs`, and each family's `NullCounts`.
+        drawing: For a dissection, what scores its draws. The results then also have each neuron's
+            `low`, `high`, `means` and any `cutoffs`, and the `counts` of each family.
+        tables: For each of `products` that has draws, their number in `drawing`.
         limits: The `Limits.table` for those counts.
     """
 
@@ -59,54 +63,69 @@ class SampleScoring:
     products: Sequence[CrossProducts]
     shape: tuple[int, np.ndarray]
     levels: np.ndarray
+    adjustment: FixedEffects | None
     cutoffs: np.ndarray | None = None
     like: np.ndarray | None = None
-    draws: Sequence[SampleDraws] = ()
+    drawing: DrawScoring | None = None
+    tables: dict[int, int] = field(default_factory=dict)
     limits: np.ndarray = field(default_factory=lambda: np.zeros(0))
 
     def needs(self, arrangement: Arrangement, itemsize: int) -> Needs:
         """See `Work`."""
         each = [Needs(), *(table.needs(self.score) for table in self.products)]
-        rows = len(self.levels)
+        rows, counts, drawn = len(self.levels), 0, Needs()
         marks = rows * (1 + 3 * itemsize * bool(self.levels.any())) * (self.score.reads == "top")
-        results = 12 * self.shape[0] * len(self.shape[1]) + 32
-        counts = sum(own.counts_bytes(self.limits) for own in self.draws)
-        return Needs.together(each)._replace(
-            per_unit=results,
+        marks += 24 * rows * bool(self.adjustment)
+        if self.drawing:
+            counts = sum(DrawCounts.bytes_needed(own, self.limits) for own in self.drawing.tables)
+            drawn = self.drawing.needs(arrangement, itemsize)
+        scored = Needs.together(each)._replace(
+            per_unit=12 * self.shape[0] * len(self.shape[1]) + 32,
             scratch=counts + 32 * rows + max(own.scratch for own in each),
             scratch_per_unit=marks + max(own.scratch_per_unit for own in each),
             per_task=counts,
         )
+        return Needs.together([scored, drawn])
 
     def __call__(self, block: Block, neurons: slice, task: Task) -> None:
         """See `Work`."""
         (subsets, concepts), reads = self.shape, self.score.reads
         scores = np.full((subsets, len(concepts), block.units), np.nan)
         contrasts, described = scores.astype(np.float32), {"low": block.low, "high": block.high}
+        if self.drawing:
+            described["means"] = block.normalise(means_of(block, 0 * self.levels)[0])
+        if self.adjustment:
+            left = self.adjustment.residuals(block.values).astype(block.flat.dtype)
+            block = replace(block, flat=with_slack(left))
         if reads == "top":
             given = None if self.cutoffs is None else self.cutoffs[neurons]
             marks, described["cutoffs"] = top_marks(block, self.score.top, self.levels, given)
         for index, table in enumerate(self.products):
             rows, own = table.weighted.rows, np.searchsorted(concepts, table.concepts)
-            sums, measured = table.of(Readings.of_values(block, rows))
+            sums = table.of(readings := Readings.of_values(block, rows))
             contrasts[:, own] = sums.products / table.squares[..., None]
-            if reads == "ranks":
-                sums, measured = table.of_ranks(block)
+            if reads == "ranks" and table.weighted.is_weighted:
+                sums = table.of_ranks(block)
+            elif reads == "ranks":
+                sums = table.of(readings := Readings.of_ranks(block, rows, table.weighted.levels))
             elif reads == "top":
-                tops = Readings(block.flat, marks[rows], rows, np.ones(block.units))
-                sums, measured = table.of(tops)
+                readings = Readings(block.flat, marks[rows], rows, np.ones(block.units))
+                sums = table.of(readings)
             if self.like is not None:
                 sums = sums.spread_like(*self.like[:, table.concepts, None])
-            scores[:, own] = real = table.scores(self.score, sums)
-            if self.draws and measured:
-                limits = self.limits[task.layer]
-                self.draws[index].count(sums, measured, real[0], limits, task.results)
+            scores[:, own] = table.scores(self.score, sums)
+            if self.drawing and (number := self.tables.get(index)) is not None:
+                draws = self.drawing.tables[number]
+                tested = np.searchsorted(table.concepts, draws.concepts)
+                counting = self.limits[task.layer], task.results.setdefault("counts", {})
+                counts = DrawCounts(
+                    draws, self.score, sums.of_concepts(tested), table.scales[tested], *counting
+                )
+                self.drawing.score(number, readings.in_order(draws.order), neurons, task, counts)
         task.put("scores", neurons, scores.mT)
         task.put("contrasts", neurons, contrasts.mT)
-        if self.draws:
-            described["means"] = block.normalise(means_of(block, 0 * self.levels)[0])
-            for name, values in described.items():
-                task.put(name, neurons, values[None])
+        for name, values in described.items() if self.drawing else ():
+            task.put(name, neurons, values[None])
 
 
 class AnnotationScorer(Scorer):
@@ -226,4 +245,5 @@ def _scoring(
         if len(weighted.rows):
             tables.append(CrossProducts(targets, concepts, weighted, itemsize_of(acts), min_count))
     count = sum(len(each.counts) if isinstance(each, Picks) else 1 for each in subsets)
-    return SampleScoring(score, tables, (count, np.arange(len(targets.concepts))), targets.levels)
+    shape = count, np.arange(len(targets.concepts))
+    return SampleScoring(score, tables, shape, targets.levels, targets.adjustment)

@@ -5,7 +5,6 @@ the reference. To mimic both facts, each draw holds whole clusters of the refere
 stand-ins from those, and chooses the detectors again on the remainder.
 """
 
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -14,26 +13,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ncd.analysis.clusters import (
-    check_clusters,
-    coarser_groups,
-    evenly_spaced,
-    groups_of,
-    is_unknown,
-)
+from ncd.analysis.clusters import groups_of
 from ncd.analysis.group_overlap import MAIN, GroupOverlap
 from ncd.analysis.scorer import Piece
 from ncd.analysis.study import Study
 from ncd.core import budget
-from ncd.core.errors import NcdWarning, listing
+from ncd.core.errors import listing
 from ncd.core.progress import progress_bar
 from ncd.core.threads import in_threads
 from ncd.reduce.subsets import Picks, Weights, stretches
 from ncd.stats import constants
+from ncd.stats.constants import FEWEST_STAND_INS
 from ncd.stats.design import Cells
 from ncd.stats.overlap import Overlap
 from ncd.stats.scoring import SubsetStatistics
-from ncd.stats.significance import FEWEST_STAND_INS, healthy_range
+from ncd.stats.significance import healthy_range
 from ncd.store.activations import Activations
 
 Measures = dict[str, np.ndarray]
@@ -63,15 +57,13 @@ class HealthyBand:
         study: Study,
         acts: Activations,
         groups: Sequence[Picks],
-        by: str | None,
-        column: str | None,
+        column: str,
         draws: int,
         seed: int,
     ) -> None:
         self._study, self._acts, self._groups = study, acts, groups
         self._random = np.random.default_rng(seed)
-        self.column = self._column(by) if column is None else column
-        check_clusters(study.acts, self.column)
+        self.column = column
         self._clusters = groups_of(study.acts, self.column, argument="stand_ins")[0]
         self.draws, self.reasons = draws, set[str]()
         # By dimension, the layers, families or concepts where too few stand-ins gave a value.
@@ -85,8 +77,8 @@ class HealthyBand:
         if count < FEWEST_STAND_INS:
             self.reasons.add(
                 f"There is no healthy band: it needs at least {FEWEST_STAND_INS} of "
-                f"{self.column!r} in the reference, which has {count}. Add more. If their samples "
-                "do not differ systematically, `stand_ins` can name a finer unit, such as 'item'."
+                f"{self.column!r} in the reference, which has {count}. If their samples do not "
+                "differ systematically, `stand_ins` can name a finer unit, such as 'item'."
             )
             empty = GroupOverlap(self._study, len(self._groups)).measures()
             bands = {name: np.full((3, *empty[name].shape), np.nan) for name in MAIN}
@@ -106,34 +98,6 @@ class HealthyBand:
             for name, band in bands.items()
             for suffix, values in zip(("", "_low", "_high"), band, strict=True)
         }
-
-    def _column(self, by: str | None) -> str:
-        """What stand-ins are made of: groups like those compared, or else the clusters."""
-        reference, clusters = self._study.acts, self._study.found.settings["by"]
-        if by and by in ("item", *reference.groups):
-            return by
-        if clusters != "item":
-            return clusters
-        coarser = coarser_groups(reference, reference.groups, "item", evenly_spaced(reference))
-        sizes = {
-            each.name: each.size for each in coarser if each.complete and not each.follows_class
-        }
-        shared = [name for name in sizes if name in self._acts.groups]
-        shared = [name for name in shared if not is_unknown(self._acts.column(name)).any()]
-        like = [name for name in shared if self._are_single(groups_of(self._acts, name)[0])]
-        if like:
-            return max(like, key=sizes.__getitem__)
-        if enough := [name for name, size in sizes.items() if size >= FEWEST_STAND_INS]:
-            return min(enough, key=sizes.__getitem__)
-        if unknown := sizes.keys() - shared:
-            warnings.warn(
-                "The healthy band is made of single items, so it can be too narrow. If each group "
-                f"that you compare is like one of the reference's {listing(sorted(unknown))}, "
-                "name that as `stand_ins`.",
-                NcdWarning,
-                stacklevel=4,
-            )
-        return "item"
 
     def _are_single(self, clusters: np.ndarray) -> bool:
         return all(len(np.unique(clusters[group.queue])) <= 1 for group in self._groups)
@@ -232,7 +196,8 @@ class HealthyBand:
                     measured.append({name: measures[name] for name in (*MAIN, "dice_chance")})
                     bar.update(1)
                 mean_sizes += sum(draw.sizes for draw in batch) / self.draws
-        bands = {k: healthy_range(np.array([each[k] for each in measured])) for k in measured[0]}
+        count = int(self._clusters.max()) + 1
+        bands = {k: healthy_range(np.array([a[k] for a in measured]), count) for k in measured[0]}
         remainders = with_whole.measures(study.rule.families, 1)
         for name, (_, dim, *_) in MAIN.items():
             known = np.isfinite([each[name] for each in measured]).sum(axis=0)

@@ -1,72 +1,26 @@
-"""Groups of samples, and the choice of the clusters that tests, controls and bands move whole."""
+"""The samples' groups as numbers: levels, covariates and clusters."""
 
-from collections.abc import Collection, Iterable
-from typing import NamedTuple
+import re
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
 from ncd.core.errors import NcdError, listing, unknown
 from ncd.core.names import folded_name, natural_order
 from ncd.stats import constants
-from ncd.stats.design import Cells, Clusters
-from ncd.stats.sample_nulls import share_of_repeats
-from ncd.stats.significance import LEVEL, arrangements
-from ncd.stats.targets import Annotated, Targets, Traits, variances
+from ncd.stats.design import Clusters
+from ncd.stats.fixed import fixes
 from ncd.store.activations import Activations
 
 # More samples than this would not change a test, and would fill the budget with bookkeeping.
 _MOST_SAMPLES = 2**20
-
-
-class Group(NamedTuple):
-    """A column that could be the clusters.
-
-    Attributes:
-        numbers: Each sample's value from 0, or -1 where it is unknown.
-        nested: Whether it has one value in each item, as a speaker does and a word not.
-        follows_class: Whether it follows from the class, as its name does, and so tells no more.
-    """
-
-    name: str
-    numbers: np.ndarray
-    size: int
-    complete: bool
-    nested: bool
-    follows_class: bool
-
-
-class Choice(NamedTuple):
-    """Per family, the name of its `clusters`; and of a coarser group that fixes it, or `""`."""
-
-    clusters: np.ndarray
-    passed_over: np.ndarray
-
-
-def choose_clusters(
-    acts: Activations,
-    targets: Targets,
-    by: str | None,
-    *,
-    within: str | None = None,
-    keys: Collection[str] = (),
-    classes: bool = False,
-) -> Choice:
-    """For each family, the coarsest group that fixes one of its concepts, or else the items.
-
-    A given `by` yields only to one of the `keys` on which annotations are joined. With `classes`,
-    the clusters of an annotation may be `"label"`. All families of traits get the same.
-    """
-    count, finest = len(targets.families.runs), by or "item"
-    choice = Choice(np.full(count, finest, object), np.full(count, "", object))
-    if isinstance(targets, Traits):
-        choice.clusters[:] = by or _for_traits(acts, targets)
-        return choice
-    names = sorted({*acts.groups, *["label"] * classes} - {within})
-    if groups := sorted(coarser_groups(acts, names, finest), key=lambda group: group.size):
-        _for_annotations(targets, [g for g in groups if g.size > 1], by, keys, choice)
-    return choice
+# Recordings keep dates as text. "NaT" is a missing one.
+_DATE = re.compile(r"\d{4}-\d\d-\d\d|NaT$")
+_WHO_OR_WHERE = re.compile(
+    r"(subject|speaker|patient|participant|person|author|animal|donor|session|site|hospital|clinic"
+    r"|cent(er|re)|scanner|device|batch)s?|.+[ _.-]id",
+    re.IGNORECASE,
+)
 
 
 def clusters_of(acts: Activations, name: str) -> Clusters:
@@ -76,111 +30,47 @@ def clusters_of(acts: Activations, name: str) -> Clusters:
     return Clusters(name, samples, *groups_of(acts, name, samples))
 
 
-def coarser_groups(
-    acts: Activations, names: Iterable[str], finest: str, samples: np.ndarray | slice = slice(None)
-) -> list[Group]:
-    """The columns that have fewer values than `finest`, and are known for half of the samples."""
-    if not (names := list(names)):
-        return []
-    items, labels = pd.factorize(acts.column("item")[samples])[0], acts.codes[samples]
-    limit, groups = len(pd.unique(acts.column(finest)[samples])), []
-    for name in names:
-        column = labels if name == "label" else acts.column(name)[samples]
-        numbers, known = np.full(len(column), -1, np.int32), ~is_unknown(column)
-        own = numbers[known] = pd.factorize(column[known])[0]
-        size = int(numbers.max()) + 1
-        # Real values that repeat only by luck are measurements, and name no groups.
-        is_measured = column.dtype.kind == "f" and (column[known] % 1).any() and 2 * size > len(own)
-        if size < limit and known.mean() >= 1 / 2 and not is_measured:
-            follows = fixes(items[known], own), fixes(labels[known], own)
-            groups.append(Group(name, numbers, size, bool(known.all()), *follows))
-    return groups
+def numbered(column: np.ndarray) -> np.ndarray:
+    """A group's levels from 0, in the order in which they appear, and -1 where it is unknown."""
+    numbers, values = pd.factorize(column)
+    is_known = ~is_unknown(np.asarray(values))
+    return np.append(np.where(is_known, is_known.cumsum() - 1, -1), -1).astype(np.int32)[numbers]
 
 
-def moves_classes(values: np.ndarray, labels: np.ndarray, levels: np.ndarray) -> bool:
-    """Whether an ablation's concept goes with the classes, and they have enough splits.
+def covariate(column: np.ndarray, is_asked: bool) -> np.ndarray | None:
+    """A group's values, if they are measurements and no names.
 
-    The detectors of any split of the classes beat those of shuffled items. So this is stricter
-    than `choose_clusters`, which moves classes only for a concept that they fix exactly.
+    Whole numbers may be codes. They count here only if `within` asks for them, and hardly repeat.
     """
-    known = ~np.isnan(values)
-    own = pd.Series(values[known])
-    own -= own.groupby(levels[known]).transform("mean")
-    means, column = own.groupby(labels[known]).mean(), sparse.csc_array(own.to_numpy()[:, None])
-    left, total = (variances(column, each) for each in (labels[known], 0 * labels[known]))
-    splits = arrangements(np.bincount(means > means.mean()))
-    return bool(left < (1 - constants.WITH_CLASSES) * total and splits >= 1 / LEVEL)
+    if column.dtype.kind not in "f" + "iu" * is_asked:
+        return None
+    distinct = pd.unique(column[np.isfinite(column)])
+    is_fine = len(distinct) > constants.FEW_VALUES and (distinct % 1).any()
+    if is_fine or (is_asked and 4 * len(distinct) > 3 * len(column)):
+        return np.where(np.isfinite(column), column, np.nan).astype(float)
+    return None
 
 
-def _for_traits(acts: Activations, traits: Traits) -> str:
-    samples, fixing = evenly_spaced(acts), dict[str, int]()
-    for group in coarser_groups(acts, acts.groups, "item", samples):
-        known, is_many = group.numbers >= 0, group.size >= constants.MANY_GROUPS
-        if not group.follows_class:
-            cells = Cells.of(acts.codes[samples[known]], group.numbers[known])
-            least = constants.NEARLY_FIXED if is_many else constants.EXACTLY_FIXED
-            fixing |= {group.name: group.size} if cells.explained(traits.table) >= least else {}
-    return min(fixing, key=fixing.__getitem__, default="item")
+def whole_numbers(column: np.ndarray) -> np.ndarray | None:
+    """A group's values, if they are dates or whole numbers that may be measurements, such as ages.
+
+    Numbers that count up from 0 or 1 without a gap are codes.
+    """
+    if column.dtype.kind == "U" and _DATE.match(column[(column != "").argmax()]):
+        dates = pd.to_datetime(column, errors="coerce", utc=True, format="ISO8601")
+        column = np.asarray((dates - dates.min()).total_seconds()).round()
+    if column.dtype.kind not in "iuf":
+        return None
+    distinct = pd.unique(column[known := np.isfinite(column)]).astype(float)
+    if len(distinct) <= constants.FEW_VALUES or (distinct % 1).any():
+        return None
+    is_code = distinct.min() in (0, 1) and np.ptp(distinct) < len(distinct)
+    return None if is_code else np.where(known, column, np.nan).astype(float)
 
 
-def _for_annotations(
-    targets: Annotated, groups: list[Group], by: str | None, keys: Collection[str], out: Choice
-) -> None:
-    """`docs/method.md` has these rules as a table. The groups come with the coarsest first."""
-    runs, known_of = list(targets.families.runs.values()), dict[int, np.ndarray]()
-    explained = np.zeros((len(groups), len(targets.concepts)))
-    complete = [row for row, group in enumerate(groups) if group.complete]
-    partial = [[row] for row, group in enumerate(groups) if not group.complete]
-    for concepts, known in targets.by_known_samples():
-        # Where a group is unknown says nothing: a tumour's grade does not fix who has a tumour.
-        for rows in filter(None, [complete, *partial]):
-            if (both := known & (groups[rows[0]].numbers >= 0)).any():
-                shares = targets.explained(concepts, both, [groups[row].numbers for row in rows])
-                explained[np.ix_(np.array(rows), concepts)] = shares
-        if (explained[:, concepts] >= constants.EXACTLY_FIXED).any():
-            known_of |= dict.fromkeys(concepts.tolist(), known)
-    dissected = {concept.column for concept in targets.concepts}
-    for family, run in enumerate(runs):
-        fixing, leaning, others = list[str](), list[str](), list[str]()
-        for group, shares in zip(groups, explained[:, run], strict=True):
-            share, name, is_many = shares.max(), group.name, group.size >= constants.MANY_GROUPS
-            least = constants.NEARLY_FIXED if is_many and group.nested else constants.ALL_BUT_FIXED
-            # A group with no more values than the concept is the concept under another name.
-            is_itself = name == targets.concepts[run.start].column
-            is_itself |= group.size <= max(run.stop - run.start, 2)
-            if name != "label" and name in keys and share >= constants.ALL_BUT_FIXED:
-                fixing.append(name)
-            elif is_itself:
-                continue
-            elif name == "label":
-                if shares[shares > 0].min(initial=share) >= constants.EXACTLY_FIXED:
-                    known = known_of[run.start + int(shares.argmax())]
-                    enough = _smallest_p(targets, run, group, known) * len(runs) <= LEVEL
-                    (fixing if enough and not by else others).append(name)
-            elif share >= least and (group.nested or group.size >= constants.MANY_KINDS):
-                # A few kinds that are asked about too, such as dog and cat, are no random sample.
-                (others if by or (name in dissected and not is_many) else fixing).append(name)
-            elif share >= constants.LEANING and group.nested and is_many and name not in dissected:
-                (leaning if group.complete else others).extend([] if by else [name])
-        if fixing or leaning:
-            out.clusters[family] = [*fixing, *leaning][0]
-        elif others:
-            out.passed_over[family] = others[0]
-
-
-def _smallest_p(targets: Annotated, run: slice, group: Group, known: np.ndarray) -> float:
-    """The smallest p that a family can get, if the group's values exchange its concepts."""
-    samples = np.flatnonzero(known)
-    samples = samples[np.unique(group.numbers[samples], return_index=True)[1]]
-    values = targets.weights(np.arange(run.start, run.stop), samples, 8).toarray().T
-    return min(share_of_repeats(own, np.zeros(len(own), int)) for own in values)
-
-
-def fixes(groups: np.ndarray, values: np.ndarray) -> bool:
-    """Whether each group has just one value."""
-    one = np.zeros(int(groups.max()) + 1, values.dtype)
-    one[groups] = values
-    return bool((one[groups] == values).all())
+def names_someone(column: str) -> bool:
+    """Whether a column's name says that its values are who or where, however few they are."""
+    return bool(_WHO_OR_WHERE.fullmatch(column))
 
 
 def check_clusters(acts: Activations, name: str | None) -> None:
@@ -190,39 +80,58 @@ def check_clusters(acts: Activations, name: str | None) -> None:
 
 
 def groups_of(
-    acts: Activations, by: str, samples: np.ndarray | slice = slice(None), argument: str = "by"
+    acts: Activations,
+    by: str,
+    samples: np.ndarray | slice = slice(None),
+    argument: str = "by",
+    *,
+    judged: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each sample's group as an index, and the groups' values in natural order."""
+    """Each sample's group as an index, and the groups' values in natural order.
+
+    Values count as they are spelled. If each is `judged` on its own, a slip would halve a person.
+    Otherwise an attribute of recorded people, such as their age, may be unknown for some of them,
+    who then form one group.
+    """
     if not isinstance(by, str):
         raise NcdError(
             f"`{argument}` must be the name of one group, not {by!r}. The groups are: "
             f"{listing(acts.groups)}."
         )
     column = acts.column(by)[samples]
-    if (lacking := is_unknown(column)).any():
+    people = (numbered(acts.column(k)[samples]) for k in acts.groups if names_someone(k))
+    if (lacking := is_unknown(column)).any() and (
+        judged
+        or argument != "by"
+        or names_someone(by)
+        or not any(each.min() >= 0 and fixes(each, numbered(column)) for each in people)
+    ):
         row = acts.source_rows()[samples][lacking.argmax()]
-        hint = " If `by` was left out, ncd chose this group because it largely fixes a concept."
+        hint = (
+            " If `by` was left out, ncd chose this group because it largely fixes a concept, and "
+            "`exempt` can leave it out."
+        )
         raise NcdError(
             f"The group {by!r} is unknown for {acts.describe_row(row)}, and `{argument}` needs it. "
             f"Fill it in, or leave such samples out with `select`."
-            + (hint if argument == "by" else "")
+            + (hint if argument == "by" and not judged else "")
         )
     if column.dtype.kind not in "OUT":
         values, index = np.unique(column, return_inverse=True)
         return index, values
     index, values = pd.factorize(column.astype(object, copy=False))
-    if by in acts.groups:
-        _check_spelling(by, values)
+    if judged and by in acts.groups:
+        _check_spelling(by, values, index, acts.column("item")[samples])
     order = np.array(sorted(range(len(values)), key=lambda i: natural_order(str(values[i]))))
     return np.argsort(order)[index], values[order]
 
 
-def evenly_spaced(acts: Activations) -> np.ndarray:
+def evenly_spaced(acts: Activations, most: int | None = None) -> np.ndarray:
     """All samples, or if there are too many for a test, evenly spaced ones of each huge class."""
-    if len(acts) <= _MOST_SAMPLES:
+    if len(acts) <= (most := min(most or _MOST_SAMPLES, _MOST_SAMPLES)):
         return np.arange(len(acts))
     pieces, sizes = np.split(acts.codes, range(2**18, len(acts), 2**18)), acts.class_counts()
-    quota = np.minimum(sizes, _MOST_SAMPLES // np.count_nonzero(sizes))
+    quota = np.minimum(sizes, max(most // int(np.count_nonzero(sizes)), 1))
     kept, before = [], np.zeros_like(sizes)
     for piece in pieces:
         ranks = before[piece] + pd.Series(piece).groupby(piece).cumcount().to_numpy()
@@ -231,15 +140,24 @@ def evenly_spaced(acts: Activations) -> np.ndarray:
     return np.flatnonzero(np.concatenate(kept))
 
 
+def only_samples(acts: Activations, samples: np.ndarray) -> Activations:
+    """The activations of some sorted samples."""
+    is_all = len(samples) == len(acts)
+    return acts if is_all else acts.select(np.bincount(samples, minlength=len(acts)) > 0)
+
+
 def is_unknown(column: np.ndarray) -> np.ndarray:
     """Where a group has NaN or empty text."""
     return column == "" if column.dtype.kind in "OUT" else column != column
 
 
-def _check_spelling(by: str, values: np.ndarray) -> None:
+def _check_spelling(by: str, values: np.ndarray, index: np.ndarray, items: np.ndarray) -> None:
+    """Refuse look-alike names of whole items' sources. What varies inside items is a word."""
     seen: dict[str, str] = {}
     for value in values:
         if (first := seen.setdefault(folded_name(value), value)) != value:
+            if not fixes(pd.factorize(items)[0], index):
+                return
             raise NcdError(
                 f"The group {by!r} has both {first!r} and {value!r}, which differ only in letter "
                 "case or zeros. If they are the same, spell them alike. If not, number the groups."

@@ -7,17 +7,21 @@ import numpy as np
 import pandas as pd
 
 from ncd.analysis.annotation_scorer import AnnotationScorer
+from ncd.analysis.best_neurons import BestNeurons
 from ncd.analysis.clusters import clusters_of
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.evidence import MEASURES, ChanceTest, RandomConcepts
+from ncd.analysis.grouping import Asked, groupings
+from ncd.analysis.inputs import grouped
 from ncd.analysis.random_annotations import RandomAnnotations
-from ncd.analysis.random_traits import RandomTraits
+from ncd.analysis.random_traits import RandomTraits, best_for_traits
 from ncd.analysis.study import Study, as_dissected
 from ncd.analysis.trait_scorer import TraitScorer
+from ncd.concepts import Annotations
 from ncd.core import budget
 from ncd.core.checks import MAX_DRAWS, whole_number
 from ncd.core.errors import NcdError
-from ncd.stats.class_nulls import family_draws
+from ncd.stats.class_nulls import family_draws, permute_units
 from ncd.stats.counts import NullCounts
 from ncd.store.activations import Activations
 
@@ -32,7 +36,7 @@ def shuffled_control(
 ) -> pd.DataFrame:
     """Count the detectors that sampling noise alone gives, by permuting labels among the units.
 
-    This is the null `"units"`, with the dissection's independent unit, scales and thresholds.
+    This is the null `"units"`, with the dissection's groups, scales and thresholds.
     For annotations, it is the dissection's own null, with other draws.
 
     Returns:
@@ -50,24 +54,27 @@ def shuffled_control(
     repeats, seed = whole_number("repeats", repeats, 1, MAX_DRAWS), whole_number("seed", seed, 0)
     scorer, thresholds = study.scorer, study.rule.thresholds
     drawn: RandomConcepts
+    by = None if "by" in used["automatic"] else used["by"]
+    asked = Asked.of(by, used.get("within"), used["exempt"])
     if isinstance(scorer, TraitScorer):
         name, clusters = "shuffled labels", clusters_of(study.acts, used["by"])
         traits, scores = scorer.scoring.traits, dissection.scores.values.T
         needed = len(dissection.layers) * NullCounts.bytes_needed(repeats + 1, len(scores), 0)
         budget.require(2 * needed, f"Shuffling {repeats:,} times")
+        test = best_for_traits(scorer, asked, permute_units, repeats, seed)
         tests = family_draws(traits, scorer.usable, scorer.codes, clusters, "units", repeats, seed)
         drawn = RandomTraits(scorer.scoring, dissection.profile, scores, tests, scorer)
     else:
         assert isinstance(scorer, AnnotationScorer)
-        nulls = dissection.evidence["null"].values
-        name, names = "shuffled annotations", np.where(nulls == "", used["by"], nulls)
-        options = {"min_count": study.min_count, "draws": repeats, "seed": seed}
-        drawn = RandomAnnotations(
-            study.acts, scorer.targets, scorer.score, names, executor, **options
-        )
+        assert isinstance(dissection.concepts, Annotations)
+        name, targets = "shuffled annotations", scorer.targets
+        acts = grouped(study.acts, dissection.concepts, targets.values, asked)
+        grouping = groupings(acts, targets, asked)
+        test = BestNeurons(acts, targets, grouping, repeats, seed, scorer.score.signed)
+        drawn = RandomAnnotations(acts, test, scorer.score, executor, study.min_count)
         # A row without a threshold, which lists nothing, is counted at the lowest one.
         thresholds = np.where(np.isinf(thresholds), used["threshold"], thresholds)
-    evidence, _ = ChanceTest(drawn, thresholds, used["fdr"], is_control=True).run()
+    evidence, _ = ChanceTest(drawn, thresholds, used["fdr"], test, is_control=True).run()
     columns = {key.replace("chance", "control"): evidence[key].values for key in MEASURES}
     settings = {"control": name, "by": used["by"], "repeats": repeats, "seed": seed}
     return control_table(dissection, columns, settings)

@@ -11,15 +11,16 @@ from scipy import sparse
 
 from ncd._version import __version__
 from ncd.analysis.annotation_scorer import sample_score
-from ncd.analysis.clusters import check_clusters, choose_clusters, clusters_of
+from ncd.analysis.best_neurons import BestNeurons, default_draws
 from ncd.analysis.compatibility import fingerprints
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.evidence import ChanceTest, RandomConcepts
-from ncd.analysis.inputs import annotated, read_concepts, stray_samples
+from ncd.analysis.grouping import Asked, Names, coarsest, groupings
+from ncd.analysis.inputs import annotated, grouped, read_concepts, stray_samples
 from ncd.analysis.layers import Layers, matching_layers, only_layers
 from ncd.analysis.notes import possible_codes
 from ncd.analysis.random_annotations import RandomAnnotations
-from ncd.analysis.random_traits import RandomTraits
+from ncd.analysis.random_traits import RandomTraits, best_for_traits
 from ncd.analysis.steps import score_array
 from ncd.analysis.trait_scorer import TraitScorer, stored_pieces
 from ncd.concepts import Annotations, Concepts
@@ -33,10 +34,9 @@ from ncd.reduce.engine import neuron_count
 from ncd.reduce.profile import profile, usable_classes
 from ncd.reduce.reducers import Histogram
 from ncd.reduce.reduction import Job
-from ncd.stats import curves
+from ncd.stats import constants, curves
 from ncd.stats.class_nulls import family_draws, resolve_null
 from ncd.stats.counts import NullCounts
-from ncd.stats.design import Clusters
 from ncd.stats.scores import (
     THRESHOLD,
     Score,
@@ -58,11 +58,11 @@ _ANNOTATIONS_FDR = 0.05
 class _Given(NamedTuple):
     """The arguments of `dissect` that may be None, which leaves the choice to ncd."""
 
-    by: str | None
+    asked: Asked
     method: object
     scale: object
     null: object
-    within: str | None
+    permutations: int | None
     threshold: float | None
     histograms: bool | None
     executor: Executor | None
@@ -74,16 +74,17 @@ class _Prepared(NamedTuple):
     Attributes:
         acts: The activations, without the `extreme` samples.
         settings: Those that depend on the kind of concept or on the data.
-        tested: The real concepts and their draws.
+        tested: The real concepts and their draws, whose detectors are counted.
+        test: That of their best neurons.
     """
 
     acts: Activations
     concepts: Concepts | Annotations
     method: object
     extreme: list[int]
-    clusters: Clusters
     settings: Settings
     tested: RandomConcepts
+    test: BestNeurons
 
 
 def dissect(
@@ -91,7 +92,8 @@ def dissect(
     concepts: object,
     *,
     by: str | None = None,
-    within: str | None = None,
+    within: Names = None,
+    exempt: Names = None,
     layers: Layers = None,
     threshold: float | None = None,
     fdr: float | None = None,
@@ -99,7 +101,7 @@ def dissect(
     scale: object = None,
     null: object = None,
     min_count: int = 5,
-    permutations: int = 999,
+    permutations: int | None = None,
     seed: int = 0,
     histograms: bool | None = None,
     executor: Executor | None = None,
@@ -110,11 +112,14 @@ def dissect(
         acts: The reference activations.
         concepts: Traits of classes, as `Concepts`, a file, a DataFrame or a plugin's name. Or
             concepts per sample, as `Annotations` or a list of columns of `acts.samples`.
-        by: The independent unit, such as `"speaker"`, which tests, controls and bands move whole.
-            By default it is the item, or the coarsest group that fixes a concept.
-        within: A column of `acts.samples`, such as `"label"`. Each of its levels' means is removed
-            from neurons and concepts, so that only what it does not explain counts. Traits of
-            classes are then taken as annotations.
+        by: An independent unit, such as `"speaker"`, which tests, controls and bands move whole.
+            It is rarely needed: every recorded group is either held fixed by the test or, if a
+            concept hardly varies inside its levels, moved whole. `notes` says which.
+        within: Columns, such as `"label"` or `"age"`, that the scores hold fixed too. The means of
+            their levels, or a smooth curve of a measurement, are removed from neurons and concepts.
+            Traits of classes are then taken as annotations.
+        exempt: Groups that the test is to ignore, such as one that the concept causes. `"copies"`
+            and `"runs"` stand for the repeated rows and the series that ncd finds in the data.
         layers: The layers to dissect, as names or globs. By default, all. Later calls take the
             whole recording, and use these layers of it.
         threshold: A neuron detects a concept if `abs(score)` exceeds it. The default is 0.25, or
@@ -132,8 +137,8 @@ def dissect(
         min_count: Classes with fewer samples, and annotations with fewer on a side, are left out.
             The result names them. But if that would leave most samples out and `method` is not
             given, all classes are kept, and scored by `"pearson"`.
-        permutations: How many random concepts give the chance level. If no more splits of the
-            classes are possible, all are used. 0 turns the test off, so that there is no `fdr`.
+        permutations: How many random concepts give the chance level. The default is 999, or as
+            few as 99 for a huge set of annotations. 0 turns the test off, and so `fdr` too.
         seed: Seeds the random concepts, and the samples on which they are scored.
         histograms: Whether the profile keeps histograms per class. By default, if they take under
             64 MB.
@@ -151,17 +156,19 @@ def dissect(
         threshold=THRESHOLD if threshold is None else non_negative("threshold", threshold),
         fdr=None if fdr is None else share("fdr", fdr),
         min_count=whole_number("min_count", min_count, 1, max(len(acts), 5)),
-        permutations=whole_number("permutations", permutations, 0, MAX_DRAWS),
+        permutations=constants.DRAWS
+        if permutations is None
+        else whole_number("permutations", permutations, 0, MAX_DRAWS),
         seed=whole_number("seed", seed, 0),
     )
-    check_clusters(acts, by)
-    given = _Given(by, method, scale, null, within, threshold, histograms, executor)
+    asked = Asked.of(by, within, exempt)
+    given = _Given(asked, method, scale, null, permutations, threshold, histograms, executor)
     table = read_concepts(concepts, acts)
-    if within is not None or (method is not None and not scores_classes(method)):
+    if asked.within or (method is not None and not scores_classes(method)):
         table = as_annotations(table, acts)
-    if isinstance(table, Annotations) and permutations:
+    if isinstance(table, Annotations) and settings["permutations"]:
         settings["fdr"] = settings["fdr"] or _ANNOTATIONS_FDR
-    if (rate := settings["fdr"]) and permutations + 1 < 1 / rate:
+    if (rate := settings["fdr"]) and settings["permutations"] + 1 < 1 / rate:
         raise NcdError(
             f"The false-discovery rate fdr={rate} needs at least {math.ceil(1 / rate) - 1} "
             "permutations. Raise `permutations`."
@@ -175,10 +182,11 @@ def dissect(
     families = made.tested.families
     thresholds = np.full((len(acts.layers), len(families.runs)), settings["threshold"])
     # Annotations get their scores and their profile only now, from the same passes as the draws.
-    evidence, curve = ChanceTest(made.tested, thresholds, settings["fdr"]).run()
+    test = made.test if made.test.draws else None
+    evidence, curve = ChanceTest(made.tested, thresholds, settings["fdr"], test).run()
     statistics = made.tested.profile().assign_attrs(extreme_samples=made.extreme)
     if np.isnan(made.tested.scores).all():
-        place = "" if within is None else f" within a level of {within!r}"
+        place = f" within {listing(asked.within)}" * bool(asked.within)
         raise NcdError(
             f"No concept can be scored: none of {listing(families.concepts)} varies{place}, "
             f"with at least {min_count} samples on each side. Record more samples, or lower "
@@ -192,14 +200,16 @@ def dissect(
     }
     if null is not None and isinstance(table, Concepts):
         specs["null"] = Spec.of("nulls", null)
-    automatic = [name for name in ("by", "method", "scale", "null") if getattr(given, name) is None]
+    open_choices = {"by": by, "method": method, "scale": scale, "null": null}
+    clusters = coarsest(made.acts, made.test.groupings.values(), by)
     settings |= Settings(
         method=str(specs["method"]),
         scale=str(specs["scale"]),
         null=str(specs["null"]) if "null" in specs else None,
-        automatic=automatic,
-        by=made.clusters.name,
-        units=len(made.clusters.values),
+        automatic=[name for name, value in open_choices.items() if value is None],
+        by=clusters.name,
+        exempt=list(asked.exempt),
+        units=len(clusters.values),
         ncd=__version__,
     )
     return Dissection(
@@ -212,7 +222,7 @@ def dissect(
         plugins=specs,
         extreme_samples=acts.rows_of_samples(made.extreme),
         _curve=curve,
-        _fingerprints=fingerprints(made.acts, statistics, made.clusters),
+        _fingerprints=fingerprints(made.acts, statistics, clusters),
         _objects=objects | {"bases": acts._bases},
     )
 
@@ -222,7 +232,8 @@ def _of_traits(
 ) -> _Prepared:
     """Profile the classes, and score them."""
     traits, draws = Traits.of(concepts, acts.classes), settings["permutations"]
-    resolve_null(given.null)
+    given.asked.check(acts)
+    null = None if given.null is None else resolve_null(given.null)
     _check_sides(traits, acts.class_counts() > 0, 1)
     _check_memory(acts, traits, draws)
     method, statistics = _profiled(acts, traits, given, settings["min_count"])
@@ -233,15 +244,18 @@ def _of_traits(
     scorer = TraitScorer(acts, statistics, method, traits, given.executor)
     pieces = stored_pieces(statistics) if scorer.is_stored else scorer.rescore([scorer.picks()], 1)
     scores = scorer.joined_scores(pieces)
-    scored = traits._replace(table=np.where(usable[:, None], traits.table, np.nan))
-    clusters = clusters_of(acts, choose_clusters(acts, scored, given.by).clusters[0])
-    tests = family_draws(traits, usable, acts.codes, clusters, given.null, draws, settings["seed"])
+    seed = settings["seed"]
+    test = best_for_traits(scorer, given.asked, null, draws, seed)
+    clusters = coarsest(acts, test.groupings.values(), given.asked.by)
+    # Chance detectors are counted among what the test moves.
+    moved = {k: "classes" if own.unit == "label" else "units" for k, own in test.groupings.items()}
+    tests = family_draws(traits, usable, acts.codes, clusters, given.null or moved, draws, seed)
     tested = RandomTraits(
         scorer.scoring, statistics, scores, tests if draws else (), scorer, bool(settings["fdr"])
     )
     uses_scale = bool(getattr(scorer.scoring.score, "uses_scale", True))
     chosen = Settings(min_count=min_count, uses_scale=uses_scale)
-    return _Prepared(acts, concepts, method, extreme, clusters, chosen, tested)
+    return _Prepared(acts, concepts, method, extreme, chosen, tested, test)
 
 
 def _of_annotations(
@@ -260,33 +274,28 @@ def _of_annotations(
         )
     method = "pearson" if given.method is None else given.method
     values = joined(annotations, acts)
+    acts = grouped(acts, annotations, values, given.asked)
     annotations = _keyed_by_item(annotations, acts, values)
     extreme = np.zeros(0, int)
     if resolve_sample_score(method).reads == "values" and given.scale is None:
         extreme = stray_samples(acts, values, acts.codes, given.executor)
     if len(extreme):
         acts, values = acts.without(extreme), values[np.delete(np.arange(len(acts)), extreme)]
-    targets = annotated(acts, annotations, values, given.within)
-    score = sample_score(method, targets)
-    names, passed_over = choose_clusters(
-        acts, targets, given.by, within=given.within, keys=annotations.on, classes=True
-    )
+    targets = annotated(acts, annotations, values, given.asked.within)
+    score, draws = sample_score(method, targets), settings["permutations"]
+    if given.permutations is None:
+        draws = default_draws(acts, targets, math.ceil(1 / (settings["fdr"] or 1)) - 1)
     chosen = Settings(
         threshold=float(score.threshold) if given.threshold is None else settings["threshold"],
-        within=given.within,
+        permutations=draws,
+        within=given.asked.stored_within,
         uses_scale=False,
-        given_by=given.by,
         whole_numbers=possible_codes(annotations),
-        passed_over={k: v for k, v in zip(targets.families.runs, passed_over, strict=True) if v},
     )
-    least, draws, seed = settings["min_count"], settings["permutations"], settings["seed"]
-    tested = RandomAnnotations(
-        acts, targets, score, names, given.executor, min_count=least, draws=draws, seed=seed
-    )
-    # Controls and bands need every class on both sides, so they never hold classes out.
-    moved = (clusters_of(acts, name) for name in sorted(set(names) - {"label"}) or ["item"])
-    clusters = min(moved, key=lambda each: len(each.values))
-    return _Prepared(acts, annotations, method, extreme.tolist(), clusters, chosen, tested)
+    grouping = groupings(acts, targets, given.asked)
+    test = BestNeurons(acts, targets, grouping, draws, settings["seed"], score.signed)
+    tested = RandomAnnotations(acts, test, score, given.executor, settings["min_count"])
+    return _Prepared(acts, annotations, method, extreme.tolist(), chosen, tested, test)
 
 
 def _keyed_by_item(

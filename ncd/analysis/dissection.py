@@ -50,8 +50,7 @@ class Dissection(Shown):
         profile: The per-class statistics, as from `ncd.profile`, with `outlier_scaled (neuron)`.
             For annotations, it has `contrasts (neuron, concept)`, the slope of the normalised
             activation on each concept; `low`, `high`, `dead`, `means` and any `cutoffs (neuron)`;
-            and `concept_known`, `concept_mean`, `concept_variance`, `concept_units` and
-            `concept_positional`.
+            and `concept_known`, `concept_mean` and `concept_variance`.
         concepts: The concept table, or the annotations.
         scores: As from `ncd.score`.
         evidence: Per `(layer, family)`: `threshold`, `chance`, its 95% band `chance_low` to
@@ -61,6 +60,12 @@ class Dissection(Shown):
             `smallest_p` that they allow (per concept, `concept_smallest_p`),
             and the numbers of `test_samples` and `test_classes`. For annotations, also the
             `candidates (layer, family)` that pass the threshold before the rate is applied.
+            A family's `design` says in a sentence what its test held fixed and counted. It moved
+            `cluster_count` of `clusters`. `confound` is a fixed group that explains much of the
+            family, and `passed_over` one that fixes it and was not moved. A concept rests on
+            `concept_carriers` clusters, and may be `concept_explained_by` another. If it beats
+            chance with no detector, its `concept_best_unit` in `concept_best_layer` has the AUROC,
+            or the r with a quantity, `concept_best_strength`.
         settings: The arguments of `dissect` as they were used, and the version of ncd. `automatic`
             lists those that ncd chose, and `units` counts the independent units.
         provenance: That of the activations.
@@ -370,6 +375,8 @@ def _unpacked(
 ) -> Dissection:
     if manifest["format"] == 1:
         saved.upgrade_format1(manifest, datasets)
+    if manifest["format"] <= 2:
+        saved.upgrade_format2(manifest, datasets)
     return Dissection(
         profile=datasets["profile"],
         concepts=saved.unpacked_concepts(manifest["concepts"], datasets, array),

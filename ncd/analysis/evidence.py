@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import xarray as xr
 
+from ncd.analysis.best_neurons import BestNeurons, Statistics, described
 from ncd.stats import curves
 from ncd.stats.counts import Calibration, Limits, NullCounts
 from ncd.stats.detectors import Families, top_scores
@@ -72,24 +73,17 @@ class RandomConcepts(Protocol):
 
 
 class ChanceTest:
-    """The permutation test of all families. One that has no draws keeps NaN.
+    """Counts the detectors of all families' draws. One that has no draws keeps NaN.
 
-    Draw 0 is the real concepts. A draw's statistic is the summed squared excess of its top scores
-    over a baseline. The draws are counted once at first limits, and again if those then move:
-
-    | Concepts           | Threshold                   | Baseline                               |
-    | traits, no rate    | as given                    | the threshold                          |
-    | traits with a rate | the lowest that keeps it    | a typical draw's best score            |
-    | annotations        | that, or as given if higher | that, or the given threshold if higher |
-
-    Over a threshold that noise passes everywhere, one true detector would drown, and one that was
-    fitted to the real concepts would favour them. Where no threshold keeps the rate, the result has
-    an infinite one.
+    Draw 0 is the real concepts. The draws are counted once, and again if a rate then moves the
+    thresholds. Where no threshold keeps the rate, the result has an infinite one.
 
     Args:
         thresholds: Per layer and family.
         fdr: The false-discovery rate that the thresholds are to keep, if any.
-        is_control: Whether they were fitted to it already. They then stay, and there is no curve.
+        test: It gives the p-values. Without it, as under a plugin's null, the counted draws are
+            ranked by their best scores.
+        is_control: Whether the thresholds were fitted already. They stay, and there is no curve.
     """
 
     def __init__(
@@ -97,21 +91,17 @@ class ChanceTest:
         concepts: RandomConcepts,
         thresholds: np.ndarray,
         fdr: float | None,
+        test: BestNeurons | None,
         is_control: bool = False,
     ) -> None:
-        self._concepts, self._fdr = concepts, 0 if is_control else fdr or 0
+        self._concepts, self._fdr, self._best = concepts, 0 if is_control else fdr or 0, test
         shape = layers, families = thresholds.shape
-        is_replaced = bool(fdr) and not concepts.threshold_is_floor
-        self._fits_baseline = concepts.threshold_is_floor or is_replaced
-        self._least_baseline = np.zeros(shape) if is_replaced else thresholds
-        # A limit that has yet to be fitted starts at its floor, or else where nothing passes it.
-        if is_replaced and not is_control:
-            thresholds = np.full(shape, np.inf)
-        has_no_guess = self._fits_baseline & (self._least_baseline == 0)
-        baselines = np.where(has_no_guess, np.inf, self._least_baseline)
+        if self._fdr and not concepts.threshold_is_floor:
+            thresholds = np.full(shape, np.inf)  # nothing passes until they are fitted
         self._steps = None if is_control else concepts.curve_steps(thresholds)
-        steps = 0 if self._steps is None else self._steps
-        self._limits = Limits.table(thresholds, baselines, steps, self._fdr)
+        self._limits = Limits.table(
+            thresholds, 0 if self._steps is None else self._steps, self._fdr
+        )
 
         names = (*MEASURES, "tested", *(Calibration._fields if self._fdr else ()))
         self._by_family = {name: np.full(shape, np.nan) for name in names}
@@ -120,9 +110,7 @@ class ChanceTest:
         self._by_concept = {name: np.full((layers, count), np.nan) for name in MEASURES}
         drawn = () if self._steps is None else curves.MEASURES
         self._curve = {name: np.full((*shape, curves.STEPS), np.nan) for name in drawn}
-        self._facts = [Facts()] * families
-        # By family: its tested concepts, and the `draw × row` statistics of the two summaries.
-        self._tested: dict[int, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
+        self._facts, self._statistics = [Facts()] * families, dict[int, Statistics]()
 
     def run(self) -> tuple[xr.Dataset, xr.Dataset]:
         """The `evidence` of a dissection, and its curve of chance against the threshold."""
@@ -130,19 +118,17 @@ class ChanceTest:
             self._test(batch)
             del batch  # before the next one is made
         if self._concepts.threshold_is_floor:
-            families = (np.r_[run] for run in self._concepts.families.runs.values())
-            passing = map(self._detectors, families, self._limits["threshold"].T)
+            passing = self._all_detectors(self._limits["threshold"])
             self._by_family["candidates"] = np.column_stack([each.sum(axis=1) for each in passing])
-        self._adjust()
+        self._conclude(self._best.statistics() if self._best else self._statistics)
         return self._labelled()
 
     def _held(self) -> int:
-        return sum(array.nbytes for arrays in self._tested.values() for array in arrays)
+        return sum(each.values.nbytes for each in self._statistics.values())
 
     def _test(self, batch: FamilyBatch) -> None:
-        """Count the draws, and count them again wherever they move the limits."""
-        counts = batch.draw(self._limits)
-        thresholds, baselines = (self._limits[name].copy() for name in ("threshold", "baseline"))
+        """Count the draws, and count them again wherever they move the thresholds."""
+        counts, thresholds = batch.draw(self._limits), self._limits["threshold"].copy()
         runs = list(self._concepts.layers.values())
         for family, concepts, facts in batch.tests:
             self._facts[family] = facts
@@ -150,12 +136,10 @@ class ChanceTest:
             for layer, run in enumerate(runs):
                 if (cell := (layer, family)) in counts:
                     self._record_curve(cell, counts[cell], real[run])
-                    thresholds[cell], baselines[cell] = self._fit(cell, counts[cell], real[run])
-        moved = (thresholds != self._limits["threshold"]) | (baselines != self._limits["baseline"])
-        if moved.any():
+                    thresholds[cell] = self._fit(cell, counts[cell], real[run])
+        if (moved := thresholds != self._limits["threshold"]).any():
             counts = {cell: kept for cell, kept in counts.items() if not moved[cell]}
-            again = Limits.table(*np.where(moved, [thresholds, baselines], np.inf))
-            counts = batch.draw(again) | counts
+            counts = batch.draw(Limits.table(np.where(moved, thresholds, np.inf))) | counts
         for test in batch.tests:
             by_layer = [counts.get((layer, test.family)) for layer in range(len(runs))]
             self._record(test, by_layer, self._detectors(test.concepts, thresholds[:, test.family]))
@@ -173,6 +157,11 @@ class ChanceTest:
             [np.bincount(top[run][sizes[run] > t], minlength=size) for run, t in layers]
         )
 
+    def _all_detectors(self, thresholds: np.ndarray) -> list[np.ndarray]:
+        """Those of each family, given the `layer × family` thresholds."""
+        families = (np.r_[run] for run in self._concepts.families.runs.values())
+        return list(map(self._detectors, families, thresholds.T))
+
     def _record_curve(self, cell: Cell, counts: NullCounts, real: np.ndarray) -> None:
         if step := counts.limits.step:
             passing = curves.count_above(real, step * np.arange(curves.STEPS))
@@ -180,65 +169,59 @@ class ChanceTest:
             for name, values in curves.beside_chance(counts.curve, passing, exact).items():
                 self._curve[name][cell] = values
 
-    def _fit(self, cell: Cell, counts: NullCounts, real: np.ndarray) -> tuple[float, float]:
-        """The threshold and the baseline, given the first count and the `real` top scores."""
-        threshold, baseline, _, _ = counts.limits
-        if self._fits_baseline:
-            baseline = max(self._least_baseline[cell], np.median(counts.highest))
+    def _fit(self, cell: Cell, counts: NullCounts, real: np.ndarray) -> float:
+        """The threshold at which to count, given the first count and the `real` top scores."""
         if self._fdr and (chosen := counts.calibrate(real)):
             for name, value in chosen._asdict().items():
                 self._by_family[name][cell] = value
-            threshold = threshold if np.isinf(chosen.threshold) else chosen.threshold
-        return threshold, baseline
+            if np.isfinite(chosen.threshold):
+                return chosen.threshold
+        return counts.limits.threshold
 
     def _record(
         self, test: FamilyTest, by_layer: list[NullCounts | None], real: np.ndarray
     ) -> None:
-        """Fill in a family's results, but for the corrected p. `real` counts on all samples."""
+        """Fill in a family's chance levels. `real` counts on all samples."""
         family, concepts, facts = test
-        if not real.any() and not any(own and own.highest[1:].any() for own in by_layer):
+        if self._best and not real.any() and not any(a and a.counts.any() for a in by_layer):
             self._record_nothing(np.arange(len(real)), family, concepts)
-            self._by_family["p_value"][:, family] = self._by_family["p_adjusted"][:, family] = 1
             return
-        empty = NullCounts((facts.tables, len(concepts)), Limits(np.inf, np.inf), 0)
-        counts, squares, concept_squares = (
-            np.stack([getattr(each or empty, name) for each in by_layer], axis=1)
-            for name in ("counts", "squares", "concept_squares")
-        )
-        if not self._concepts.threshold_is_floor:
-            # What is not listed is not significant. A family may be, with no threshold for a rate.
-            concept_squares[0, real == 0] = 0
-            squares[0, ~real.any(axis=1) & (not self._fdr)] = 0
-        per_concept = chance_levels(counts, real, facts.exact)
-        for name, values in (per_concept | {"p_value": p_values(concept_squares)}).items():
+        empty = NullCounts((facts.tables, len(concepts)), Limits(np.inf), 0)
+        counts = np.stack([(each or empty).counts for each in by_layer], axis=1)
+        for name, values in chance_levels(counts, real, facts.exact).items():
             self._by_concept[name][:, concepts] = values
         per_family = chance_levels(counts.sum(axis=2), real.sum(axis=1), facts.exact)
-        per_family |= {"p_value": p_values(squares), "tested": counts[0].sum(axis=1)}
-        for name, values in per_family.items():
+        for name, values in (per_family | {"tested": counts[0].sum(axis=1)}).items():
             self._by_family[name][:, family] = values
-        self._tested[family] = concepts, squares, concept_squares.reshape(len(squares), -1)
+        if not self._best:
+            best = np.stack([(each or empty).best for each in by_layer], axis=1)
+            self._statistics[family] = Statistics(concepts, best**2, np.zeros(len(concepts)))
 
     def _record_nothing(self, layers: np.ndarray, family: int, concepts: np.ndarray) -> None:
-        """Where a family lists no detector at any threshold, its counts are 0 and p is 1."""
-        for name in MEASURES:
-            self._by_concept[name][layers[:, None], concepts] = 1 if name.startswith("p_") else 0
-        for name in ("chance", "chance_low", "chance_high", "tested"):
-            self._by_family[name][layers, family] = 0
+        """Where a family lists no detector at any threshold, its counts are 0."""
+        for name in ("chance", "chance_low", "chance_high"):
+            self._by_concept[name][layers[:, None], concepts] = 0
+            self._by_family[name][layers, family] = self._by_family["tested"][layers, family] = 0
 
-    def _adjust(self) -> None:
-        """Correct the p-values over all rows, and list no detectors where that passes the rate."""
-        if not self._tested:
+    def _conclude(self, statistics: dict[int, Statistics]) -> None:
+        """The p-values, alone and corrected over all rows. No detector is listed past the rate."""
+        if not statistics:
             return
-        tested, by_layer, by_concept = zip(*self._tested.values(), strict=True)
+        by_layer = [each.values.sum(axis=2) for each in statistics.values()]
+        by_concept = [each.values.reshape(len(each.values), -1) for each in statistics.values()]
         of_families = of_concepts = adjusted_p_values(by_layer)
-        if not all(map(np.array_equal, by_layer, by_concept)):
+        if any(len(each.concepts) > 1 for each in statistics.values()):
             of_concepts = adjusted_p_values(by_concept)
-        rows = zip(self._tested, tested, of_families, of_concepts, strict=True)
-        for family, concepts, family_p, concept_p in rows:
-            self._by_family["p_adjusted"][:, family] = family_p
-            self._by_concept["p_adjusted"][:, concepts] = concept_p.reshape(len(family_p), -1)
+        for place, (family, (concepts, values, least)) in enumerate(statistics.items()):
+            shape, floor = values.shape[1:], least[0] * (len(concepts) == 1)
+            self._by_concept["p_value"][:, concepts] = p_values(values).clip(least)
+            self._by_concept["p_adjusted"][:, concepts] = (
+                of_concepts[place].reshape(shape).clip(least)
+            )
+            self._by_family["p_value"][:, family] = p_values(by_layer[place]).clip(floor)
+            self._by_family["p_adjusted"][:, family] = adjusted = of_families[place].clip(floor)
             # Each row alone keeps the rate, but of many rows without detectors some would list one.
-            dropped = family_p > (self._fdr or 1)
+            dropped = adjusted > (self._fdr or 1)
             if self._concepts.threshold_is_floor:
                 dropped &= self._by_family["candidates"][:, family] > 0
             else:
@@ -256,8 +239,12 @@ class ChanceTest:
         table |= {f"concept_{k}": (("layer", "concept"), v) for k, v in self._by_concept.items()}
         for name, values in zip(Facts._fields, zip(*self._facts, strict=True), strict=True):
             table[name] = ("family", np.array(values, object if name == "null" else None))
-        table["concept_smallest_p"] = ("concept", self._concepts.smallest_p)
+        table["concept_smallest_p"] = ("concept", (self._best or self._concepts).smallest_p)
         curve: dict[str, Any] = {name: ((*cell, "level"), v) for name, v in self._curve.items()}
         curve |= {} if self._steps is None else {"step": (cell, self._steps)}
         labels = {dim: np.array(list(each), object) for dim, each in names.items()}
-        return xr.Dataset(table, labels), xr.Dataset(curve)
+        facts = {}
+        if self._best:
+            counts = self._all_detectors(self._by_family["threshold"])
+            facts = self._best.described(self._by_concept["p_adjusted"], np.hstack(counts))
+        return described(xr.Dataset(table, labels), facts), xr.Dataset(curve)

@@ -1,21 +1,31 @@
 """The front end that the calls share: from a user's concepts to their values on the samples."""
 
+from collections import Counter
+from collections.abc import Collection
 from concurrent.futures import Executor
+from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ncd.analysis.clusters import groups_of
+from ncd.analysis.clusters import covariate, groups_of, names_someone
+from ncd.analysis.grouping import Asked
 from ncd.concepts import Annotations, Concepts, as_concepts
 from ncd.concepts.annotations import STORED_ROW
+from ncd.core.checks import as_list
 from ncd.core.errors import NcdError, listing
 from ncd.core.provenance import Provenance
 from ncd.reduce.extremes import extreme_samples
 from ncd.stats import constants
+from ncd.stats.fixed import joint
 from ncd.stats.targets import Annotated
 from ncd.store.activations import Activations
+from ncd.store.columns import OWN_COLUMNS
 from ncd.store.joining import as_annotations, joined, names_annotations, of_columns
+
+_MOST_IDENTIFIERS = 16
 
 
 def read_concepts(concepts: object, acts: Activations) -> Concepts | Annotations:
@@ -26,13 +36,67 @@ def read_concepts(concepts: object, acts: Activations) -> Concepts | Annotations
 
 
 def annotated(
-    acts: Activations, annotations: Annotations, values: sparse.csc_array, within: str | None
+    acts: Activations, annotations: Annotations, values: sparse.csc_array, within: object
 ) -> Annotated:
     """The targets, given the annotations' `values` on these samples."""
-    levels = np.zeros(len(acts), int)
-    if within is not None:
-        levels = groups_of(acts, within, argument="within")[0]
-    return Annotated(annotations.concepts, values, levels)
+    acts = with_columns(acts, annotations, values, as_list(within))
+    levels, covariates = [np.zeros(len(acts), np.int32)], []
+    for name in as_list(within):
+        if (own := covariate(acts.column(name), name in acts.groups)) is None or np.isnan(
+            own
+        ).any():
+            levels.append(groups_of(acts, name, argument="within")[0])
+        else:
+            covariates.append(own)
+    return Annotated(annotations.concepts, values, joint(levels), covariates)
+
+
+def with_columns(
+    acts: Activations, annotations: Annotations, values: sparse.csc_array, names: Collection[object]
+) -> Activations:
+    """The activations, with some columns of a table among their groups, unless they have those."""
+    places: dict[str, list[int]] = {}
+    for place, each in enumerate(annotations.concepts):
+        if each.column in names and each.column not in (*OWN_COLUMNS, *acts.groups):
+            places.setdefault(each.column, []).append(place)
+    stored, rows = dict[str, np.ndarray](), acts.source_rows()
+    for name, own in places.items():
+        column = values[:, own] @ np.arange(1.0, len(own) + 1)
+        if annotations.concepts[own[0]].kind == "level":
+            levels = [annotations.names[place].removeprefix(f"{name}:") for place in own]
+            column = np.array(["", *levels], object)[np.nan_to_num(column).astype(int)]
+        stored[name] = np.empty(rows.max() + 1, column.dtype)
+        stored[name][rows] = column
+    if not stored:
+        return acts
+    return replace(
+        acts,
+        groups=(*acts.groups, *stored),
+        _read_column=lambda name: stored[name] if name in stored else acts.stored_column(name),
+    )
+
+
+def identifiers(annotations: Annotations) -> list[str]:
+    """The columns of a table that may say who or where: names, or whole numbers that repeat."""
+    counts = Counter(each.column for each in annotations.concepts if each.kind == "level")
+    values, codes = annotations.values, []
+    for each, (start, stop) in zip(annotations.concepts, pairwise(values.indptr), strict=True):
+        own = values.data[start:stop]
+        if each.kind == "real" and not any(np.nan_to_num(a % 1).any() for a in (own[:8], own)):
+            codes += [each.column] * (2 * len(pd.unique(own)) <= len(annotations))
+    names = [name for name, count in counts.most_common(_MOST_IDENTIFIERS) if count > 2]
+    names += filter(names_someone, dict.fromkeys(each.column for each in annotations.concepts))
+    # Many such columns are counts.
+    return names + codes * (len(codes) <= _MOST_IDENTIFIERS)
+
+
+def grouped(
+    acts: Activations, annotations: Annotations, values: sparse.csc_array, asked: Asked
+) -> Activations:
+    """The activations with the groups that a table brings. They must have all that is `asked`."""
+    names = [*identifiers(annotations), asked.by, *asked.within, *asked.exempt]
+    asked.check(acts := with_columns(acts, annotations, values, names))
+    return acts
 
 
 def stray_samples(

@@ -11,6 +11,7 @@ from ncd.concepts import Annotations, Concepts
 from ncd.core.display import counted
 from ncd.core.errors import first_few, listing
 from ncd.core.provenance import Provenance
+from ncd.printing.words import design_sentences, within_words
 from ncd.reduce.profile import usable_classes
 from ncd.stats.settings import Settings
 from ncd.stats.significance import LEVEL
@@ -33,12 +34,14 @@ def notes_on(
     if isinstance(concepts, Annotations):
         yield from _on_the_concepts(profile, concepts, settings)
         yield from _unused(profile, extreme)
-        yield from _on_the_test_of_annotations(profile, evidence, settings)
+        yield from _on_the_design(evidence, settings)
+        yield from _on_the_test_of_annotations(evidence, settings)
     else:
         traits = Traits.of(concepts, profile["label"].values)
         yield from _left_out(profile, traits, concepts)
         yield from _unused(profile, extreme)
         yield from _choices(profile, settings, made)
+        yield from _on_the_design(evidence, settings)
         yield from _on_the_test_of_traits(profile, traits, evidence, settings)
 
 
@@ -92,18 +95,45 @@ def _choices(profile: xr.Dataset, settings: Settings, made: Provenance) -> Itera
         else:
             cause = "the classes have too few samples for medians"
         yield f"The score is Pearson's correlation, and not the paper's, because {cause}."
-    if "by" in automatic and settings["by"] != "item":
-        yield (
-            f"The independent unit is {settings['by']!r} ({settings['units']:,} of them), because "
-            "the samples of each lie mostly on one side of a concept, and so are not independent. "
-            "Pass `by` to name another."
-        )
     flagged = int(profile["outlier_scaled"].sum())
     if flagged and settings["uses_scale"] and settings["scale"] == "max":
         yield (
             f"In {counted(flagged, 'neuron')}, a few samples set a maximum far above the rest. "
             'Activations are divided by it, so their scores are small. profile["outlier_scaled"] '
             'marks them, and scale="quantile" or method="auroc" avoids this.'
+        )
+
+
+def _on_the_design(evidence: xr.Dataset, settings: Settings) -> Iterator[str]:
+    """What the test held fixed and counted, and what else a finding may be."""
+    if not settings["permutations"]:
+        return
+    yield from design_sentences(designs := evidence["design"].to_series(), settings["exempt"])
+    if not designs.any() and "tested" in evidence:
+        nulls = listing(evidence["null"].to_series().loc[lambda each: each != ""].unique())
+        yield (
+            f"The random concepts were drawn by {nulls}, with {settings['by']!r} as the "
+            "independent unit. Unlike the present default, this test held no recorded group fixed."
+        )
+    found = (evidence["concept_p_adjusted"] <= LEVEL).any("layer").to_series()
+    families = (evidence["p_adjusted"] <= LEVEL).any("layer").to_series()
+    groups = evidence["passed_over"].to_series()[families].loc[lambda each: each != ""]
+    for group, own in groups.groupby(groups):
+        yield (
+            f"{group!r} largely fixes {listing(own.index)}, and the test could neither hold it "
+            f"fixed nor move it. A neuron may therefore only tell apart the values of {group!r} "
+            "that are in these data, and fail on new ones."
+        )
+    if len(few := found.index[found & (evidence["concept_carriers"].values < _FEW_CLUSTERS)]):
+        yield (
+            f"Fewer than {_FEW_CLUSTERS} independent units carry {listing(few)}, so their neurons "
+            "may respond to anything else that sets those few apart."
+        )
+    rivals = evidence["concept_explained_by"].to_series().loc[lambda each: each != ""]
+    if pairs := [f"{name!r} with {rival!r}" for name, rival in rivals.items()]:
+        yield (
+            "Some concepts go with another that can explain their neurons: "
+            f"{first_few(pairs, '; ')}. Pass that one as `within` to see what is left."
         )
 
 
@@ -124,9 +154,8 @@ def _on_the_test_of_traits(
     if len(by_cluster) and "null" in settings["automatic"]:
         yield (
             f"The classes allow no fair test of {_named(by_cluster)} against other splits of the "
-            "classes, so the labels were shuffled among the independent units "
-            f"({settings['by']!r}). A small p then shows only that a concept's two sides differ by "
-            "more than sampling noise, and not that the concept matters more than other splits."
+            "classes, so it was tested against sampling noise. A small p then shows only that a "
+            "concept's two sides differ, and not that the concept matters more than other splits."
         )
     if settings["permutations"] < 1 / LEVEL - 1 and not families["exact"].all():
         yield (
@@ -173,8 +202,8 @@ def _limits_of_power(
             cut.append(f"{used:,} of {total:,} in {family!r}")
     if cut:
         yield (
-            f"The test used few of the samples ({first_few(cut, '; ', 4)}), so it can miss weak "
-            "detectors and overstate chance. Rare classes limit how many it can use, and a higher "
+            f"The random concepts were counted on few of the samples ({first_few(cut, '; ', 4)}), "
+            "so `chance` can be overstated. Rare classes limit how many can be used, and a higher "
             "`min_count` leaves those out. Where labels are shuffled among independent units, "
             "fewer `permutations` get more samples each."
         )
@@ -215,7 +244,7 @@ def _on_the_concepts(
     names, known = profile["concept"].values, profile["concept_known"].values
     scored, total = profile["concept_variance"].values > 0, int(profile["counts"].sum())
     if not scored.all():
-        place = f" within a level of {settings['within']!r}" if settings["within"] else ""
+        place = within_words(settings)
         yield (
             f"Concepts not scored, as they do not vary{place} or have fewer than "
             f"{settings['min_count']} samples on a side: {listing(names[~scored], 30)}."
@@ -256,45 +285,17 @@ def possible_codes(annotations: Annotations) -> list[str]:
     return found
 
 
-def _on_the_test_of_annotations(
-    profile: xr.Dataset, evidence: xr.Dataset, settings: Settings
-) -> Iterator[str]:
-    """Which clusters were permuted, and what the test withheld or could not tell."""
+def _on_the_test_of_annotations(evidence: xr.Dataset, settings: Settings) -> Iterator[str]:
+    """What the test withheld or could not tell."""
     if not settings["permutations"]:
         return
     clusters = evidence["null"].to_series().loc[lambda each: each != ""]
-    for by, own in clusters[clusters != (settings["given_by"] or "item")].groupby(clusters):
-        reason = (
-            "the annotations are joined on it."
-            if settings["given_by"]
-            else "samples that share it tend to share the concept. Pass `by` to name another."
-        )
-        yield f"The independent unit of {listing(own.index)} is {by!r}, because {reason}"
-    groups = pd.Series(settings["passed_over"], dtype=object)
-    for group, own in groups[groups.index.isin(clusters.index)].groupby(groups):
-        yield (
-            f"{group!r} sets much of {listing(own.index)}, but the test took "
-            f"{clusters[own.index[0]]!r} as the independent unit. A detector may therefore only "
-            f"tell apart the values of {group!r} that are in these data, and fail on new ones."
-        )
     floors = evidence["smallest_p"].to_series()[clusters.index]
     for by, own in floors[floors > LEVEL].groupby(clusters):
         yield (
             f"There are too few of {by!r} on a side to test {listing(own.index)}: p cannot fall "
             f"below {own.min():.2g}, so no detector is listed. That does not show that there are "
             "none."
-        )
-    found = (evidence["concept_p_adjusted"] <= LEVEL).any("layer")
-    listed = found & (profile["concept_units"] < _FEW_CLUSTERS)
-    if len(few := listed["concept"].values[listed.values]):
-        yield (
-            f"Fewer than {_FEW_CLUSTERS} independent units have {listing(few)}, so their detectors "
-            "may respond to anything else that sets those few apart."
-        )
-    if len(own := found["concept"].values[(found & (profile["concept_positional"] > 0)).values]):
-        yield (
-            f"The position largely fixes {listing(own)}, so a neuron that only follows the "
-            "position can look like a detector. Pass within='position' to tell them apart."
         )
     withheld = evidence["candidates"].where(np.isinf(evidence["threshold"]), 0).sum("layer")
     counts = withheld.to_series()[clusters.index]

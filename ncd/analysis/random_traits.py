@@ -8,7 +8,10 @@ from itertools import chain, product, takewhile
 import numpy as np
 import xarray as xr
 
+from ncd.analysis.best_neurons import BestNeurons
+from ncd.analysis.clusters import evenly_spaced, only_samples
 from ncd.analysis.evidence import Counts, Facts, FamilyBatch, FamilyTest
+from ncd.analysis.grouping import Asked, groupings
 from ncd.analysis.scorer import Piece
 from ncd.analysis.trait_scorer import TraitScorer, stored_pieces
 from ncd.core import budget
@@ -17,15 +20,44 @@ from ncd.core.threads import in_threads
 from ncd.reduce.profile import layer_runs
 from ncd.reduce.subsets import Relabelled
 from ncd.stats import curves
-from ncd.stats.class_nulls import FamilyDraws
+from ncd.stats.class_nulls import (
+    FamilyDraws,
+    Null,
+    have_enough_splits,
+    permute_classes,
+    permute_units,
+    tested_tables,
+)
 from ncd.stats.counts import Limits, NullCounts
-from ncd.stats.detectors import runner_up_scores, top_scores
+from ncd.stats.detectors import top_scores
 from ncd.stats.scoring import Scoring
+from ncd.stats.targets import Annotated
 
 _CELLS_PER_TASK = 10_000_000
 _MOST_AT_ONCE = 16
+# The test spells the traits out for each sample, and keeps to so many values if it can.
+_MOST_VALUES, _FEWEST_SAMPLES = 2**22, 2**16
 # A family, a piece, and runs of its draws: the first of them, and `draw × concept × neuron` scores.
 _Task = tuple[int, Piece, Iterator[tuple[int, np.ndarray]]]
+
+
+def best_for_traits(
+    scorer: TraitScorer, asked: Asked, null: Null | None, draws: int, seed: int
+) -> BestNeurons:
+    """The test of the best neurons, once it has run. Under a plugin's null, it has no draws."""
+    traits, usable, acts = scorer.scoring.traits, scorer.usable, scorer.acts
+    samples = evenly_spaced(acts, max(_MOST_VALUES // traits.table.shape[1], _FEWEST_SAMPLES))
+    acts, targets = (
+        only_samples(acts, samples),
+        Annotated.of_traits(traits, usable, scorer.codes[samples]),
+    )
+    by_class = have_enough_splits(traits, usable)
+    by_class = dict.fromkeys(by_class, null is permute_classes) if null else by_class
+    draws *= null in (None, permute_classes, permute_units)
+    test = BestNeurons(acts, targets, groupings(acts, targets, asked, by_class), draws, seed)
+    tested = np.concatenate([concepts for _, concepts in tested_tables(traits, usable).values()])
+    test.run(tested, getattr(scorer.scoring.score, "reads", "") == "ranks", scorer.executor)
+    return test
 
 
 class RandomTraits:
@@ -85,7 +117,6 @@ class RandomTraits:
 
     def _count(self, tests: Sequence[FamilyDraws], limits: np.ndarray) -> Counts:
         runs, lock, stop = list(self.layers.values()), threading.Lock(), threading.Event()
-        runner_up = {test.family: runner_up_scores(self.scores[test.concepts]) for test in tests}
         counts = Counts()
         for test, layer in product(tests, range(len(runs))):
             shape, own = (len(test.draws.rows), len(test.concepts)), limits[layer, test.family]
@@ -95,7 +126,7 @@ class RandomTraits:
             family, (layer, neurons, _), scored = task
             own, (start, end, _) = counts[layer, family], runs[layer].indices(runs[-1].stop)
             for first, scores in takewhile(lambda _: not stop.is_set(), scored):
-                sizes = own.add(first, scores, runner_up[family][:, neurons], lock=lock)
+                sizes = own.add(first, scores, lock)
                 units = slice(neurons.start - start, neurons.stop - start)
                 with lock:
                     own.add_to_curve(first, sizes)

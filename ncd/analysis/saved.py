@@ -1,4 +1,4 @@
-"""What a saved dissection needs converted: its concepts, and whatever is in format 1."""
+"""What a saved dissection needs converted: its concepts, and whatever is in an older format."""
 
 import ast
 from collections.abc import Callable
@@ -11,6 +11,7 @@ import xarray as xr
 from scipy import sparse
 
 from ncd.analysis.archive import Archive, Datasets
+from ncd.analysis.best_neurons import described
 from ncd.analysis.evidence import ChanceTest
 from ncd.analysis.random_traits import RandomTraits
 from ncd.concepts import Annotations, Concepts
@@ -24,7 +25,7 @@ from ncd.stats.scoring import Scoring
 from ncd.stats.settings import Settings
 from ncd.stats.significance import holm
 
-ARCHIVE = Archive("a saved dissection", "ncd_dissection", 2)
+ARCHIVE = Archive("a saved dissection", "ncd_dissection", 3)
 # Format 1 named a plugin that was passed as an object by its repr.
 _BUILT_IN = {
     "MedianContrast": "median_contrast",
@@ -94,6 +95,16 @@ def upgrade_format1(manifest: dict[str, Any], datasets: Datasets) -> None:
     datasets["extreme_samples"] = pd.DataFrame(columns=columns).to_xarray()
 
 
+def upgrade_format2(manifest: dict[str, Any], datasets: Datasets) -> None:
+    """Add what format 2 lacks. Its test held no group fixed that it was not asked to."""
+    evidence, settings, known = datasets["evidence"], manifest["settings"], dict[str, Any]()
+    if "concept_units" in datasets["profile"]:
+        known["concept_carriers"] = datasets["profile"]["concept_units"].values
+    groups, settings["exempt"] = settings.pop("passed_over", {}), []
+    known["passed_over"] = [groups.get(name, "") for name in evidence["family"].values]
+    described(evidence, known)
+
+
 def format1_curve(
     profile: xr.Dataset, scoring: Scoring, scores: xr.DataArray, settings: Settings
 ) -> xr.Dataset:
@@ -106,7 +117,7 @@ def format1_curve(
     shape = (len(set(profile["layer"].values)), len(traits.families.runs))
     thresholds = np.full(shape, settings["threshold"])
     nulls = RandomTraits(scoring, profile, scores.values.T, tests, None)
-    return ChanceTest(nulls, thresholds, None).run()[1]
+    return ChanceTest(nulls, thresholds, None, None).run()[1]
 
 
 def _spec(text: str) -> Spec:

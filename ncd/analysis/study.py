@@ -11,7 +11,7 @@ import pandas as pd
 from ncd.analysis.annotation_scorer import AnnotationScorer, sample_scores
 from ncd.analysis.compatibility import Allow, allowed, matching_rows, model_faults, relabelled_like
 from ncd.analysis.dissection import Dissection, require_dissection
-from ncd.analysis.inputs import annotated, counts_other_items, values_on
+from ncd.analysis.inputs import annotated, counts_other_items, values_on, with_columns
 from ncd.analysis.layers import only_layers, only_neurons
 from ncd.analysis.scorer import Piece, Scorer, stored
 from ncd.analysis.trait_scorer import TraitScorer
@@ -20,6 +20,7 @@ from ncd.core.errors import NcdError
 from ncd.core.progress import progress_bar
 from ncd.reduce.block import span_of
 from ncd.store.activations import Activations, require_activations
+from ncd.store.joining import read_like
 from ncd.store.sources import read_cells
 
 # So many neurons, and one in each layer at least, must have the dissected class centres. Another
@@ -66,7 +67,9 @@ class Study:
         self.reference = replace(stored(found.profile), scores=found.scores.values.T[None])
         self.scorer: Scorer
         if isinstance(found.concepts, Annotations):
-            values = values_on(found.concepts, found.provenance, acts, annotations, same_samples)
+            given = read_like(found.concepts, annotations, acts)
+            values = values_on(found.concepts, found.provenance, acts, given, same_samples)
+            self.acts = acts = with_columns(acts, found.concepts, values, [found.settings["by"]])
             targets = annotated(acts, found.concepts, values, found.settings["within"])
             method = found._plugin("method", "scores")
             self.scorer = AnnotationScorer(

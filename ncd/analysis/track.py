@@ -95,7 +95,9 @@ def _faults(name: Any, found: Dissection, first: Dissection) -> dict[str, str]:
     """How a run differs from the first, beside its weights and its data."""
     ours, theirs = found.settings, first.settings
     uses_threshold = not ours["fdr"] or isinstance(found.concepts, Annotations)
-    other = [k for k in ("fdr", "min_count", "by", "within") if ours.get(k) != theirs.get(k)]
+    other = [
+        k for k in ("fdr", "min_count", "by", "within", "exempt") if ours.get(k) != theirs.get(k)
+    ]
     other += ["threshold"] * (uses_threshold and ours["threshold"] != theirs["threshold"])
     for key in ("method", "scale", "null"):
         a, b = found.plugins.get(key), first.plugins.get(key)

@@ -10,10 +10,10 @@ import xarray as xr
 from ncd.analysis.dissection import Dissection, require_dissection
 from ncd.answering import verdicts
 from ncd.answering.compatibility import match_ablation, match_comparison, match_probes
+from ncd.answering.losses import losses, lost
 from ncd.answering.verdicts import NO, UNTESTED, YES, Answer
-from ncd.concepts import Annotations
-from ncd.core.display import Display, Table
-from ncd.printing.words import own_parts, series
+from ncd.core.display import Display, Table, series
+from ncd.printing.words import design_sentences, own_parts, within_words
 from ncd.probing.result import Probes
 
 QUESTIONS = {
@@ -119,12 +119,12 @@ def findings(
     names = pd.Index(found.concepts.names, name="concept")
     probed = probes.layers if isinstance(probes, Probes) else []
     layers, pattern = own_parts([*found.layers, *probed])
-    given = {"detected": dict(verdicts.detected(found, layers))}
+    # Each question ranges over its own layers, as the two lists together are in no order of depth.
+    given = {"detected": dict(verdicts.detected(found, {k: layers[k] for k in found.layers}))}
     if probes is not None:
         match_probes(found, probes)
-        given["encoded"] = dict(verdicts.encoded(probes, layers))
-    kinds = found.concepts.concepts if isinstance(found.concepts, Annotations) else ()
-    quantities = {each.name for each in kinds if each.kind == "real"}
+        given["encoded"] = dict(verdicts.encoded(probes, found, {k: layers[k] for k in probed}))
+    quantities = verdicts.quantities_of(found)
     bare = names.difference(pd.Index(found.detectors["concept"]))
     if ablation is not None:
         match_ablation(found, ablation)
@@ -135,11 +135,10 @@ def findings(
     if comparison is not None:
         match_comparison(found, comparison)
         real = {name for name, answer in given["detected"].items() if answer.verdict == YES}
-        marks = verdicts.losses(comparison, real)
-        given["lost"] = dict(verdicts.lost(comparison, marks, real, quantities))
-        given["lost"] |= dict.fromkeys(bare, Answer(UNTESTED, "It has no detectors to follow."))
-        lost = zip(marks["concept"].values, marks["lost"].any("sign").values.T, strict=True)
-        groups = {name: marks["group"].values[own].tolist() for name, own in lost}
+        marks = losses(comparison, real)
+        given["lost"] = dict(lost(comparison, marks, real, bare, quantities))
+        named = zip(marks["concept"].values, marks["lost"].any("sign").values.T, strict=True)
+        groups = {name: marks["group"].values[own].tolist() for name, own in named}
 
     columns = {
         question: [given.get(question, {}).get(name, Answer(UNTESTED)) for name in names]
@@ -152,6 +151,7 @@ def findings(
         names,
     )
     notes = [f"Layers are named by the * in {pattern}."] * bool(pattern)
+    notes += _designs(found, probes)
     if (table[list(QUESTIONS)] == NO).any(axis=None):
         notes.append('"No evidence" is no proof: more data, or another test, may find something.')
     missing = {"`probes`": probes, "`ablation`": ablation, "`comparison`": comparison}
@@ -159,6 +159,25 @@ def findings(
         notes.append(f"To answer the other questions, pass {series(lacking)}.")
     table.attrs = {"notes": notes, "dissection": found.fingerprint}
     return Findings(table, layers, pattern, marks)
+
+
+def _designs(found: Dissection, probes: Probes | None) -> list[str]:
+    """What each question's test held fixed and counted. It is said once where they agree."""
+    said = design_sentences(found.evidence["design"].to_series(), found.settings["exempt"])
+    if probes is None:
+        return said
+    theirs = design_sentences(
+        probes.concepts.set_index("concept")["design"], probes.settings["exempt"]
+    )
+    if said != theirs:
+        said = [
+            f"{name}: {each}"
+            for name, own in (("Detectors", said), ("Probes", theirs))
+            for each in own
+        ]
+    ours, other = (within_words(each.settings) or " without `within`" for each in (found, probes))
+    unlike = f"The detectors were found{ours}, and the probes were fitted{other}."
+    return said + [f"{unlike} They answer different questions."] * (ours != other)
 
 
 def cells(table: pd.DataFrame) -> Iterator[tuple[str, list[tuple[str, str, str]]]]:

@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 
+from ncd.analysis.best_neurons import UNDESCRIBED
 from ncd.analysis.dissection import Dissection
 from ncd.concepts import Concepts
-from ncd.core.display import counted
+from ncd.core.display import counted, series
 from ncd.printing.summaries import beats_chance, has_draws
-from ncd.printing.words import figure, scale_of, series
+from ncd.printing.words import figure, scale_of, within_words
 from ncd.probing.result import METRICS, Probes
-from ncd.stats.constants import HEAVY_TAILS, LEAST_LOSS, LIGHT_TAILS
-from ncd.stats.significance import BAND, LEVEL
+from ncd.stats.fixed import COPIED_ROWS, COPIES, RUNS, clusters_in_words
+from ncd.stats.scores import THRESHOLD
+from ncd.stats.significance import LEVEL
 
 YES, NO, UNCLEAR, UNTESTED = "yes", "no evidence", "cannot tell", "not tested"
-_MOST_GROUPS = 12
 # An interval that reaches this share of the way from chance to 1 leaves a strong encoding open.
 _STRONG = 0.6
 _SETTINGS = {"mean": "their mean", "zero": "zero"}
@@ -38,7 +38,7 @@ _DEPARTURES = {
     "loss": "raises the loss on the intact model's answers by {:.3g}",
 }
 # The two sides of a concept, and those of one that is a quantity.
-_SIDES = {
+SIDES = {
     False: {1: "presence", -1: "absence"},
     True: {1: "high values", -1: "low values"},
 }
@@ -65,16 +65,15 @@ def detected(found: Dissection, layers: Mapping[str, str]) -> Answered:
     table = found.detectors.sort_values("score", key=abs, ascending=False, kind="stable")
     strongest = table.drop_duplicates(["concept", "layer"]).groupby("concept")
     level = min(LEVEL, found.settings["fdr"] or LEVEL)  # nothing above the rate is listed
-    summary = found.summary("concept")
+    summary, tests = found.summary("concept"), _tests(found)
     summary.attrs = {}  # or pandas copies the notes for every concept
     for key, rows in summary.groupby("concept", sort=False):
         name, total = str(key), rows["detectors"].sum()
-        significant = rows["p_adjusted"] <= LEVEL
-        passed = rows[significant & (rows["detectors"] > rows["chance"])]
-        if len(passed):
-            own = strongest.get_group(name)
-            best = own[own["layer"].isin(passed["layer"])].iloc[:1].to_dict("records")[0]
-            yield name, _detectors(found, passed, best, layers)
+        test = tests[name]
+        if len(passed := rows[rows["p_adjusted"] <= LEVEL]):
+            own = strongest.get_group(name) if total else table[:0]
+            best = own[own["layer"].isin(passed["layer"])].iloc[:1].to_dict("records")
+            yield name, _finding(found, passed, best, test, layers)
         elif rows["best_score"].isna().all():
             yield name, Answer(UNTESTED, "It has too few samples on one side.")
         elif not total and (twin := _twin(found, name)):
@@ -84,35 +83,110 @@ def detected(found: Dissection, layers: Mapping[str, str]) -> Answered:
             yield name, Answer(UNTESTED, said)
         elif not smallest_adjusted[name] <= level:
             few = found.settings["permutations"] + 1 < 1 / level
-            cause = "Too few permutations were drawn" if few else "The data have too few splits"
-            yield name, Answer(UNCLEAR, f"{cause} for any result to beat chance.")
-        elif significant.any():
-            said = "Neurons follow it more strongly than chance, but too few of them stand out."
-            yield name, Answer(UNCLEAR, said)
+            said = "Too few permutations were drawn for any result to beat chance."
+            yield name, Answer(UNCLEAR, said if few else _too_few(test))
         elif (rows["p_value"] <= smallest_p[name]).any():
             yield name, Answer(UNCLEAR, _CROWDED_OUT)
-        elif total:
-            said = f"{_passing(total)}, and chance gives {rows['chance'].sum():,.1f}."
-            yield name, Answer(NO, f"{said} That is not clearly stronger than chance.")
+        elif (passing := max(total, test["passing"])) and test["confound"]:
+            yield name, Answer(UNCLEAR, f"{_passing(passing)}. {_confounded(test)}")
+        elif passing:
+            said = f"{_passing(passing)}, and chance gives {rows['chance'].sum():,.1f}."
+            yield (
+                name,
+                Answer(NO, f"{said} That is not clearly stronger than chance{_given(test)}."),
+            )
         else:
-            yield name, Answer(NO, "No neuron follows it closely enough.")
+            yield name, Answer(NO, f"No neuron follows it more closely than chance{_given(test)}.")
+
+
+def _tests(found: Dissection) -> dict[Any, dict[Any, Any]]:
+    """By concept, what the evidence says of its test, and its neurons `passing` the threshold."""
+    families = found.scores["family"].drop_vars("family")
+    evidence = found.evidence[list(UNDESCRIBED)].sel(family=families)
+    facts = evidence.to_dataframe().rename(columns=lambda name: name.removeprefix("concept_"))
+    passing = (abs(found.scores.values) > found.settings["threshold"]).sum(axis=0)
+    return facts.assign(passing=passing).to_dict("index")
+
+
+def _given(test: Mapping[Any, Any]) -> str:
+    """The end of a sentence, which names what a test that found nothing allowed for."""
+    among = f", among {clusters_in_words(test['clusters'], test['cluster_count'])}"
+    fixed = f", with {test['confound']!r} held fixed"
+    return among * (test["clusters"] not in ("", "item")) + fixed * bool(test["confound"])
+
+
+def _confounded(test: Mapping[Any, Any]) -> str:
+    group = test["confound"]
+    return (
+        f"The concept goes with {group!r}, and cannot be told from it. If it causes {group!r}, "
+        f"pass exempt={group!r}."
+    )
+
+
+def _too_few(test: Mapping[Any, Any]) -> str:
+    """Why no result could have been significant."""
+    said = f"The data have too few splits for any result to beat chance{_given(test)}."
+    if test["clusters"] not in ("", "item", "label", COPIES, COPIED_ROWS, RUNS):
+        group = test["clusters"]
+        return (
+            f"{said} It cannot be told from {group!r}. If that only restates the concept, pass "
+            f"exempt={group!r}."
+        )
+    return f"{said} {_confounded(test)}" if test["confound"] else said
+
+
+def _remarks(test: Mapping[Any, Any]) -> str:
+    """What else may explain a finding: another concept, or a group with too few values to move."""
+    rival, group = test.get("explained_by"), test.get("passed_over")
+    said = f" It goes with {rival}, which can explain this." * bool(rival)
+    values = {"label": "classes", "position": "positions"}.get(group or "", f"values of {group!r}")
+    return said + f" Other splits of the {values} may do as well." * bool(group)
 
 
 def _passing(neurons: int) -> str:
     return f"{counted(neurons, 'neuron')} {'passes' if neurons == 1 else 'pass'} the threshold"
 
 
-def _detectors(
-    found: Dissection, passed: pd.DataFrame, best: dict[Any, Any], layers: Mapping[str, str]
+def _finding(
+    found: Dissection,
+    passed: pd.DataFrame,
+    best: list[dict[Any, Any]],
+    test: Mapping[Any, Any],
+    layers: Mapping[str, str],
 ) -> Answer:
-    detail = (
-        f"In {_layers(passed['layer'], layers)}. "
-        f"Random concepts get {passed['chance'].sum():,.1f}. The strongest is unit {best['unit']}"
-    )
-    detail += f" of layer {layers[best['layer']]}." if len(passed) > 1 else "."
+    """A `yes`, from the rows that beat chance and the `best` detector there, if there is one."""
+    if best:
+        passed = passed[passed["detectors"] > 0]
+        lead, place = counted(passed["detectors"].sum(), "neuron"), best[0]
+        said = f"Random concepts get {passed['chance'].sum():,.1f}. The strongest is"
+    else:
+        lead, place = "Yes, below the threshold", {k: test[f"best_{k}"] for k in ("layer", "unit")}
+        if not place["layer"]:  # under a plugin's null, or in an older format
+            top = passed.iloc[int(passed["best_score"].abs().argmax())]
+            place = {"layer": top["layer"], "unit": top["best_unit"]}
+        own = found.settings["threshold"] == THRESHOLD and not test["passing"]
+        said = "reaches the papers' threshold" if own else "is listed as a detector"
+        said = f"No neuron {said}; the best is"
+    said = f"In {_layers(passed['layer'], layers)}. {said} unit {place['unit']}"
+    said += f" of layer {layers[place['layer']]}" * (len(passed) > 1)
+    if np.isfinite(strength := test["best_strength"]):
+        if (within := within_words(found.settings)) or passed["concept"].iloc[0] in quantities_of(
+            found
+        ):
+            said += f", with an r of {figure(strength)}{within}"
+        else:
+            said += f", with an AUROC of {max(strength, 1 - strength):.2f}"
+            said += " for its absence" * bool(strength < 0.5)
+    said += "." + _remarks(test)
     if isinstance(found.concepts, Concepts) and passed["null"].iloc[0] == found.settings["by"]:
-        detail += " Other splits of the classes may do as well."
-    return Answer(YES, detail, counted(passed["detectors"].sum(), "neuron"))
+        said += " Other splits of the classes may do as well."
+    return Answer(YES, said, lead)
+
+
+def quantities_of(found: Dissection) -> set[str]:
+    """The concepts that have real values."""
+    kinds = () if isinstance(found.concepts, Concepts) else found.concepts.concepts
+    return {each.name for each in kinds if each.kind == "real"}
 
 
 def _layers(some: Collection[str], layers: Mapping[str, str]) -> str:
@@ -123,7 +197,8 @@ def _layers(some: Collection[str], layers: Mapping[str, str]) -> str:
     parts: list[str] = []
     for run in np.split(places, np.flatnonzero(np.diff(places) > 1) + 1):
         own = [names[place] for place in run]
-        parts += [f"{own[0]} to {own[-1]}"] if len(own) > 2 else own
+        # What the list leaves out is counted, and so must be single layers.
+        parts += [f"{own[0]} to {own[-1]}"] if len(own) > 2 and len(parts) < 8 else own
     return f"layer{'s' * (len(places) > 1)} {series(parts, 8)}"
 
 
@@ -158,35 +233,58 @@ def _twin(found: Dissection, name: str) -> str | None:
     return None
 
 
-def encoded(probes: Probes, layers: Mapping[str, str]) -> Answered:
-    """Is it encoded, and where?"""
+def encoded(probes: Probes, found: Dissection, layers: Mapping[str, str]) -> Answered:
+    """Is it encoded, and where? `layers` has the name by which to call each layer.
+
+    A held-out score pays for its folds with power. So a probe that is above chance also counts
+    where the dissection, under the same design, has shown that some neurons follow the concept.
+    """
     table, facts = probes.summary(), probes.concepts.set_index("concept")
-    passing = table[(table["p_adjusted"] <= LEVEL) & (table["score"] > table["chance"])]
-    where = passing.groupby("concept")["layer"].unique()
+    table, dissected = table[table["score"] > table["chance"]], _tests(found)
+    passing = table[table["p_adjusted"] <= LEVEL]
+    where, tests = passing.groupby("concept")["layer"].unique(), facts.to_dict("index")
+    rows = found.summary("concept").query(f"p_adjusted <= {LEVEL}")[["layer", "concept"]]
+    followed = table.merge(rows).sort_values("score").groupby("concept").last()
+    is_alike = within_words(found.settings) == within_words(probes.settings)
     reachable = facts["least_p"] * facts["least_p"].count() <= LEVEL
     for best in probes.summary("concept").to_dict("records"):
-        name = best["concept"]
-        score = (
-            f"{METRICS[best['metric']]} {figure(best['score'])}, where chance is {best['chance']:g}"
-        )
+        test = tests[name := best["concept"]]
+        score, own = _score(best), dissected.get(name, {"design": ""})
+        remarks = _remarks(own | test)
+        if test["kind"] == "trait" and not best["held_out"].startswith("classes"):
+            remarks += " No class could be held out, so any split of them may do as well."
         if name in where:
             several, enough = len(where[name]) > 1, best["enough"]
             detail = f"In {_layers(where[name], layers)}"
             top = layers[best["layer"]]
             detail += f", and best in {'layer ' * top[:1].isdigit()}{top}" * several
             detail += f": {score}. It can be read from {counted(enough, 'neuron')}."
-            if facts["kind"][name] == "trait" and not best["held_out"].startswith("classes"):
-                detail += " No class could be held out, so any split of them may do as well."
-            yield name, Answer(YES, detail, f"Yes, in {counted(len(where[name]), 'layer')}")
+            yield (
+                name,
+                Answer(YES, detail + remarks, f"Yes, in {counted(len(where[name]), 'layer')}"),
+            )
+        elif name in followed.index and is_alike and "" != own["design"] == test["design"]:
+            row = followed.loc[name]
+            said = (
+                f"Neurons of layer {layers[row['layer']]} follow it beyond chance. The best probe"
+            )
+            said += f" there has {_score(row)}, which alone would be too little to say so."
+            yield name, Answer(YES, said + remarks, "Yes, weakly")
         elif reachable[name] and best["high"] - best["chance"] > _STRONG * (1 - best["chance"]):
             said = f"The best probe has {score}, but its 95% interval is too wide to decide"
             interval = f"{figure(best['low'])} to {figure(best['high'])}"
-            yield name, Answer(UNCLEAR, f"{said}: {interval}.")
+            yield name, Answer(UNCLEAR, f"{said}{_given(test)}: {interval}.")
         elif reachable[name] and not np.isnan(best["score"]):
-            yield name, Answer(NO, f"No probe clearly beats chance. The best has {score}.")
+            yield (
+                name,
+                Answer(NO, f"No probe clearly beats chance{_given(test)}. The best has {score}."),
+            )
         else:
-            units = "classes" if best["held_out"].startswith("classes") else "independent units"
-            yield name, Answer(UNCLEAR, f"There are too few {units} for a probe to beat chance.")
+            yield name, Answer(UNCLEAR, _too_few(test))
+
+
+def _score(row: Any) -> str:
+    return f"{METRICS[row['metric']]} {figure(row['score'])}, where chance is {row['chance']:g}"
 
 
 def used(ablation: pd.DataFrame, quantities: Collection[str]) -> Answered:
@@ -201,7 +299,7 @@ def used(ablation: pd.DataFrame, quantities: Collection[str]) -> Answered:
     for key, rows in table.groupby("concept", sort=False):
         name, at_floor = str(key), np.isclose(rows["p_value"] * (rows["draws"] + 1), 1)
         if rows["passes"].any():
-            said = _harm(rows, harms[metric], scale_of(ablation)[0], _SIDES[name in quantities])
+            said = _harm(rows, harms[metric], scale_of(ablation)[0], SIDES[name in quantities])
             said += " The model needs those neurons, but perhaps for something that goes with it."
         elif rows["damage_on"].isna().any():
             said = "The ablated batches lack one of its sides."
@@ -237,80 +335,3 @@ def _harm(rows: pd.DataFrame, harm: str, factor: int, sides: Mapping[int, str]) 
         outcome = "also beats" if mode in set(passed["mode"]) else "does not beat"
         said += f" Setting them to {_SETTINGS[mode]} {outcome} chance."
     return said
-
-
-def losses(comparison: xr.Dataset, concepts: Collection[str]) -> xr.Dataset:
-    """Judge the ANPS of some concepts, each variable as `(group, concept, sign)`.
-
-    One healthy value in 40 lies `under` its band. So the band's reach below the healthy median is
-    stretched, by Student's t and Bonferroni's correction, until any healthy value at all passes it
-    in 5% of comparisons. A value past that is `lost`. It is `judged` if it could have been lost,
-    and `doubtful` if it would be lost were healthy values about normally distributed.
-    """
-    from scipy.special import stdtrit
-
-    anps = comparison["anps"].transpose("group", "concept", "sign")
-    typical, low = (comparison.get(f"anps_healthy{end}", anps * np.nan) for end in ("", "_low"))
-    banded = anps.notnull() & (low > 0) & anps["concept"].isin(list(concepts))
-    risk = min(LEVEL / max(int(banded.sum()), 1), BAND[0])
-
-    def limit(freedom: int) -> xr.DataArray:
-        stretch = float(stdtrit(freedom, risk) / stdtrit(freedom, BAND[0]))
-        return typical - (stretch * (typical - low)).clip(LEAST_LOSS)
-
-    limits = {"under": low, "doubtful": limit(LIGHT_TAILS), "lost": limit(HEAVY_TAILS)}
-    marks = {name: banded & (anps < each) for name, each in limits.items()}
-    judged = banded & (limits["lost"] > 0)
-    return xr.Dataset({"anps": anps, "banded": banded, "judged": judged, **marks})
-
-
-def lost(
-    comparison: xr.Dataset, marks: xr.Dataset, real: Collection[str], quantities: Collection[str]
-) -> Answered:
-    """Which groups have lost it? `marks` are the `losses` of the `real` concepts."""
-    from scipy.special import bdtrc
-
-    by, healthy = comparison.attrs.get("by") or "group", comparison.get("anps_healthy")
-    groups, kept = marks.sizes["group"], marks["anps"].where(marks["lost"])
-    losing, judged, under = (
-        marks[name].any("sign").values.sum(axis=0) for name in ("lost", "judged", "under")
-    )
-    cells, low = (marks[name].sum(["group", "sign"]).values for name in ("banded", "under"))
-    # Groups that are each a little low may be too many for chance, though none can be named.
-    widespread = bdtrc(low - 1, cells, BAND[0]) * np.count_nonzero(cells) <= LEVEL
-    doubtful = marks["doubtful"].any(["group", "sign"]).values
-    has_band, out_of = healthy is not None and healthy.notnull().any(), counted(groups, "group")
-    for place, name in enumerate(marks["concept"].values):
-        unjudged = int(groups - judged[place])
-        others = f" {counted(unjudged, 'group')} could not be judged." if unjudged else ""
-        if name not in real:
-            said = "Its detectors are not known to beat chance, so their response says little"
-            yield name, Answer(UNCLEAR, f"{said} about it.")
-        elif healthy is None:
-            said = "There is no healthy band, as ncd.compare was not given the `reference`."
-            yield name, Answer(UNCLEAR, said)
-        elif not has_band:
-            said = "The reference has too few independent units for a healthy band."
-            yield name, Answer(UNCLEAR, said)
-        elif losing[place]:
-            said = " ".join(_left(kept.isel(concept=place), by, _SIDES[name in quantities]))
-            yield name, Answer(YES, said + others, f"{losing[place]:,} of {out_of}")
-        elif not judged[place]:
-            said = "No group has a healthy band that is narrow enough to show a loss."
-            yield name, Answer(UNCLEAR, said)
-        elif low[place] and (widespread[place] or doubtful[place]):
-            some = f"{under[place]:,} of {out_of}"
-            said = f"It is under the healthy band in {some}, but in none by enough to name it."
-            yield name, Answer(UNCLEAR, said)
-        else:
-            yield name, Answer(NO, f"No group is clearly under its healthy band.{others}")
-
-
-def _left(kept: xr.DataArray, by: str, sides: Mapping[int, str]) -> Iterator[str]:
-    """A sentence for each side that has losses. `kept` is `group × sign`, and NaN if none."""
-    for sign in kept["sign"].values.tolist():
-        own = kept.sel(sign=sign).to_series().dropna().sort_values(kind="stable")
-        if len(own):
-            shares = [f"{share:.0%} in {by} “{group}”" for group, share in own.items()]
-            shares[0] = shares[0].replace(" ", " of their response ", 1)
-            yield f"The detectors of its {sides[sign]} keep {series(shares, _MOST_GROUPS)}."

@@ -39,7 +39,8 @@ Concepts = Annotated[
     ),
 ]
 Unit = Annotated[str | None, Option(help="The independent unit, such as speaker.")]
-Within = Annotated[str | None, Option(help="Remove the means of this column's levels first.")]
+Within = Annotated[list[str] | None, Option(help="Hold this column fixed in the scores too.")]
+Exempt = Annotated[list[str] | None, Option(help="A group that the test is to ignore.")]
 On = Annotated[list[str] | None, Option(help="The annotations' key, such as item or speaker.")]
 Column = Annotated[list[str] | None, Option(help="Use only this annotation. Repeat it for more.")]
 Categorical = Annotated[list[str] | None, Option(help="An annotation whose numbers are codes.")]

@@ -153,7 +153,7 @@ def show_comparison(result: xr.Dataset, as_json: bool, as_csv: bool) -> None:
         write_csv(pd.concat(long)[columns].astype({"sign": "Int64"}), sys.stdout)
     else:
         for title, table in tables.items():
-            names = {name: name for name in (title, "concept_dice", "dice_chance")}
+            names = {name: name for name in (title, "concept_dice", "dice_chance", "contrast")}
             names |= {f"{title}_{end}": end for end in ("healthy_low", "healthy_high")}
             kept = table[[name for name in names if name in table]].rename(columns=names)
             kept = kept.dropna(how="all") if title == "anps" else kept

@@ -16,6 +16,7 @@ from ncd.cli.options import (
     Concepts,
     Csv,
     Encoding,
+    Exempt,
     Json,
     Labels,
     Layer,
@@ -40,6 +41,7 @@ def dissect(
     concepts: Concepts,
     by: Unit = None,
     within: Within = None,
+    exempt: Exempt = None,
     layer: Layer = None,
     threshold: Annotated[
         float | None, Option(help="What abs(score) must exceed. By default 0.25, or 0.04 for iou.")
@@ -63,7 +65,9 @@ def dissect(
         str | None, Option(help="classes, units or a plugin. By default, classes if they suffice.")
     ] = None,
     min_count: Annotated[int, Option(help="Leave out classes with fewer samples.")] = 5,
-    permutations: Annotated[int, Option(help="Random concepts for the chance level.")] = 999,
+    permutations: Annotated[
+        int | None, Option(help="Random concepts. By default, up to 999.")
+    ] = None,
     seed: Seed = 0,
     labels: Labels = None,
     classes: Classes = None,
@@ -94,7 +98,8 @@ def dissect(
     asked = _asked(context)
     saved, pages = (sources.per_grid(path, [each.acts for each in asked]) for path in (out, report))
     inputs.check_outputs([*saved, *pages], overwrite, read)
-    options: dict[str, Any] = {"by": by, "within": within, "threshold": threshold, "fdr": fdr}
+    options: dict[str, Any] = {"by": by, "within": within, "exempt": exempt}
+    options |= {"threshold": threshold, "fdr": fdr}
     options |= {"method": method if top is None else ncd.Iou(top), "scale": scale, "null": null}
     options |= {"min_count": min_count, "permutations": permutations, "seed": seed}
     results = []
@@ -114,6 +119,7 @@ def explain(
     length: Annotated[int, Option(help="The most terms in a formula.")] = 3,
     top: Annotated[float, Option(help="The share of samples on which a unit is active.")] = 0.005,
     by: Unit = None,
+    exempt: Exempt = None,
     layer: Layer = None,
     unit: Annotated[list[int] | None, Option(help="Only this unit. Repeat it for more.")] = None,
     permutations: Annotated[int, Option(help="The most random draws for a p-value.")] = 999,
@@ -135,7 +141,8 @@ def explain(
     from ncd.cli import output
 
     output.check_choice(None, json, csv)
-    options: dict[str, Any] = {"length": length, "top": top, "by": by, "units": unit}
+    options: dict[str, Any] = {"length": length, "top": top, "units": unit}
+    options |= {"by": by, "exempt": exempt}
     tables = [
         ncd.explain(acts, own, layers=layers, permutations=permutations, seed=seed, **options)
         for acts, own, layers in _asked(context)
@@ -149,6 +156,7 @@ def probe(
     concepts: Concepts,
     by: Unit = None,
     within: Within = None,
+    exempt: Exempt = None,
     layer: Layer = None,
     size: Annotated[
         list[int] | None, Option(help="A number of neurons. By default 1, 2, 4, and so on.")
@@ -187,6 +195,7 @@ def probe(
     options: dict[str, Any] = {
         "by": by,
         "within": within,
+        "exempt": exempt,
         "sizes": size,
         "folds": folds,
         "seed": seed,
@@ -203,11 +212,13 @@ def probe(
 
 
 def _asked(context: Context) -> list["Question"]:
-    from ncd.cli.sources import Asked
+    from ncd.cli.sources import Sources
 
-    given: dict[str, Any] = {each.name: context.params[each.name] or None for each in fields(Asked)}
+    given: dict[str, Any] = {
+        each.name: context.params[each.name] or None for each in fields(Sources)
+    }
     given["labels"] = given["labels"] and Path(given["labels"])
-    return Asked(**given).read()
+    return Sources(**given).read()
 
 
 COMMANDS = (dissect, explain, probe)

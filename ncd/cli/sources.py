@@ -24,7 +24,7 @@ class Question(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Asked:
+class Sources:
     """A command's `SOURCE` and `CONCEPTS`, with the options that say how to read them."""
 
     source: str

@@ -12,7 +12,14 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from ncd.concepts.columns import check_keys, check_not_free_text, key_names, keyed
+from ncd.concepts.columns import (
+    STATES,
+    check_keys,
+    check_not_free_text,
+    key_names,
+    keyed,
+    truths_among,
+)
 from ncd.core.checks import as_list
 from ncd.core.errors import NcdError
 from ncd.core.names import class_name, folded_name
@@ -27,12 +34,6 @@ _NO_FRACTION = r"^(-?[0-9]+)[.,](?:00?|0{4,})$"
 _UNKNOWN = {"", "n/a", "#n/a", "<na>", "n.a."}
 # These are also North America, sodium, a syllable, the code of a language, and so on.
 _MOSTLY_UNKNOWN = {"na", "nan", "null"}
-_TRUTHS = {"true": 1, "false": 0, "yes": 1, "no": 0, "1": 1, "0": 0, "1.0": 1, "0.0": 0}
-# A word of these is a truth only beside its opposite: "f" is also a sex, and "ja" a language.
-_PAIRS = (
-    "true/false yes/no t/f y/n +/- +/− vrai/faux oui/non wahr/falsch ja/nein ja/nee waar/onwaar "
-    "verdadero/falso vero/falso verdadeiro/falso sí/no sì/no sim/não истина/ложь да/нет"
-)
 _DECIMAL_OR_UNKNOWN = r"(?:-?[0-9]{1,30}(?:\.[0-9]+)?(?:[eE][+-]?[0-9]{1,2})?|NA|)"
 _NO_LABEL = {"-", "none", "[]", "()", "{}", "set()"}
 _SEPARATOR = re.compile("[;,|]")
@@ -242,14 +243,13 @@ def _truths(column: "pd.Series[str]", counts: Counts) -> dict[str, int] | None:
     """Each cell as 1 or 0, if the column is true or false."""
     if len(counts) > 100:
         return None
-    words = {cell: cell.casefold() for cell in counts}
-    pairs = (pair.split("/") for pair in _PAIRS.split())
-    paired = [pair for pair in pairs if set(pair) <= set(words.values())]
-    meanings = _TRUTHS | {yes: 1 for yes, _ in paired} | {no: 0 for _, no in paired}
-    truths = {cell: meanings[word] for cell, word in words.items() if word in meanings}
+    truths = truths_among(counts)
     if len(truths) == len(counts):
         return truths
-    if paired and 2 * sum(counts[cell] for cell in truths) > sum(counts.values()):
+    sides = {
+        truths[cell] for cell in truths if not cell[0].isdigit() and cell.casefold() not in STATES
+    }
+    if len(sides) == 2 and 2 * sum(counts[cell] for cell in truths) > sum(counts.values()):
         stray = next(cell for cell in counts if cell not in truths)
         raise NcdError(
             f"{_place(column, stray)} is neither true nor false, as most of that column is. "

@@ -2,7 +2,7 @@
 
 import datetime
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from decimal import Decimal
 from numbers import Real
 from typing import Any, Literal, NamedTuple
@@ -24,6 +24,15 @@ _LONE_LEVELS = 50
 # Past this many numerals, text may be measurements.
 _NUMERAL_LEVELS = 20
 _FORMER_INDEX = ("index", "level_0", "Unnamed: 0")
+_TRUTHS = {"true": 1, "false": 0, "yes": 1, "no": 0, "1": 1, "0": 0, "1.0": 1, "0.0": 0}
+# A word of these is a truth only beside its opposite: "f" is also a sex, and "ja" a language.
+_PAIRS = (
+    "true/false yes/no t/f y/n +/- +/− vrai/faux oui/non wahr/falsch ja/nein ja/nee waar/onwaar "
+    "verdadero/falso vero/falso verdadeiro/falso sí/no sì/no sim/não истина/ложь да/нет "
+)
+# These pairs are also levels of longer scales, so a third word, such as "neutral", is no slip.
+_STATES = "present/absent presence/absence with/without positive/negative pos/neg on/off"
+STATES = _STATES.replace("/", " ").split()
 
 # A share is the part of a cell that a mask covers. A tag is one label of a multi-label column.
 Kind = Literal["binary", "real", "share", "level", "tag"]
@@ -127,6 +136,8 @@ def _encoded(name: str, column: "pd.Series[Any]", categorical: bool) -> Encoded:
 
     NaN is unknown. Of a categorical column, the first level alone holds it.
     """
+    if not categorical and (truths := as_truths(column)) is not None:
+        return _numbers({name: truths})
     if isinstance(column.dtype, pd.CategoricalDtype) or column.dtype.kind in "biuf":
         return _levels(name, column, categorical=True)
     if isinstance(column.dtype, pd.StringDtype):
@@ -153,6 +164,26 @@ def _encoded(name: str, column: "pd.Series[Any]", categorical: bool) -> Encoded:
             f"for what is unknown, or pass categorical={name!r}."
         )
     return _numbers({name: column})
+
+
+def truths_among(cells: Iterable[str], alone: bool = False) -> dict[str, int]:
+    """The cells that mean 1 or 0. With `alone`, a word needs no opposite beside it."""
+    words = {cell: cell.strip().casefold() for cell in cells}
+    pairs, seen = (pair.split("/") for pair in (_PAIRS + _STATES).split()), set(words.values())
+    paired = [pair for pair in pairs if alone or seen.issuperset(pair)]
+    meanings = _TRUTHS | {yes: 1 for yes, _ in paired} | {no: 0 for _, no in paired}
+    return {cell: meanings[word] for cell, word in words.items() if word in meanings}
+
+
+def as_truths(column: "pd.Series[Any]") -> "pd.Series[float] | None":
+    """A column of words for true and false as 1, 0 and NaN. Numerals in text stay names."""
+    if pd.api.types.infer_dtype(cells := column.dropna().astype(object)) != "string":
+        return None
+    words = [cell for cell in cells.unique() if cell.strip()]
+    truths = truths_among(word for word in words if not word.strip()[0].isdigit())
+    return (
+        column.astype(object).map(truths).astype(float) if 0 < len(truths) == len(words) else None
+    )
 
 
 def number_concepts(names: list[str], values: sparse.csc_array) -> list[Concept]:

@@ -4,7 +4,7 @@ import html
 import textwrap
 import unicodedata
 from abc import ABCMeta
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import ClassVar, NamedTuple
 
 from ncd.core.names import printable
@@ -130,3 +130,11 @@ def _width(text: str) -> int:
     """The columns that text takes in a terminal, where ɑ̃ takes one and 猫 takes two."""
     spacing = (char for char in text if unicodedata.category(char) != "Mn")
     return sum(1 + (unicodedata.east_asian_width(char) in ("W", "F")) for char in spacing)
+
+
+def series(names: Iterable[object], most: int = 5) -> str:
+    """Such as "a, b and c", or "a, b and 7 more"."""
+    every = [str(name) for name in names]
+    if len(every) > most:
+        every = [*every[:most], f"{len(every) - most:,} more"]
+    return " and ".join(filter(None, [", ".join(every[:-1]), *every[-1:]]))

@@ -8,19 +8,20 @@ import numpy as np
 import pandas as pd
 
 from ncd._version import __version__
-from ncd.analysis.clusters import check_clusters, choose_clusters, groups_of
-from ncd.analysis.inputs import annotated, read_concepts
+from ncd.analysis.grouping import Asked, Names
+from ncd.analysis.inputs import annotated, grouped, read_concepts
 from ncd.analysis.layers import Layers, matching_layers
 from ncd.core.checks import MAX_DRAWS, as_list, share, whole_number
 from ncd.core.errors import LimitError, NcdError, listing, unknown
-from ncd.formulas.literals import Halves, Literals
+from ncd.formulas.held_out import HeldOut
+from ncd.formulas.literals import Literals
 from ncd.formulas.search import Found, Search, clear_gain
 from ncd.formulas.text import Literal, formula_text, unreadable
 from ncd.printing.containers import Frame, summarised
 from ncd.printing.summaries import of_formulas
+from ncd.printing.words import design_sentences
 from ncd.reduce.arrangement import Arrangement
 from ncd.reduce.engine import BlockPass
-from ncd.stats.targets import Annotated
 from ncd.store.activations import Activations, require_activations
 from ncd.store.joining import as_annotations, joined
 
@@ -48,6 +49,7 @@ def explain(
     length: int = 3,
     top: float = 0.005,
     by: str | None = None,
+    exempt: Names = None,
     layers: Layers = None,
     units: object = None,
     shorten: bool = True,
@@ -65,8 +67,10 @@ def explain(
             classes.
         length: The most terms in a formula, up to 10.
         top: A neuron is active on this share of the samples, where it is highest.
-        by: The independent unit, such as `"speaker"`, which is never split between the halves.
-            By default it is the item, or the coarsest group that fixes a concept.
+        by: An independent unit, such as `"speaker"`, which is never split between the halves. By
+            default it is the coarsest that `dissect` would move for any of the concepts, which for
+            traits is the class. The test holds the other recorded groups fixed.
+        exempt: Groups to ignore, as in `dissect`.
         layers: The layers to explain, as names or globs. By default, all.
         units: The neurons to explain: their numbers in each layer, or a frame with the columns
             `layer` and `unit`, such as a result's `detectors`. By default, all.
@@ -100,14 +104,16 @@ def explain(
     draws = whole_number("permutations", permutations, 0, MAX_DRAWS)
     seed = whole_number("seed", seed, 0)
     wanted = _wanted(acts, layers, units)
-    check_clusters(acts, by)
-    annotations = as_annotations(read_concepts(concepts, acts), acts)
-    targets = annotated(acts, annotations, joined(annotations, acts), None)
-    by = by or _coarsest(acts, targets, annotations.on)
-    random = np.random.default_rng(seed)
-    halves, held_out = _split(acts, by, random)
+    asked, annotations = (
+        Asked.of(by, None, exempt),
+        as_annotations(read_concepts(concepts, acts), acts),
+    )
+    acts = grouped(acts, annotations, values := joined(annotations, acts), asked)
+    targets, random = annotated(acts, annotations, values, None), np.random.default_rng(seed)
+    split = HeldOut(acts, targets, asked, random)
+    halves, by, held_out = split.halves, split.by, _Values(split.values)
     literals = Literals.of(targets, halves, top)
-    del targets
+    del targets, values
     if not literals.names:
         raise NcdError(
             f"None of {listing(annotations.names)} varies in the half of the samples that chooses "
@@ -117,7 +123,8 @@ def explain(
     every = np.concatenate([wanted.get(k, [False] * acts.source(k).units) for k in acts.layers])
     gain = clear_gain(len(literals.names)) if shorten else 0.0
     sets = literals.choosing, literals.scoring, literals.by_word
-    search = Search(*sets, halves, every, top, length, gain, draws, int(random.integers(2**62)))
+    test = split.test(literals.names, draws, int(random.integers(2**62)))
+    search = Search(*sets, halves, every, top, length, gain, test)
     neurons = [(layer, unit) for layer, own in wanted.items() for unit in np.flatnonzero(own)]
     held = (
         _BYTES_PER_ROW * len(neurons) + _BYTES_PER_NAME * len(literals.names) + 40 * len(held_out)
@@ -131,7 +138,9 @@ def explain(
         table[column] = [_text(terms, literals.names) for terms in table[column]]
     table.attrs = {"length": length, "top": top, "by": by, "shorten": bool(shorten)}
     table.attrs |= {"permutations": draws, "seed": seed, "ncd": __version__, "held_out": held_out}
+    table.attrs |= {"exempt": list(asked.exempt), "design": split.design}
     table.attrs["notes"] = _notes(table, annotations.names, literals.constant, search)
+    table.attrs["notes"] += design_sentences(pd.Series([split.design]), asked.exempt) * bool(draws)
     return summarised(table, of_formulas)
 
 
@@ -154,24 +163,6 @@ def _wanted(acts: Activations, layers: Layers, units: object) -> dict[str, np.nd
     if not wanted:
         raise NcdError("`layers` and `units` leave no neuron to explain. Leave them out for all.")
     return wanted
-
-
-def _coarsest(acts: Activations, targets: Annotated, keys: Sequence[str]) -> str:
-    """All concepts share the halves, and so the coarsest of their clusters."""
-    names = choose_clusters(acts, targets, None, keys=keys).clusters
-    return min(sorted(set(names)), key=lambda name: len(pd.unique(acts.column(name))))
-
-
-def _split(acts: Activations, by: str, random: np.random.Generator) -> tuple[Halves, _Values]:
-    """The halves, and the clusters that are held out, as their column spells them."""
-    numbers, values = groups_of(acts, by)
-    if len(values) < 2:
-        raise NcdError(
-            f"All samples have the same {by!r}, so none can be held out to score the formulas. "
-            "Record more of them, or name a finer unit with `by`."
-        )
-    halves = Halves.of(numbers, random)
-    return halves, _Values(values[halves.is_held_out].tolist())
 
 
 def _text(terms: tuple[int, ...], names: list[Literal]) -> str | None:

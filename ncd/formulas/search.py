@@ -1,4 +1,4 @@
-"""`Search`: a beam search for each neuron's formula, and its score and test, on bit sets.
+"""`Search`: a beam search for each neuron's formula, and its score, on bit sets.
 
 A formula is a run of terms, read from left to right. A term is twice its literal, plus 1 if it is
 joined by "or". Hits are the neuron's top samples on which a formula holds, and misses the other
@@ -13,19 +13,17 @@ import numpy as np
 from numba.core import types
 
 from ncd.formulas.literals import BLOCKS, BitSets, Halves
+from ncd.formulas.shifts import ShiftTest
 from ncd.reduce.arrangement import Arrangement
 from ncd.reduce.block import Block
 from ncd.reduce.kernels.lanes import intrinsic, kernel, lowest_bit
 from ncd.reduce.plan import Needs
 from ncd.reduce.readings import top_marks
 from ncd.reduce.task import Task
-from ncd.stats.null_kernels import random_below
 from ncd.store.sources import TILE
 
 # On benchmarks/explaining.py, 40 gives a mean IoU 2% above that of 10, in a third more time.
 _BEAM = 40
-# Besag and Clifford's rule: a test ends once so many draws did as well as the neuron.
-_ENOUGH = 20
 
 
 def clear_gain(literals: int) -> float:
@@ -61,14 +59,13 @@ class Search:
     top: float
     length: int
     least_gain: float
-    draws: int
-    seed: int
+    test: ShiftTest
 
     def needs(self, arrangement: Arrangement, itemsize: int) -> Needs:
         """See `Work`."""
         arrays = (*self.choosing[1:], *self.scoring[1:], *self.by_word, *self.halves)
         scratch = 40 * len(self.halves.places) + 160 * len(self.choosing.starts)
-        return Needs(1000, scratch, work=sum(each.nbytes for each in arrays))
+        return Needs(1000, scratch, work=sum(each.nbytes for each in (*arrays, *self.test.groups)))
 
     def __call__(self, block: Block, neurons: slice, task: Task) -> None:
         """See `Work`."""
@@ -90,8 +87,7 @@ class Search:
         (single, _), (terms, chosen_iou) = picks[0], picks[-1]
         bits, alone = holds(self.scoring, terms), holds(self.scoring, single)
         iou, single_iou = (count(each & scores) / count(each | scores) for each in (bits, alone))
-        clusters = self.halves.segments, self.halves.starts
-        p = shift_p_value(bits, scores, *clusters, self.draws, self.seed) if self.draws else np.nan
+        p = self.test.p_value(terms, bits, scores) if self.test.draws else np.nan
         return Found(tuple(terms.tolist()), iou, p, tuple(single.tolist()), single_iou, chosen_iou)
 
     def _picks(self, top: np.ndarray, sizes: np.ndarray) -> list[tuple[np.ndarray, float]]:
@@ -267,47 +263,3 @@ def gain_z(
             bits &= bits - 1
     # Where hits are rare, the blocks' own spread can be far too small by chance.
     return gains.sum() / np.sqrt(max((gains * gains).sum(), changed * iou))
-
-
-@kernel
-def shift_p_value(
-    bits: np.ndarray,
-    top: np.ndarray,
-    segments: np.ndarray,
-    starts: np.ndarray,
-    draws: int,
-    seed: int,
-) -> float:
-    """How often top samples hit a set as well, under a random toroidal shift of each cluster's."""
-    offsets, cuts = np.empty(count(top), np.int64), np.empty(count(top) + 1, np.int64)
-    clusters, used, lead = 0, 0, -1
-    for word in range(top.size):
-        left = top[word]
-        while left:
-            place = 64 * word + lowest_bit(left)
-            if lead < 0 or segments[place] != segments[lead]:
-                cuts[clusters], lead = used, place
-                clusters += 1
-            offsets[used] = place - lead
-            used += 1
-            left &= left - 1
-    cuts[clusters] = used
-    observed, reached = count(bits & top), 0
-    for draw in range(draws):
-        hits = 0
-        for cluster in range(clusters):
-            landing = random_below(seed, draw * clusters + cluster, segments.size)
-            hits += (bits[landing >> 6] >> (landing & 63)) & 1
-            if cuts[cluster + 1] - cuts[cluster] == 1:
-                continue
-            start, stop = starts[segments[landing]], starts[segments[landing] + 1]
-            for entry in range(cuts[cluster] + 1, cuts[cluster + 1]):
-                place = landing + offsets[np.uint64(entry)]
-                place -= stop - start if place >= stop else 0
-                if place >= stop:
-                    place = start + (place - start) % (stop - start)
-                hits += (bits[np.uint64(place >> 6)] >> (place & 63)) & 1
-        reached += hits >= observed
-        if reached == _ENOUGH:
-            return reached / (draw + 1)
-    return (reached + 1) / (draws + 1)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ncd.analysis.clusters import check_clusters, groups_of, moves_classes
+from ncd.analysis.clusters import check_clusters, groups_of
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.scorer import stored
 from ncd.analysis.trait_scorer import scoring_for
@@ -27,9 +27,11 @@ from ncd.intervention.sides import (
 )
 from ncd.intervention.subject import SignedConcept
 from ncd.reduce.profile import usable_classes
+from ncd.stats import constants
 from ncd.stats.class_nulls import FamilyDraws, family_draws
 from ncd.stats.design import Clusters
 from ncd.stats.sample_nulls import distinct, permuted_values
+from ncd.stats.significance import LEVEL, arrangements
 from ncd.store.activations import Activations
 from ncd.store.bases import Basis, Matrix
 from ncd.store.sources import read_cells
@@ -219,6 +221,12 @@ class Controls:
         if found := self._found:
             null = found.evidence["null"].sel(family=_family(found, concept)).item()
             name = self._by or str(null) or found.settings["by"]
+            # Copies and runs were found in the dissected data, and are no column of these.
+            name = (
+                name
+                if name in (*acts.groups, "classes", "label", self._by)
+                else found.settings["by"]
+            )
         else:
             name = self._by or self._first.subject.by.get(concept.name, "item")
         if name in ("classes", "label"):
@@ -230,7 +238,7 @@ class Controls:
                 "group to the batches."
             )
             name = "item"
-        if name == "item" and self._annotations and moves_classes(values, acts.codes, levels):
+        if name == "item" and self._annotations and _goes_with_classes(values, acts.codes, levels):
             return "classes"
         return name
 
@@ -273,6 +281,20 @@ def _class_permutations(
         used = found.evidence["null"].sel(family=family).item()
         if not test.draws.per_sample and used in ("", test.draws.name):
             yield family, test
+
+
+def _goes_with_classes(values: np.ndarray, labels: np.ndarray, levels: np.ndarray) -> bool:
+    """Whether the classes explain some of a concept, and have enough splits to be moved.
+
+    The detectors of any split of the classes do more harm than those of shuffled items.
+    """
+    known = ~np.isnan(values)
+    own = pd.Series(values[known])
+    own -= own.groupby(levels[known]).transform("mean")
+    classes = own.groupby(labels[known])
+    splits = arrangements(np.bincount((means := classes.mean()) > means.mean()))
+    explains = classes.transform("mean").var() > constants.WITH_CLASSES * own.var()
+    return bool(explains and splits >= 1 / LEVEL)
 
 
 def _family(found: Dissection, concept: SignedConcept) -> str:

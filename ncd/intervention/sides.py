@@ -10,7 +10,6 @@ from ncd.analysis.annotation_scorer import sample_scores
 from ncd.analysis.inputs import annotated, values_on
 from ncd.analysis.study import as_dissected, is_numbered_alike
 from ncd.concepts import Annotations
-from ncd.concepts.columns import with_unknowns
 from ncd.core.errors import NcdError, unknown
 from ncd.intervention.removal import Units
 from ncd.intervention.subject import Subject
@@ -19,7 +18,7 @@ from ncd.stats.class_nulls import signs
 from ncd.stats.overlap import ratio
 from ncd.stats.targets import Annotated
 from ncd.store.activations import Activations
-from ncd.store.joining import as_annotations, joined
+from ncd.store.joining import as_annotations, joined, read_like
 
 PRESENT, ABSENT, UNKNOWN = 1, -1, 0
 
@@ -125,18 +124,15 @@ def annotations_of(subject: Subject, acts: Activations, given: object) -> Annota
             "to them, as when they were recorded, or pass `annotations`."
         )
     same = given is None and is_numbered_alike(found, as_dissected(found, acts))
-    values = values_on(ours, found.provenance, acts, given, same)
+    values = values_on(ours, found.provenance, acts, read_like(ours, given, acts), same)
     return annotated(acts, ours, values, found.settings["within"])
 
 
 def values_of(targets: Annotated, name: str) -> tuple[np.ndarray, bool]:
     """One concept's values, with NaN for unknown, and whether it is a quantity."""
-    concepts = [targets.concepts[place] for place in np.argsort(targets.columns)]
-    names = [each.name for each in concepts]
-    if name not in names:
+    if name not in (names := targets.families.concepts):
         raise unknown("concept in the annotations", name, names)
-    column = names.index(name)
-    return with_unknowns(targets.values, concepts, [column])[0], concepts[column].kind == "real"
+    return targets.values_of(place := names.index(name)), targets.concepts[place].kind == "real"
 
 
 def scores_of(

@@ -55,7 +55,8 @@ def table_of(
     table["guessing"] = can_guess and accuracy - chance < _GUESSING * (1 - chance)
     if by_draws:
         damages = [np.transpose(list(each.values())) for each in by_draws.values()]
-        for own, adjusted in zip(by_draws.values(), adjusted_p_values(damages), strict=True):
+        corrected = adjusted_p_values(damages, same_unit=True)
+        for own, adjusted in zip(by_draws.values(), corrected, strict=True):
             table.loc[list(own), "p_adjusted"] = np.maximum(adjusted, table["p_value"][list(own)])
     return table
 

@@ -12,6 +12,7 @@ from ncd.plot import canvas
 from ncd.plot.names import short
 from ncd.plot.selection import cutoff_of, is_signed
 from ncd.plot.values import ConceptValues
+from ncd.printing.words import within_words
 
 _MOST_CONCEPTS = 12
 _BINS = 40
@@ -104,6 +105,6 @@ def activations(
         entries.append(("cutoff of the\ntop samples", line))
     if entries:
         canvas.legend(ax, entries)
-    if within := found.settings["within"]:
+    if within := within_words(found.settings, "{}"):
         title += f"\nscored within each {short(within)}, and drawn over all"
     return canvas.describe(ax, title, "activation", label)

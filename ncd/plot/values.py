@@ -12,6 +12,7 @@ from ncd.concepts.columns import with_unknowns
 from ncd.core.errors import NcdError
 from ncd.plot.selection import kinds_of
 from ncd.store.activations import Activations
+from ncd.store.joining import read_like
 
 
 class ConceptValues:
@@ -29,7 +30,8 @@ class ConceptValues:
         self._places = {name: place for place, name in enumerate(ours.names)}
         self.acts, self.kinds, self._table = acts, kinds_of(found), None
         if isinstance(ours, Annotations):
-            self._values = values_on(ours, found.provenance, acts, annotations).tocsr()
+            given = read_like(ours, annotations, acts)
+            self._values = values_on(ours, found.provenance, acts, given).tocsr()
             self._concepts = ours.concepts
         elif annotations is not None:
             raise NcdError("This dissection is of traits of classes, so leave `annotations` out.")

@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from ncd.core.display import MOST_ROWS, Display, Table, counted
-from ncd.printing.words import p_value, scale_of, short_layers, signed
+from ncd.printing.words import p_value, scale_of, short_layers, signed, within_words
 from ncd.stats.settings import Settings
 from ncd.stats.significance import LEVEL
 
@@ -31,7 +31,7 @@ def of_dissection(
         each.assign(layer=each["layer"].map(short)) for each in (families, concepts)
     )
     alone = concepts["concept"] == concepts["family"]
-    detected = concepts[alone | (concepts["detectors"] > 0)]
+    detected = concepts[alone | _has_finding(concepts)]
     remarks = []
     if len(families) + (~alone).sum() <= _MOST_NESTED:
         tables = [_nested(families, concepts)]
@@ -45,12 +45,16 @@ def of_dissection(
     if settings["permutations"]:
         remarks.append(
             "chance: the mean number of detectors that random concepts get. p: the share of random "
-            "concepts whose detectors are as strong. p adjusted: p corrected for all families, or "
-            f"all concepts, in all layers. {_STAR}"
+            "concepts whose best neurons are as strong. p adjusted: p corrected for all families, "
+            f"or all concepts, in all layers. {_STAR}"
         )
     else:
         remarks.append("The counts were not tested against chance, as `permutations` was 0.")
     return Display([*_heading(profile, settings, len(short)), *shortened], tables, remarks + notes)
+
+
+def _has_finding(rows: pd.DataFrame) -> pd.Series:
+    return (rows["detectors"] > 0) | (rows["p_adjusted"] <= LEVEL)
 
 
 def _heading(profile: xr.Dataset, used: Settings, layers: int) -> list[str]:
@@ -60,11 +64,10 @@ def _heading(profile: xr.Dataset, used: Settings, layers: int) -> list[str]:
     rules = [f"|score| > {used['threshold']:g}"] if annotated or not used["fdr"] else []
     rules += [f"FDR {used['fdr']:g}"] if used["fdr"] else []
     scale = f" on the {used['scale']} scale" if used["uses_scale"] else ""
-    within = f" within {used['within']}" if used.get("within") else ""
     neurons = f"{counted(sizes['neuron'], 'neuron')} in {counted(layers, 'layer')}"
     return [
         f"Dissection of {neurons}, on {data}",
-        f"Detectors by {used['method']}{scale}{within}, {' and '.join(rules)}",
+        f"Detectors by {used['method']}{scale}{within_words(used)}, {' and '.join(rules)}",
     ]
 
 
@@ -87,7 +90,7 @@ def _nested(families: pd.DataFrame, concepts: pd.DataFrame) -> Table:
 
 def _best_layers(concepts: pd.DataFrame) -> Table:
     """A row per concept that has detectors, for results that have too many rows to print."""
-    found = concepts[concepts["detectors"] > 0]
+    found = concepts[_has_finding(concepts)]
     found = found.assign(passes=found["p_adjusted"] <= LEVEL, size=found["best_score"].abs())
     ranked = found.sort_values(["passes", "detectors", "size"], ascending=False)
     starred = found.groupby("concept")["passes"].sum()
@@ -106,13 +109,13 @@ def _best_layers(concepts: pd.DataFrame) -> Table:
 def _what_is_hidden(families: pd.DataFrame, concepts: pd.DataFrame) -> str:
     """What `_best_layers` leaves out, and where it is."""
     names = concepts["concept"]
-    detected = names[concepts["detectors"] > 0].nunique()
-    text = f"Concepts with detectors: {detected:,} of {names.nunique():,}"
+    detected = names[_has_finding(concepts)].nunique()
+    text = f"Concepts that have detectors or beat chance: {detected:,} of {names.nunique():,}"
     text += f", of which the best {MOST_ROWS} are shown. " if detected > MOST_ROWS else ". "
     text += 'summary("concept") has every concept in every layer.'
     has_families = (names != concepts["family"]).any() and families["p_adjusted"].notna().any()
     if has_families and len(families) > _MOST_NESTED:
-        starred = ((families["p_adjusted"] <= LEVEL) & (families["detectors"] > 0)).sum()
+        starred = (families["p_adjusted"] <= LEVEL).sum()
         text += (
             f" summary() has a row for each layer and family, and {starred:,} of those "
             f"{len(families):,} beat chance."
@@ -125,7 +128,7 @@ def _cells(row: _Row) -> dict[str, str]:
     cells = {name: f"{row[name]:,}" for name in counts if name in row}
     cells["chance"] = _number_text(row["chance"], ",.1f")
     cells["p"] = _p_text(row["p_value"])
-    cells["p adjusted"] = _starred_p(row["p_adjusted"], row["detectors"] > 0)
+    cells["p adjusted"] = _starred_p(row["p_adjusted"])
     if "threshold" in row:
         cells["threshold"] = f"{row['threshold']:.3g}" if np.isfinite(row["threshold"]) else "none"
     if np.isfinite(row.get("best_score", np.nan)):
@@ -149,6 +152,8 @@ def of_comparison(comparison: xr.Dataset) -> Display:
         anps, low = comparison["anps"], comparison["anps_healthy_low"]
         means["under"] = (anps < low).sum(["concept", "sign"])
         means["banded"] = (anps + low).count(["concept", "sign"])
+    if "contrast" in comparison:
+        means["contrast"] = comparison["contrast"].reduce(np.fmin.reduce, ["concept", "sign"])
     rows = _first_rows(means.to_dataframe(), anps=True)
     titles = {"ANPS": "anps", "Dice": "dice", "chance Dice": "dice_chance"}
     titles["concept Dice"] = "concept_dice"
@@ -164,10 +169,16 @@ def of_comparison(comparison: xr.Dataset) -> Display:
         numbers["under band"] = counts.where(rows["banded"] > 0, "-")
         remarks.append(
             "under band: the signed concepts whose ANPS is under the healthy band, as 1 in 40 is "
-            "by chance. ncd.answers allows for that, and says which concepts each group has lost."
+            "by chance."
         )
-    else:
+    elif "contrast" not in comparison:
         remarks.append("Pass `reference` to tell a damaged group from one that is only small.")
+    if "contrast" in comparison:
+        numbers["least contrast"] = rows["contrast"].map(_number_text)
+        remarks.append(
+            "least contrast: the smallest share of their contrast that any concept's detectors "
+            f"keep. ncd.answers sets each against a healthy limit. {facts.get('limit', '')}".strip()
+        )
     if len(rows) < sizes["group"]:
         remarks.insert(0, f"These are the {len(rows)} groups with the lowest ANPS.")
     remarks += filter(None, [facts.get("no_band")])
@@ -179,6 +190,30 @@ def of_comparison(comparison: xr.Dataset) -> Display:
     )
     table = columns_table({facts.get("by") or "group": rows.index}, numbers)
     return Display([title], [table], [*remarks, _about_dataset(comparison)])
+
+
+def of_probed_groups(result: xr.Dataset) -> Display:
+    """A row per group and concept, in the layer where that concept's probe was best."""
+    table = result[["score", "low", "high", "metric", "best_layer"]].to_dataframe().reset_index()
+    table = table[table["layer"] == table["best_layer"]]
+    rows, (short, heading) = _first_rows(table, score=True), short_layers(result["layer"].values)
+    score, low, high = (rows[name].map(_number_text) for name in ("score", "low", "high"))
+    names = {result.attrs["by"] or "group": rows["group"], "concept": rows["concept"]}
+    names |= {"layer": rows["layer"].map(short), "metric": rows["metric"]}
+    numbers = {"score": score, "95% interval": (low + " to " + high).where(low != "-", "-")}
+    remarks = [f"These are the {len(rows)} lowest scores."] * (len(rows) < len(table))
+    remarks.append(
+        "Each concept is shown in the layer where its probe did best on the probed data. Chance "
+        f"is 0.5 for AUROC, and 0 for r. {result.attrs['intervals']} A group of one item has none. "
+        "They are not corrected for their number. Samples that the probes were fitted on score "
+        "too high."
+    )
+    if result.attrs["allowed"]:
+        remarks.append(f"This difference was explicitly allowed: {result.attrs['allowed']}.")
+    title = f"Frozen probes of {counted(result.sizes['concept'], 'concept')}, in "
+    title += counted(result.sizes["group"], "group")
+    tables = [columns_table(names, numbers)]
+    return Display([title, *heading], tables, [*remarks, _about_dataset(result)])
 
 
 def of_correlations(table: pd.DataFrame) -> Display:
@@ -246,8 +281,8 @@ def of_series(series: xr.Dataset) -> Display:
     cells, sizes = ["layer", "family"], series.sizes
     totals = series[["detectors", "chance"]].sum(cells, min_count=1)
     for prefix, dim, other in (("", "layer", "family"), ("concept_", "concept", "layer")):
-        p, real, chance = (series[prefix + name] for name in ("p_adjusted", "detectors", "chance"))
-        passed = ((p <= LEVEL) & (real > chance)).any(other).sum(dim)
+        p = series[f"{prefix}p_adjusted"]
+        passed = (p <= LEVEL).any(other).sum(dim)
         totals[f"{dim}s"] = passed.where(p.count([dim, other]) > 0)
     totals["Dice"] = series["dice"].isel(other_run=-1, drop=True).mean(cells)
     rows = totals.to_dataframe()
@@ -313,7 +348,7 @@ def of_probes(
         f"Probes of {counted(len(best), 'concept')} in {counted(len(layers), 'layer')}, on "
         f"{counted(settings['samples'], 'sample')}"
     )
-    title += "" if settings["within"] is None else f", within {settings['within']!r}"
+    title += within_words(settings, ", within {}")
     shown = best.sort_values(["p_adjusted", "score"], ascending=[True, False]).head(MOST_ROWS)
     rows, score = [], "score (95% interval)"
     for row in shown.sort_index().to_dict("records"):

@@ -2,13 +2,17 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import takewhile
 from typing import Any
 
 import pandas as pd
 
-_SHORT_NAME, _LONG_NAME = 12, 30
+from ncd.core.checks import as_list
+from ncd.core.display import series
+from ncd.core.errors import listing
+
+_SHORT_NAME, _LONG_NAME, _MOST_DESIGNS = 12, 30, 4
 # For each metric, the factor by which damage is shown, and what it then is.
 _SCALES = {
     "accuracy": (100, "accuracy lost (percentage points)"),
@@ -56,12 +60,20 @@ def how_drawn(nulls: Iterable[str], unit: str) -> str:
     return ", or by ".join(ways)
 
 
-def series(names: Iterable[object], most: int = 5) -> str:
-    """Such as "a, b and c", or "a, b and 7 more"."""
-    every = [str(name) for name in names]
-    if len(every) > most:
-        every = [*every[:most], f"{len(every) - most:,} more"]
-    return " and ".join(filter(None, [", ".join(every[:-1]), *every[-1:]]))
+def within_words(settings: Mapping[str, Any], form: str = " within {}") -> str:
+    """What the scores hold fixed, in this form, or nothing."""
+    return form.format(series(names)) if (names := as_list(settings.get("within"))) else ""
+
+
+def design_sentences(designs: pd.Series, exempt: Iterable[str] = ()) -> list[str]:
+    """What the tests held fixed and counted, given that sentence for each concept or family."""
+    designs = designs[designs != ""]
+    alike = sorted(designs.groupby(designs, sort=False), key=lambda each: -len(each[1]))
+    said = [f"For {listing(own.index)}, t{str(each)[1:]}" for each, own in alike[:_MOST_DESIGNS]]
+    if len(alike) > _MOST_DESIGNS:
+        said.append("The result's `design` says how each of the other concepts was tested.")
+    ignored = [f"As asked, it ignored {listing(exempt)}."] * bool(exempt and alike)
+    return (list(designs[:1]) if len(alike) == 1 else said) + ignored
 
 
 def steps_of(name: str) -> list[str]:

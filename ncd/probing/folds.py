@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ncd.analysis.clusters import choose_clusters, fixes, groups_of
-from ncd.analysis.inputs import annotated
+from ncd.analysis.clusters import groups_of
+from ncd.analysis.grouping import Asked, groupings, pruned
+from ncd.analysis.inputs import annotated, grouped
 from ncd.concepts import Annotations, Concepts
 from ncd.probing.scoring import ProbeScorer, centred
-from ncd.stats.targets import Traits
+from ncd.stats.fixed import RUNS, FixedEffects, Grouping, fixes, renumbered
 from ncd.store.activations import Activations
 from ncd.store.joining import as_annotations, joined
 from ncd.store.sources import BAND_ROWS
@@ -21,6 +22,8 @@ _MOST_SHARING, _MOST_VALUES = 128, 2**23
 # With few clusters, the best of several attempts lets more concepts share their folds.
 _MOST_ATTEMPTS, _CLUSTERS_ASSIGNED = 100, 20_000
 _ABOVE, _BELOW, _FAR = 1, 2, 4
+# A fit keeps the means of each level in each fold, so a finer group is only held fixed by the test.
+_MOST_LEVELS = 1024
 
 # By concept and by column that is held out, the kind of each cluster.
 _Kinds = dict[int, dict[str, np.ndarray]]
@@ -71,13 +74,26 @@ class SharedFolds(NamedTuple):
     """Concepts that share samples and folds, and so their passes over a layer.
 
     Attributes:
-        held_out: The one or two columns whose values the folds keep whole, numbered from 0.
+        grouping: Its `clusters` are those of the test, and the folds keep the first two whole.
+        levels: Those inside which the probes are fitted and compared.
     """
 
     concepts: list[int]
-    samples: np.ndarray
-    held_out: dict[str, np.ndarray]
+    grouping: Grouping
+    levels: np.ndarray
     folds: Folds
+
+    @property
+    def samples(self) -> np.ndarray:
+        """The rows of `acts.samples` on which the concepts are known."""
+        return self.grouping.samples
+
+    def others(self, strata: np.ndarray, places: np.ndarray | slice) -> FixedEffects | None:
+        """On some places, the fit on their `strata` and on all fixed groups that `levels` lack."""
+        fixed = self.grouping.fixed.values()
+        others = [a[places] for a in fixed if a.dtype.kind == "f" or not fixes(self.levels, a)]
+        columns = (a if a.dtype.kind == "f" else renumbered(a) for a in (strata[places], *others))
+        return FixedEffects(len(others[0]), columns) if others else None
 
 
 class CrossValidation:
@@ -85,129 +101,124 @@ class CrossValidation:
 
     Attributes:
         concepts: The concepts, in the order in which they were given.
-        by: Per concept, the name of its clusters.
         real: Per concept, whether it is scored by r.
+        facts: By concept, what `Probes.concepts` says of its design, once it has been reached.
     """
 
     def __init__(
         self,
         acts: Activations,
         concepts: Concepts | Annotations,
-        by: str | None,
-        within: str | None,
+        asked: Asked,
         folds: int,
         seed: int,
     ) -> None:
         annotations = as_annotations(concepts, acts)
-        self._targets = targets = annotated(acts, annotations, joined(annotations, acts), within)
-        self._within, self._most, self._seed = within, folds, seed
-        self._levels = targets.levels.astype(int)
-        self.concepts = annotations.concepts
+        acts = grouped(acts, annotations, values := joined(annotations, acts), asked)
+        self._targets = annotated(acts, annotations, values, asked.within)
+        # The folds hold out the classes of a trait in any case, however few they are.
+        by_class = dict[int, bool]() if isinstance(concepts, Concepts) else None
+        self._groupings = groupings(acts, self._targets, asked, by_class)
+        self._acts, self._most, self._seed = acts, folds, seed
+        self.concepts, self.facts = annotations.concepts, dict[int, dict[str, object]]()
         self.real = [each.kind == "real" for each in self.concepts]
-        self.by = np.full(len(self.concepts), by, object)
-        if by is None and isinstance(concepts, Concepts):
-            self.by[:] = choose_clusters(acts, Traits.of(concepts, acts.classes), None).clusters[0]
-        elif by is None:
-            names = choose_clusters(acts, targets, None, within=within, keys=annotations.on)
-            self.by[targets.columns] = names.clusters[targets.family_of]
-        self._groups = {CLASSES: acts.codes} | ({} if within is None else {within: self._levels})
-        self._groups |= {name: groups_of(acts, name)[0] for name in set(self.by)}
 
     def shared_folds(self) -> Iterator[SharedFolds]:
         """The folds of all concepts that have both sides in at least two clusters."""
-        for concepts, known in self._targets.by_known_samples():
-            samples = np.flatnonzero(known)
-            if not len(samples):
-                continue
-            groups = {name: _renumbered(each[samples]) for name, each in self._groups.items()}
-            waiting: dict[tuple[int, tuple[str, ...]], _Kinds] = {}
+        for concepts, grouping in self._groupings:
+            groups_of(self._acts, grouping.by, grouping.samples)  # refuses a gap
+            name, levels = self._levels(grouping)
+            samples, classes = grouping.samples, renumbered(self._acts.codes[grouping.samples])
+            ways = {k: self._ways(grouping, name, levels, classes if k else None) for k in (0, 1)}
+            waiting: dict[tuple[int, bool], _Kinds] = {}
             for concept in self._targets.columns[concepts]:
-                kinds = self._held_out(concept, samples, groups)
-                count = min(self._most, *map(_smaller_side, kinds.values()))
-                if count < 2:
+                values, real = self._values(concept, samples), self.real[concept]
+                # Whatever follows from the class is a trait of classes, however it was given.
+                is_trait = (
+                    fixes(classes, values)
+                    and _smaller_side(_kinds(values, levels, classes, real)) > 1
+                )
+                own = ways[is_trait]
+                held_out = list(own.clusters.items())[:2]
+                kinds = {k: _kinds(values, levels, clusters, real) for k, clusters in held_out}
+                self.facts[concept] = own.facts() | {"by": own.by}
+                if (count := min(self._most, *map(_smaller_side, kinds.values()))) < 2:
                     continue
-                key = count, tuple(kinds)
-                waiting.setdefault(key, {})[concept] = kinds
+                waiting.setdefault(key := (count, is_trait), {})[concept] = kinds
                 if len(waiting[key]) == min(_MOST_SHARING, _MOST_VALUES // len(samples)):
-                    yield from self._assigned(waiting.pop(key), samples, groups, *key)
-            for key, own in waiting.items():
-                yield from self._assigned(own, samples, groups, *key)
+                    yield from self._assigned(waiting.pop(key), own, levels, count)
+            for (count, is_trait), some in waiting.items():
+                yield from self._assigned(some, ways[is_trait], levels, count)
 
     def targets(self, shared: SharedFolds) -> np.ndarray:
-        """`sample × concept`, centred within levels and with a range of 1."""
+        """`sample × concept`: what the fixed groups leave of each, with a range of 1."""
         targets = np.empty((len(shared.samples), len(shared.concepts)))
+        others = shared.others(shared.levels, slice(None))
         for column, concept in zip(targets.T, shared.concepts, strict=True):
-            column[:] = centred(self._values(concept, shared.samples), self._levels[shared.samples])
+            column[:] = centred(self._values(concept, shared.samples), shared.levels)
             column /= np.ptp(column) or 1
+            column[:] = others.residuals(column[:, None])[:, 0] if others else column
         return targets
 
-    def scorer(self, shared: SharedFolds, concept: int) -> ProbeScorer:
-        """What scores a concept's predictions. Held-out classes weigh the same, as in Eq. 1."""
-        tested = shared.folds.tested
-        clusters = [each[tested] for each in shared.held_out.values()]
-        weights = np.ones(len(tested))
-        if CLASSES in shared.held_out:
-            weights /= np.bincount(clusters[0])[clusters[0]]
-        values = self._values(concept, shared.samples[tested])
-        if self.real[concept]:
-            values /= np.ptp(values) or 1
-        strata = shared.folds.strata[tested]
-        return ProbeScorer(values, strata, weights, clusters, self.real[concept])
+    def scorers(self, shared: SharedFolds) -> Iterator[ProbeScorer]:
+        """What scores each concept's predictions. Held-out classes weigh the same, as in Eq. 1."""
+        tested, ways = shared.folds.tested, shared.grouping.clusters
+        clusters, weights = [each[tested] for each in ways.values()], np.ones(len(tested))
+        if CLASSES in ways:
+            weights /= np.bincount(ways[CLASSES][tested])[ways[CLASSES][tested]]
+        strata, others = shared.folds.strata[tested], shared.others(shared.folds.strata, tested)
+        for concept in shared.concepts:
+            values, real = self._values(concept, shared.samples[tested]), self.real[concept]
+            values /= (np.ptp(values) or 1) if real else 1
+            yield ProbeScorer(
+                values, strata, weights, clusters, real, others, shared.grouping.inflation
+            )
 
     def _values(self, concept: int, samples: np.ndarray) -> np.ndarray:
         return np.asarray(self._targets.values[:, [concept]].toarray()[samples, 0], float)
 
-    def _held_out(
-        self, concept: int, samples: np.ndarray, groups: dict[str, np.ndarray]
-    ) -> dict[str, np.ndarray]:
-        """The columns that a concept's folds hold out, each with the kinds of its clusters."""
-        values, levels = self._values(concept, samples), self._levels[samples]
-        by, within, classes = self.by[concept], self._within, groups[CLASSES]
+    def _levels(self, grouping: Grouping) -> tuple[str, np.ndarray]:
+        """The finest fixed group that lies inside the levels of `within`, and its name."""
+        within = renumbered(self._targets.levels[grouping.samples])
+        most, found = max(within.max(), _MOST_LEVELS), ("", within)
+        for name, own in grouping.fixed.items():
+            if own.dtype.kind != "f" and found[1].max() <= own.max() <= most and fixes(own, within):
+                found = name, own
+        return found[0], found[1].astype(int)
 
-        def kinds(name: str) -> np.ndarray:
-            return _kinds(values, levels, groups[name], self.real[concept])
-
-        columns = [by]
-        # Whatever follows from the class is a trait of classes, however it was given.
-        if fixes(classes, values) and _smaller_side(kinds(CLASSES)) > 1:
-            if fixes(groups[by], classes) or not groups[by].any():
-                columns = [CLASSES]
-            elif not fixes(classes, groups[by]):
-                columns = [CLASSES, by]
+    def _ways(
+        self, grouping: Grouping, name: str, levels: np.ndarray, classes: np.ndarray | None
+    ) -> Grouping:
+        """The same with the clusters of its folds, which hold out any `classes` first."""
+        ways = list(grouping.clusters.items())
+        if classes is not None:
+            ways = [(CLASSES, classes), *(way for way in ways if way[1].any())]
+        ways = sorted(pruned(ways).items(), key=lambda way: way[0] != CLASSES)
         # Folds would tear small levels apart, such as matched pairs, and leave nothing to compare.
-        if within is not None and fixes(groups[columns[0]], levels):
-            count = groups[within].max() + 1
-            if count >= 2 * self._most and groups[columns[0]].max() < 2 * self._most * count:
-                columns[0] = within
-        return {name: kinds(name) for name in columns}
+        first, count = ways[0][1], levels.max() + 1
+        if fixes(first, levels) and first.max() / count < 2 * self._most <= count:
+            ways[0] = name, levels
+        return grouping._replace(clusters=dict(ways))
 
     def _assigned(
-        self,
-        waiting: _Kinds,
-        samples: np.ndarray,
-        groups: dict[str, np.ndarray],
-        count: int,
-        columns: tuple[str, ...],
+        self, waiting: _Kinds, grouping: Grouping, levels: np.ndarray, count: int
     ) -> Iterator[SharedFolds]:
         """Make folds for all waiting concepts at once, and again for those that are not served."""
-        levels, held_out = self._levels[samples], {name: groups[name] for name in columns}
         while waiting:
             random = np.random.default_rng(self._seed)
-            concepts, assigned = list(waiting), []
-            for name, clusters in held_out.items():
+            concepts, assigned = list(waiting), list[np.ndarray]()
+            for name, clusters in list(grouping.clusters.items())[:2]:
+                if name == RUNS:  # a run is like its neighbours, so those stay in its fold
+                    assigned.append(clusters.astype(int) * count // (clusters.max() + 1))
+                    continue
                 kinds = np.stack([waiting[concept][name] for concept in concepts])
                 own, served = _stratified(kinds, clusters, levels, count, random)
+                concepts = concepts if assigned else list(compress(concepts, served))
                 assigned.append(own)
-                if name == columns[0]:
-                    concepts = list(compress(concepts, served))
             folds = Folds(assigned[0], assigned[-1], levels, count)
             if len(folds.tested):
-                yield SharedFolds(concepts, samples, held_out, folds)
+                yield SharedFolds(concepts, grouping, levels, folds)
             waiting = {each: waiting[each] for each in waiting if each not in concepts}
-
-
-def _renumbered(numbers: np.ndarray) -> np.ndarray:
-    return np.asarray((np.cumsum(np.bincount(numbers) > 0) - 1)[numbers])
 
 
 def _kinds(values: np.ndarray, levels: np.ndarray, clusters: np.ndarray, real: bool) -> np.ndarray:

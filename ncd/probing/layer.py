@@ -15,7 +15,7 @@ from ncd.core.threads import cores, one_blas_thread, thread_pool
 from ncd.probing.folds import CrossValidation, Folds, SharedFolds
 from ncd.probing.ridge import CentredSums, RidgeFit, add_gram, fit_folds, preselected
 from ncd.probing.scoring import Estimate
-from ncd.stats.targets import membership
+from ncd.stats.fixed import indicators
 from ncd.store.activations import Activations
 from ncd.store.sources import BAND_ROWS, TILE, Source, read_cells
 
@@ -85,10 +85,11 @@ def probe_layer(
         *fits, final = fit_folds(passes.grams(sums), sums, folds, allowed[:, units], sizes[:-1])
         held_out = passes.predictions(sums, fits, at_once)
         probed = {}
-        for concept, fit, predictions in zip(shared.concepts, final, held_out, strict=True):
+        each = zip(shared.concepts, final, held_out, validation.scorers(shared), strict=True)
+        for concept, fit, predictions, scorer in each:
+            if not scorer.can_tell:
+                continue
             with one_blas_thread():
-                if not (scorer := validation.scorer(shared, concept)).can_tell:
-                    continue
                 estimates = dict(zip(sizes, passes.map(scorer, predictions, choices), strict=True))
             used, weights = fit.probes[-1]
             direction = np.zeros(source.units)
@@ -127,8 +128,8 @@ class _Passes:
         bands = []
         for band, runs in folds.bands(np.arange(len(targets))):
             strata, numbers = np.unique(folds.strata[band], return_inverse=True)
-            bands.append((band, runs, strata, membership(numbers, len(strata))))
-        by_subset = membership(folds.stratum_subsets, subsets)
+            bands.append((band, runs, strata, indicators(numbers).T.tocsr()))
+        by_subset = indicators(folds.stratum_subsets, subsets).T
 
         def add(own: slice) -> None:
             first = self._read(slice(9), own)

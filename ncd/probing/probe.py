@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 
 from ncd._version import __version__
-from ncd.analysis.clusters import check_clusters, evenly_spaced
+from ncd.analysis.clusters import evenly_spaced, only_samples
+from ncd.analysis.grouping import Asked, Names
 from ncd.analysis.inputs import read_concepts, stray_samples
 from ncd.analysis.layers import Layers, matching_layers, only_layers
 from ncd.concepts import Concepts
@@ -18,6 +19,7 @@ from ncd.probing.folds import CLASSES, CrossValidation, SharedFolds
 from ncd.probing.layer import Probed, probe_layer, sizes_of
 from ncd.probing.result import Probes
 from ncd.probing.scoring import Estimate
+from ncd.stats.fixed import NO_DESIGN
 from ncd.stats.significance import holm
 from ncd.store.activations import Activations, require_activations
 from ncd.store.joining import as_annotations, joined
@@ -32,7 +34,8 @@ def probe(
     concepts: object,
     *,
     by: str | None = None,
-    within: str | None = None,
+    within: Names = None,
+    exempt: Names = None,
     sizes: int | Iterable[int] | None = None,
     folds: int = 5,
     seed: int = 0,
@@ -49,10 +52,11 @@ def probe(
         acts: The activations.
         concepts: Traits of classes, as `Concepts`, a file, a DataFrame or a plugin's name. Or
             concepts per sample, as `Annotations` or a list of columns of `acts.samples`.
-        by: The independent unit, such as `"speaker"`. By default it is the item, or the coarsest
-            group that fixes a concept, as in `dissect`.
-        within: A column of `acts.samples`, such as `"label"`. Each of its levels' means is removed
-            from neurons and concepts, and samples are compared only within a level.
+        by: An independent unit, such as `"speaker"`. As in `dissect`, every recorded group is
+            either held fixed or held out whole, and `notes` says which.
+        within: Columns to hold fixed in any case, such as `"label"`. The means of their levels are
+            removed from neurons and concepts, and samples are compared only within a level.
+        exempt: Groups to ignore, as in `dissect`.
         sizes: The numbers of neurons. By default, the powers of two up to 1,024. The probe on all
             neurons is always fitted, so `sizes=[]` gives only that one.
         folds: The number of folds, from 2 to 20. A concept with fewer units on a side gets fewer.
@@ -66,7 +70,7 @@ def probe(
         True
     """
     require_activations(acts)
-    check_clusters(acts, by)
+    asked = Asked.of(by, within, exempt)
     if sizes is not None:
         sizes = sorted({whole_number("sizes", size, 1) for size in as_list(sizes)})
     widths = {name: acts.source(name).units for name in matching_layers(acts.layers, layers)}
@@ -80,19 +84,16 @@ def probe(
         "use fewer layers or concepts",
     )
     recorded, used = len(acts), evenly_spaced(acts)
-    if len(used) < recorded:
-        acts = acts.select(np.bincount(used, minlength=recorded) > 0)
+    acts = only_samples(acts, used)
     # A loud clip would outweigh all others in a fit. This pass also refuses what is not finite.
     stray = stray_samples(only_layers(acts, widths), joined(annotations, acts), acts.codes, None)
     acts = acts.without(stray)
 
-    validation = CrossValidation(acts, table, by, within, folds, seed)
+    validation = CrossValidation(acts, table, asked, folds, seed)
     rows = [
         {"concept": each.name, "kind": "trait" if isinstance(table, Concepts) else each.kind}
-        | {"metric": "r" if real else "auroc", "by": clusters, **_NO_FOLDS}
-        for each, real, clusters in zip(
-            annotations.concepts, validation.real, validation.by, strict=True
-        )
+        | {"metric": "r" if real else "auroc", "by": by or "item", **_NO_FOLDS, **NO_DESIGN}
+        for each, real in zip(annotations.concepts, validation.real, strict=True)
     ]
     found: dict[str, dict[int, Probed]] = {layer: {} for layer in widths}
     with progress_bar("Probing", len(widths) * len(rows), "concepts") as bar:
@@ -102,35 +103,44 @@ def probe(
                     found[layer][concept] = probed
                     rows[concept] |= _described(shared) | {"least_p": probed.least_p}
                 bar.update(len(shared.concepts))
-    if not any(found.values()):
-        place = "" if within is None else f" within a level of {within!r}"
+    described = pd.DataFrame([row | validation.facts.get(k, {}) for k, row in enumerate(rows)])
+    # Where recorded groups leave nothing to test, that is an answer, and no mistake in the call.
+    if not any(found.values()) and not (
+        described["confound"].any() or set(described["clusters"]) - {"", "item", by}
+    ):
+        place = f" within {listing(asked.within)}" * bool(asked.within)
         raise NcdError(
             f"No concept can be probed: none of {listing(annotations.names)} varies{place} with at "
             "least two independent units on each side, one to train on and one to test. Record "
             "more units, or check `by` and `within`."
         )
-    described = pd.DataFrame(rows)
     by_name = {
         layer: {annotations.concepts[concept].name: own[concept] for concept in sorted(own)}
         for layer, own in found.items()
     }
-    settings: dict[str, object] = {"by": by, "within": within, "sizes": sizes, "ncd": __version__}
+    settings: dict[str, object] = {
+        "by": by,
+        "within": asked.stored_within,
+        "exempt": list(asked.exempt),
+    }
+    settings |= {"sizes": sizes, "ncd": __version__}
     settings |= {"folds": folds, "seed": seed, "recorded_samples": recorded}
     settings |= {"extreme_samples": used[stray].tolist(), "samples": len(acts)}
     return Probes(
         _table=_table(by_name, described, widths, sizes),
         concepts=described,
         neurons=_neurons(by_name),
-        directions={layer: _directions(own) for layer, own in by_name.items()},
+        directions={layer: _directions(own, widths[layer]) for layer, own in by_name.items()},
         settings=settings,
         provenance=acts.provenance,
+        _asked=table,
     )
 
 
 def _described(shared: SharedFolds) -> dict[str, object]:
     """What `Probes.concepts` says of some folds."""
-    names = ("classes" if name == CLASSES else name for name in shared.held_out)
-    clusters, *_ = shared.held_out.values()
+    names = ["classes" if name == CLASSES else name for name in shared.grouping.clusters][:2]
+    clusters, *_ = shared.grouping.clusters.values()
     return {
         "held_out": " and ".join(names),
         "units": int(clusters.max()) + 1,
@@ -168,10 +178,10 @@ def _neurons(found: dict[str, dict[str, Probed]]) -> pd.DataFrame:
     rankings = [found[layer][concept].ranking for layer, concept in keys]
     table = pd.DataFrame(keys, columns=["layer", "concept"])
     table = table.loc[table.index.repeat([len(each) for each in rankings])].reset_index(drop=True)
-    ranks = np.concatenate([np.arange(1, len(each) + 1) for each in rankings])
-    return table.assign(rank=ranks, unit=np.concatenate(rankings))
+    ranks = np.concatenate([np.zeros(0, int), *(np.arange(1, len(each) + 1) for each in rankings)])
+    return table.assign(rank=ranks, unit=np.concatenate([ranks[:0], *rankings]))
 
 
-def _directions(found: dict[str, Probed]) -> pd.DataFrame:
-    frame = pd.DataFrame({concept: each.direction for concept, each in found.items()})
+def _directions(found: dict[str, Probed], width: int) -> pd.DataFrame:
+    frame = pd.DataFrame({concept: each.direction for concept, each in found.items()}, range(width))
     return frame.rename_axis(index="unit", columns="concept")

@@ -1,5 +1,6 @@
 """`Probes`: the result of `probe`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -7,6 +8,9 @@ import pandas as pd
 import xarray as xr
 
 from ncd.analysis.archive import Archive, Datasets, frame_of
+from ncd.analysis.compatibility import Allow
+from ncd.analysis.saved import packed_concepts, unpacked_concepts
+from ncd.concepts import Annotations, Concepts
 from ncd.core.checks import whole_number
 from ncd.core.display import Display, Shown
 from ncd.core.errors import NcdError, listing, unknown
@@ -14,7 +18,11 @@ from ncd.core.files import FilePath
 from ncd.core.provenance import Provenance
 from ncd.printing.containers import Frame
 from ncd.printing.summaries import of_probes
+from ncd.printing.words import design_sentences
+from ncd.probing.groups import Fitted, scores_by_group
+from ncd.stats.fixed import NO_DESIGN
 from ncd.stats.significance import LEVEL
+from ncd.store.activations import Activations
 
 ARCHIVE = Archive("saved probes", "ncd_probes", 1)
 _TABLES = ("_table", "concepts", "neurons")
@@ -30,7 +38,7 @@ class Probes(Shown):
     Attributes:
         concepts: A row per concept: its `kind`, its `metric`, the independent unit `by`, what was
             `held_out`, the numbers of those `units`, of `folds` and of `samples`, and the `least_p`
-            that the units allow.
+            that the units allow. `design` and the columns after it are as in `Dissection.evidence`.
         neurons: For each `layer` and `concept`, the best `unit` of each `rank`, chosen on all
             samples. The probe of size k has the ranks 1 to k.
         directions: For each layer, a `unit × concept` frame of the widest probes' weights, fitted
@@ -52,6 +60,8 @@ class Probes(Shown):
     directions: dict[str, pd.DataFrame]
     settings: dict[str, Any]
     provenance: Provenance
+    # The concepts as they were given. Version 0.2.0 did not save them.
+    _asked: Concepts | Annotations | None = None
 
     @property
     def layers(self) -> list[str]:
@@ -162,13 +172,7 @@ class Probes(Shown):
         notes += [
             text.format(listing(concepts["concept"][found])) for found, text in cases if found.any()
         ]
-        if settings["by"] is None:
-            chosen = concepts[told & ~concepts["held_out"].str.fullmatch("(classes|item| and )+")]
-            notes += [
-                f"Folds hold out {held!r} for {listing(own['concept'])}, as samples that share "
-                "it are not independent."
-                for held, own in chosen.groupby("held_out")
-            ]
+        notes += design_sentences(concepts.set_index("concept")["design"], settings["exempt"])
         widest = self.summary("layer")
         if len(narrowed := widest[widest["offered"] < widest["size"]]):
             notes.append(
@@ -200,12 +204,16 @@ class Probes(Shown):
         for index, frame in enumerate(self.directions.values()):
             weights = xr.DataArray(frame.to_numpy(), {"concept": list(frame)}, ("unit", "concept"))
             datasets[f"directions{index}"] = weights.to_dataset(name="weights")
-        facts = {
+        facts: dict[str, Any] = {
             "layers": self.layers,
             "settings": self.settings,
             "provenance": dict(self.provenance),
         }
-        ARCHIVE.write(path, facts, datasets, overwrite)
+        arrays: dict[str, Any] = {}
+        if self._asked is not None:
+            facts["asked"], of_concepts, arrays = packed_concepts(self._asked)
+            datasets |= of_concepts
+        ARCHIVE.write(path, facts, datasets, overwrite, **arrays)
 
     @classmethod
     def load(cls, path: FilePath) -> Self:
@@ -219,7 +227,7 @@ class Probes(Shown):
             ['layer0']
         """
 
-        def build(manifest: dict[str, Any], datasets: Datasets, _array: object) -> Any:
+        def build(manifest: dict[str, Any], datasets: Datasets, array: Callable[[str], Any]) -> Any:
             own = (datasets[f"directions{i}"]["weights"] for i in range(len(manifest["layers"])))
             directions = {
                 layer: pd.DataFrame(
@@ -229,10 +237,26 @@ class Probes(Shown):
             }
             table, concepts, neurons = (frame_of(datasets[name]) for name in _TABLES)
             made = Provenance.from_stored(manifest["provenance"])
-            return cls(table, concepts, neurons, directions, manifest["settings"], made)
+            asked = manifest.get("asked") and unpacked_concepts(manifest["asked"], datasets, array)
+            # Version 0.2.0 kept no design.
+            concepts = concepts.assign(**{k: v for k, v in NO_DESIGN.items() if k not in concepts})
+            settings = {"exempt": []} | manifest["settings"]
+            return cls(table, concepts, neurons, directions, settings, made, asked)
 
         loaded: Self = ARCHIVE.read(path, build)
         return loaded
+
+    def _compare(
+        self, acts: Activations, by: str | None, annotations: object, allow: Allow
+    ) -> xr.Dataset:
+        """What `ncd.compare` gives for probes."""
+        best = self.summary("layer").sort_values("score", ascending=False, kind="stable")
+        facts = self.concepts.set_index("concept").replace({"metric": METRICS})
+        facts["layer"] = best.drop_duplicates("concept").set_index("concept")["layer"]
+        fitted = Fitted(
+            self.directions, facts, self._asked, self.settings["within"], self.provenance
+        )
+        return scores_by_group(fitted, acts, by, annotations, allow)
 
     def _display(self) -> Display:
         best = self.summary("concept").replace({"metric": METRICS})

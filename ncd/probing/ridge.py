@@ -7,7 +7,7 @@ from scipy.linalg import blas, lapack
 
 from ncd.core.threads import one_blas_thread
 from ncd.probing.folds import Folds
-from ncd.stats.targets import membership
+from ncd.stats.fixed import indicators
 
 # As shares of each unit's variance. The first wins where nothing tells them apart.
 PENALTIES = np.array([0.3, 3, 0.03, 100, 0.001])
@@ -173,7 +173,7 @@ def _between_strata(
     strata = strata[np.bincount(folds.stratum_levels[strata])[folds.stratum_levels[strata]] > 1]
     levels = np.unique(folds.stratum_levels[strata], return_inverse=True)[1]
     sizes = folds.stratum_sizes[strata, None]
-    members = membership(levels, levels.max(initial=0) + 1)
+    members = indicators(levels).T
 
     def apart(means: np.ndarray) -> np.ndarray:
         means -= (members @ (sizes * means) / np.maximum(members @ sizes, 1))[levels]

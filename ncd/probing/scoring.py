@@ -11,6 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from ncd.stats import constants
+from ncd.stats.fixed import FixedEffects
 from ncd.stats.significance import arrangements
 
 # Predictions have a variance of 1 in training. Those that differ only by rounding are ties.
@@ -48,6 +50,8 @@ class ProbeScorer:
         weights: Their weights.
         clusters: One or more ways to group them into clusters. The least favourable counts.
         real: Whether the score is r, and not AUROC.
+        others: The fit on the strata and on other fixed groups, if there are any.
+        inflation: See `Grouping`.
 
     Attributes:
         can_tell: Whether the concept varies within strata, in enough clusters to be tested.
@@ -61,14 +65,21 @@ class ProbeScorer:
         weights: np.ndarray,
         clusters: Sequence[np.ndarray],
         real: bool,
+        others: FixedEffects | None = None,
+        inflation: float = 1,
     ) -> None:
         self.real, self.chance = real, 0.0 if real else 0.5
         self._strata = strata = np.unique(strata, return_inverse=True)[1]
         self._weights = weights
         self._totals = np.bincount(strata, weights)
+        self._others, self._inflation = others, inflation
         self._target = centred(values, strata, weights)
+        least = constants.NOTHING_LEFT * weights @ self._target**2
+        if others:
+            self._target = self._centred(others.residuals(self._target[:, None])[:, 0])
+            self._inflation /= max(1 - others.terms.shape[1] / len(values), 0.1)
         self._squares = weights @ self._target**2
-        self.can_tell = bool(self._squares > 0)
+        self.can_tell = bool(self._squares > least)
         if not self.can_tell:
             return
         # A cell's share of a mask counts as present, and the rest of it as absent.
@@ -81,6 +92,8 @@ class ProbeScorer:
 
     def __call__(self, predictions: np.ndarray, choices: float) -> Estimate:
         """Score a probe, each of whose neurons was chosen among so many."""
+        if self._others:
+            predictions = self._others.residuals(predictions[:, None].astype(float))[:, 0]
         steps = np.rint(np.clip(predictions.astype(float) * _STEPS, 1 - _RANGE, _RANGE - 1))
         # Ranks would hide how far apart a few classes lie, and so the test takes the values.
         tail = self._test(np.clip(steps / _STEPS, -_CLIP, _CLIP), choices)
@@ -118,7 +131,8 @@ class ProbeScorer:
         """The slope of centred values, and its variance by each kind of cluster."""
         slope = (self._weights * values) @ self._target / self._squares
         residuals = values - slope * self._target
-        return slope, [each.variance(residuals) / self._squares**2 for each in self._clusters]
+        scale = self._inflation / self._squares**2
+        return slope, [each.variance(residuals) * scale for each in self._clusters]
 
     def _ranks(self, steps: np.ndarray) -> np.ndarray:
         """Weighted midranks: the share of its stratum that lies below each sample, less a half."""

@@ -13,6 +13,10 @@ from ncd.store.sources import TILE
 _NO_MARKS = np.zeros(0, np.int64)
 # Rows become columns several times as fast, if so few at a time stay in the cache.
 _TURNED_ROWS = 512
+# So many rows show a unit's usual spread, which nine in ten of its deviations stay within.
+_SAMPLED_ROWS, _TENTH = 256, 10
+# Outliers lie so many such spreads out, and count if they make up this share of the variance.
+_OUTLYING, _DOMINANT = 6, 0.75
 
 
 class Readings(NamedTuple):
@@ -51,6 +55,35 @@ class Readings(NamedTuple):
             rank_in_levels(keys[0], levels, size, own)
         places = np.arange(len(rows), dtype=np.int32)
         return cls(with_slack(values.T), _NO_MARKS, places, np.ones(block.units))
+
+    def in_order(self, places: np.ndarray) -> "Readings":
+        """The same rows, taken in another order."""
+        marks = self.marks[places] if self.marks.size else self.marks
+        return self._replace(marks=marks, rows=self.rows[places])
+
+    def without_outliers(self) -> "Readings":
+        """The same, but clipped in any unit whose few far values would hide all others."""
+        if self.marks.size:
+            return self
+        width, count = len(self.scale), len(self.rows)
+        values = self.flat[: (int(self.rows.max()) + 1) * width].reshape(-1, width)
+        places = np.random.default_rng(0).choice(count, min(count, _SAMPLED_ROWS), replace=False)
+        some = np.sort(values[self.rows[places]].T).T
+        centre = some[len(some) // 2]
+        apart = np.sort(abs(some - centre.astype(float)).T).T * self.scale
+        # A sparse unit's spread is that of the rows in which it is active.
+        far = np.count_nonzero(apart, axis=0) // _TENTH
+        reach = _OUTLYING * apart[-1 - far, np.arange(width)]
+        # On this scale a unit's range is 1, which shows an outlier that the sample has missed.
+        whole = np.maximum((apart**2).mean(axis=0), 1 / count)
+        usual = (np.minimum(apart, reach) ** 2).mean(axis=0)
+        is_loud = (far > 0) & (2 * reach < 1) & (usual < (1 - _DOMINANT) * whole)
+        if not is_loud.any():
+            return self
+        reach = np.divide(reach, self.scale, np.full(width, np.inf), where=is_loud)
+        limits = np.array([centre - reach, centre + reach], values.dtype)
+        scale = np.where(is_loud, 0.5 / reach, self.scale)
+        return self._replace(flat=with_slack(values.clip(*limits)), scale=scale)
 
     def sums(self, groups: np.ndarray, size: int) -> np.ndarray:
         """`group × unit`: the unscaled sums of the rows of each group."""

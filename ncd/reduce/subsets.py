@@ -95,14 +95,12 @@ class WeightedSums(NamedTuple):
         shifts: `level × weighting × unit`: the means, less the origins.
         means: The means themselves.
         squares: The sums of squares about those means. They are 0 for a constant.
-        peaks: Per unit, the largest distance from an origin.
     """
 
     products: np.ndarray
     shifts: np.ndarray
     means: np.ndarray
     squares: np.ndarray
-    peaks: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -228,19 +226,16 @@ class WeightedRows:
         columns, shape = columns or none, (sizes.shape[1], len(scale))
         tile = np.zeros(TILE_ROWS * TILE, float if means is None else readings.flat.dtype)
         products, powers = np.zeros((columns[3][-1], *shape)), np.zeros((2, len(sizes), *shape))
-        peaks = np.zeros(TILE, tile.dtype)
         values, subsets = (
             (*readings[:3], with_slack(scale)),
             (self.levels, self.clusters, self.times),
         )
-        weighted_sums(
-            values, subsets, columns, with_slack(origins), tile, (products, powers, peaks)
-        )
+        weighted_sums(values, subsets, columns, with_slack(origins), tile, (products, powers))
         shifts = powers[0] / np.maximum(sizes, 1)
         squares = powers[1] - powers[0] * shifts
         squares *= squares > ROUNDING * powers[1]
         means = shifts + (origins * scale)[:, None]
-        return WeightedSums(products, shifts, means, squares, np.sqrt(peaks[: len(scale)]))
+        return WeightedSums(products, shifts, means, squares)
 
     def _typical(self, readings: Readings) -> np.ndarray:
         """`level × unit`: the median of five readings, from which the others are measured.

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import pandas as pd
 
 from ncd.analysis.dissection import Dissection
-from ncd.core.display import counted
+from ncd.core.display import counted, series
 from ncd.plot.selection import is_signed
-from ncd.printing.words import series
+from ncd.printing.words import within_words
 from ncd.stats.scores import Iou
 
 _SCORES = {
@@ -16,8 +16,8 @@ _SCORES = {
 }
 _WITHIN = {
     "auroc": "Only pairs of samples within a level of {} were compared.",
-    "iou": "The mean of each level of {} was first removed from the activations.",
-    "pearson": "The mean of each level of {} was first removed from activations and concepts.",
+    "iou": "What {} explains was first removed from the activations.",
+    "pearson": "What {} explains was first removed from activations and concepts.",
 }
 
 
@@ -40,7 +40,7 @@ def definition(found: Dissection) -> str:
     """The verdict's sentence on what a detector is."""
     used = found.settings
     follows = "activation rises or falls" if is_signed(found) else "top samples overlap"
-    within = f" within each {used['within']}" if used["within"] else ""
+    within = within_words(used, " within each {}")
     rate = f", at a false-discovery rate of {100 * used['fdr']:g}%" if used["fdr"] else ""
     return (
         f"A detector is a neuron whose {follows} with a concept{within}, for a score above "
@@ -77,8 +77,8 @@ def detection(found: Dissection) -> Iterator[str]:
         "concept was known, all weighing the same."
     )
     if used["within"]:
-        yield _WITHIN.get(_own(found), "Scores were computed within levels of {}.").format(
-            used["within"]
+        yield within_words(
+            used, _WITHIN.get(_own(found), "Scores were computed within levels of {}.")
         )
     if unscored := int((~(found.profile["concept_variance"] > 0)).sum()):
         yield (
@@ -104,23 +104,15 @@ def detection(found: Dissection) -> Iterator[str]:
 
 
 def chance(found: Dissection) -> Iterator[str]:
-    """The methods paragraph's sentences on the test."""
-    used, nulls = found.settings, found.evidence["null"].to_series()
-    names = units(nulls)
-    each = [
-        name + f" for {series(nulls.index[nulls == name])}" * (len(names) > 1) for name in names
-    ]
-    within = f", keeping to the levels of {used['within']}" if used["within"] else ""
+    """The methods paragraph's sentences on the test of version 0.2.0."""
+    used = found.settings
     yield (
         f"Detectors were tested, one-sided, against {counted(used['permutations'], 'draw')} of "
-        f"random concepts (seed {used['seed']}), which moved whole independent units{within}. The "
-        f"unit was the {'; and the '.join(each)}. A concept that was constant within each "
-        "unit was permuted among the units, and a rare one was moved to random units. Otherwise, "
-        "the centred products of activation and concept were summed over sets of units, and the "
-        "signs of those sums were flipped at random. As far as the data allowed, the draws kept "
-        "any dependence of both on the position within an item. "
-        "Draws were ranked by the summed squared excess of the scores over the threshold, or over "
-        "the best score of a typical draw if that was higher."
+        f"random concepts (seed {used['seed']}), which moved whole independent units "
+        f"({series(units(found.evidence['null'].to_series()))})"
+        f"{within_words(used, ', keeping to the levels of {}')}. Draws were ranked by the summed "
+        "squared excess of the scores over the threshold, or over the best score of a typical draw "
+        "if that was higher."
     )
 
 

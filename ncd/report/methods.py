@@ -10,13 +10,13 @@ import xarray as xr
 from ncd._version import __version__
 from ncd.analysis.dissection import Dissection
 from ncd.concepts import Concepts
-from ncd.core.display import counted
+from ncd.core.display import counted, series
 from ncd.plot.selection import is_annotated
-from ncd.printing.words import how_drawn, own_parts, scale_of, series
+from ncd.printing.words import design_sentences, how_drawn, own_parts, scale_of, within_words
 from ncd.reduce.reducers import QuantileScale
 from ncd.report import annotated, probes
 from ncd.report.extras import Extras
-from ncd.stats.constants import HEAVY_TAILS
+from ncd.stats.constants import LEAST_LOSS
 from ncd.stats.significance import LEVEL
 
 _SCALES = {
@@ -84,9 +84,10 @@ def settings(found: Dissection) -> dict[str, str]:
     }
     automatic = used["automatic"]
     if is_annotated(found):
-        rows = {"threshold": used["threshold"]} | rows | {"within": used["within"]}
+        rows = {"threshold": used["threshold"]} | rows | {"within": within_words(used, "{}")}
         rows["by"] = series(annotated.units(found.evidence["null"].to_series())) or used["by"]
         automatic = [name for name in automatic if name in ("by", "method")]
+    rows["exempt"] = series(used["exempt"])
     rows["chosen by ncd"] = series(automatic)
     rows |= {
         "model": made.model,
@@ -165,7 +166,21 @@ def _chance(found: Dissection) -> Iterator[str]:
     if not tested.any():
         yield "The counts were not tested against chance."
         return
-    yield from annotated.chance(found) if is_annotated(found) else _dealing(found, tested)
+    designs, used = found.evidence["design"].to_series(), found.settings
+    if designs.any():
+        yield (
+            "Each neuron got a normal score for each concept, from what the fixed groups left of "
+            "both. The statistic of a layer was the summed squared excess of those scores over the "
+            "value that two of its neurons pass by chance. It was tested, one-sided, against "
+            f"{counted(used['permutations'], 'random concept')} (seed {used['seed']}), made by "
+            "permuting whole clusters, by moving a rare concept to random ones, or by flipping the "
+            "signs of their contributions."
+        )
+        yield from design_sentences(designs, used["exempt"])
+    if not is_annotated(found):
+        yield from _dealing(found, tested)
+    elif not designs.any():
+        yield from annotated.chance(found)
     correction = "Westfall and Young's step-down method"
     if "tested" not in found.evidence:  # saved in format 1
         correction = "Holm's method"
@@ -183,9 +198,12 @@ def _dealing(found: Dissection, tested: xr.DataArray) -> Iterator[str]:
         ways.setdefault(f"{how_drawn([null], used['by'])} ({draws})", []).append(family)
     hows = (way + f" for {series(own)}" * (len(ways) > 1) for way, own in ways.items())
     how = "; and by ".join(hows)
+    if evidence["design"].to_series().any():
+        yield f"The counts expected by chance came from {how}."
+        return
     yield f"Detectors were tested, one-sided, against random concepts made by {how}."
     if "tested" in evidence:
-        level = "the best score of a typical draw" if used["fdr"] else "the threshold"
+        level = "the threshold or the best score of a typical draw"
         yield (
             f"Concepts were ranked by the summed squared excess of the scores over {level}. The "
             f"independent unit was the {used['by']} ({used['units']:,} in all). Where classes or "
@@ -251,11 +269,16 @@ def _groups(found: Dissection, extras: Extras) -> Iterator[str]:
         if "anps_healthy_low" in comparison and comparison["anps_healthy_low"].notnull().any():
             yield (
                 "The 95% healthy bands came from whole units of the reference, set aside and cut "
-                f"to each group's {size}{_given(comparison, 'stand_ins', 'draws', 'seed')}. "
-                "A group counted as having lost a concept whose detectors beat chance if its ANPS "
-                f"was below the band, widened by Bonferroni's correction at {LEVEL} for all groups "
-                f"and signed concepts, under Student's t with {HEAVY_TAILS} degrees of freedom."
+                f"to each group's {size}{_given(comparison, 'stand_ins', 'draws', 'seed')}."
             )
+        if "contrast_p" in comparison:
+            yield (
+                "A group counted as having lost a concept whose detectors beat chance if their "
+                "contrast between the concept's sides fell under a one-sided prediction limit for "
+                f"healthy groups, and by at least {LEAST_LOSS:.0%} of the reference's. The "
+                f"false-discovery rate was held at {LEVEL} over concepts and then over their "
+                f"groups (Benjamini and Bogomolov). {comparison.attrs.get('limit', '')}"
+            ).strip()
     if extras.correlations is not None:
         ratings = series(pd.unique(extras.correlations["rating"]))
         over = " over independent units" * ("units" in extras.correlations)

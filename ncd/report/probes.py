@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 
 import pandas as pd
 
-from ncd.core.display import counted
-from ncd.printing.words import figure, p_value, series
+from ncd.core.display import counted, series
+from ncd.printing.words import design_sentences, figure, p_value
 from ncd.probing.result import METRICS, Probes
 from ncd.report.sections import MOST_ROWS, PageTable
 
@@ -42,6 +42,5 @@ def methods(probes: Probes) -> Iterator[str]:
         f"training folds, and scored by {metrics} in up to {used['folds']} folds (seed "
         f"{used['seed']}). Held out were: {series(told['held_out'].unique())}."
     )
-    if used["within"]:
-        yield f"For the probes, the mean of each level of {used['within']} was first removed."
+    yield from design_sentences(told.set_index("concept")["design"], used["exempt"])
     yield "The probes' tests counted held-out units, and were corrected by Holm's method."

@@ -9,9 +9,10 @@ import xarray as xr
 
 from ncd.analysis.dissection import Dissection
 from ncd.answering.verdicts import NO, UNCLEAR
+from ncd.core.display import series
 from ncd.plot.selection import is_annotated, kinds_of, largest, sides
 from ncd.printing.summaries import has_draws, mean_dice
-from ncd.printing.words import figure, p_value, scale_of, series, signed
+from ncd.printing.words import figure, p_value, scale_of, signed
 
 MOST_ROWS = 500
 _MOST_FAMILIES = 4
@@ -99,14 +100,18 @@ def groups(comparison: xr.Dataset, marks: xr.Dataset) -> PageTable:
     shown = largest(marks["lost"].sum("side").values, MOST_ROWS)
     rows, marks = comparison.isel(group=shown), marks.isel(group=shown)
     names, lost = [_signed(*side) for side in marks["side"].values], []
-    facts = (marks[name].values for name in ("anps", "lost", "judged", "doubtful"))
-    for anps, own, judged, doubtful in zip(*facts, strict=True):
-        said = ", ".join(f"{names[k]} ({anps[k]:.2f})" for k in np.argsort(anps) if own[k])
-        lost.append(said or (NO if judged.any() and not doubtful.any() else UNCLEAR))
+    facts = (marks[name].values for name in ("contrast", "lost", "clear", "unjudged"))
+    for kept, own, clear, unjudged in zip(*facts, strict=True):
+        said = [", ".join(f"{names[k]} ({figure(kept[k])})" for k in np.argsort(kept) if own[k])]
+        if not own.any():
+            said = [NO if clear.any() else UNCLEAR]
+        if unjudged.any() and (own | clear).any():
+            said.append(f"{UNCLEAR} for {series(names[k] for k in np.flatnonzero(unjudged))}")
+        lost.append("; ".join(said))
     dice = mean_dice(rows)
     columns = {
         "Group": _each(str, rows["group"].values),
-        "Concepts lost (ANPS)": lost,
+        "Concepts lost (contrast kept)": lost,
         "Samples": _figures(rows["samples"].values, ",.0f"),
         "Mean Dice": _figures(dice["dice"].values),
         "Mean concept Dice": _figures(dice["concept_dice"].values),

@@ -8,10 +8,10 @@ import pandas as pd
 
 from ncd.analysis.dissection import Dissection
 from ncd.analysis.notes import has_enough_draws
-from ncd.core.display import counted
+from ncd.core.display import counted, series
 from ncd.plot.selection import is_annotated
 from ncd.printing import words
-from ncd.printing.words import series
+from ncd.printing.words import design_sentences
 from ncd.report import annotated
 from ncd.report.extras import Extras
 from ncd.stats.significance import LEVEL
@@ -46,7 +46,10 @@ def verdict(found: Dissection, extras: Extras, layers: dict[str, str]) -> Verdic
         sentences[1] = annotated.definition(found)
     if len(detectors) > active:
         sentences.append(f"Counted once in each family, they make {len(detectors):,} detectors.")
-    if detectors.empty:
+    if detectors.empty and len(passed):
+        tone, headline = "yes", "Neurons beat chance, but none reaches the threshold of a detector"
+        sentences.append(_outcome(tests, passed, layers))
+    elif detectors.empty:
         tone, headline = "no", "No detectors were found"
         if by_sample and tested:
             sentences += [*annotated.beside_chance(tests), *_limits(found, tests)]
@@ -64,15 +67,18 @@ def verdict(found: Dissection, extras: Extras, layers: dict[str, str]) -> Verdic
                 f"Random concepts, made by {how}, get {chance:,.1f} detectors on average."
             )
         if len(passed):
-            tone, headline = "yes", "More detectors than chance would give"
+            tone, headline = (
+                "yes",
+                "Neurons follow the concepts more closely than chance would give",
+            )
             if len(passed) < tested:
                 headline += f", in {len(passed):,} of {tested:,} tests"
         elif not tests["reachable"].any():
             tone, headline = "open", "This test cannot tell the detectors from chance"
         else:
-            tone, headline = "no", "No clear evidence of more detectors than chance would give"
+            tone, headline = "no", "No clear evidence that the detectors are more than chance"
         sentences += [_outcome(tests, passed, layers), *_limits(found, tests)]
-
+    sentences += design_sentences(found.evidence["design"].to_series(), found.settings["exempt"])
     return Verdict(tone, headline, sentences, list(_further(found, extras)), tests)
 
 
@@ -82,25 +88,18 @@ def _tests(found: Dissection) -> pd.DataFrame:
     tests = found.summary()[[*keys, "detectors", "chance", "p_value", "p_adjusted", "null"]]
     tests = tests.join(facts.to_dataframe(keys), on=keys)
     tests["reachable"] = (tests["smallest_p"] <= _level(found)) & tests["p_value"].notna()
-    empty, significant = tests["detectors"] == 0, tests["p_adjusted"] <= LEVEL
-    passed = {"beats chance": significant & (tests["detectors"] > tests["chance"])}
-    passed["strong, but too few"] = significant
-    results = {
-        "no detectors": empty,
-        **passed,
-        "cannot tell": ~tests["reachable"],
-    }
+    empty = tests["detectors"] == 0
     if is_annotated(found):
         # Here the test decides what is listed, so a count of 0 may mean several things.
         counted = found.evidence["candidates"].values.ravel()  # 0 without a test
         tests["candidates"] = np.maximum(counted, tests["detectors"])
-        results = {
-            "cannot tell": ~tests["reachable"],
-            "no detectors": tests["candidates"] == 0,
-            "rate not met": empty & significant,
-            **passed,
-        }
-    results = {"not tested": tests["p_value"].isna()} | results
+        empty = tests["candidates"] == 0
+    results = {
+        "not tested": tests["p_value"].isna(),
+        "beats chance": tests["p_adjusted"] <= LEVEL,
+        "cannot tell": ~tests["reachable"],
+        "no detectors": empty,
+    }
     tests["result"] = np.select(list(results.values()), list(results), "not significant")
     return tests
 
@@ -114,11 +113,11 @@ def _outcome(tests: pd.DataFrame, passed: pd.DataFrame, layers: dict[str, str]) 
     tested = tests["p_value"].count()
     if tested == 1:
         side = "beat" if len(passed) else "do not beat"
-        return f"The real detectors {side} that (p = {words.p_value(tests['p_value'].min())})."
+        return f"The best neurons {side} chance (p = {words.p_value(tests['p_value'].min())})."
     several = tests["family"].nunique() > 1
     opening = (
         f"Each layer{' and family' * several} is one test. After correcting for the {tested:,} "
-        f"tests, at a level of {LEVEL:.0%}, the real detectors beat chance in "
+        f"tests, at a level of {LEVEL:.0%}, the best neurons beat chance in "
     )
     if len(passed) == tested:
         return opening + ("both." if tested == 2 else "all of them.")

@@ -3,7 +3,6 @@
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -99,19 +98,29 @@ def permute_units(design: Design, draws: int, random: np.random.Generator) -> Dr
     return Draws(design.unit, samples, rows.repeat(np.minimum(lengths, most), 1), per_sample=True)
 
 
-def default_null(
-    design: Design, draws: int, random: np.random.Generator, families: int = 1
-) -> Draws:
-    """Permute the classes, unless that could not reach p ≤ 0.05 among so many families, or the
-    clusters go with a concept and are too few to keep the classes apart."""
-    found = permute_classes(design, draws, random)
-    # The choice must not hang on the luck of a few draws.
-    ample = found.exact or len(found.rows) >= constants.ENOUGH_TABLES
-    tried = found if ample else permute_classes(design, constants.ENOUGH_TABLES - 1, random)
-    repeats = tried.smallest_p(design.table)[0] - (0 if tried.exact else 1 / len(tried.rows))
-    if repeats * families <= LEVEL and not design.clusters_go_with_concepts(found.samples):
-        return found
-    return permute_units(design, draws, random)
+def _has_enough_splits(table: np.ndarray, families: int) -> bool:
+    """Whether permuting a table's rows could reach p ≤ 0.05 among so many families."""
+    every = np.arange(len(table))
+    design = Design(table, tuple(map(str, every)), every, every, "item")
+    tried = permute_classes(design, constants.ENOUGH_TABLES - 1, np.random.default_rng(0))
+    repeats = tried.smallest_p(table)[0] - (0 if tried.exact else 1 / len(tried.rows))
+    return repeats * families <= LEVEL
+
+
+def tested_tables(traits: Traits, usable: np.ndarray) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+    """For each family that has a concept with two sides, the classes and concepts of its test."""
+    found = {}
+    for number, run in enumerate(traits.families.runs.values()):
+        classes, scored = traits.in_play(usable, run)
+        if len(scored := run.start + scored):
+            found[number] = classes, scored[_distinct_splits(traits.table[np.ix_(classes, scored)])]
+    return found
+
+
+def have_enough_splits(traits: Traits, usable: np.ndarray) -> dict[int, bool]:
+    """By family, whether a test against other splits of its classes could be significant."""
+    tables = {k: traits.table[np.ix_(*own)] for k, own in tested_tables(traits, usable).items()}
+    return {family: _has_enough_splits(own, len(tables)) for family, own in tables.items()}
 
 
 class FamilyDraws(NamedTuple):
@@ -132,10 +141,9 @@ class FamilyDraws(NamedTuple):
     draws: Draws
 
 
-def resolve_null(null: object, families: int = 1) -> Null:
-    """The null behind a name or an object; for None, the default."""
-    default = partial(default_null, families=families)
-    found: Null = default if null is None else plugins.resolve("nulls", null)
+def resolve_null(null: object) -> Null:
+    """The null behind a name or an object."""
+    found: Null = plugins.resolve("nulls", null)
     if not callable(found):
         raise NcdError(f"A null is a name or a callable, not {null!r}.")
     return found
@@ -150,30 +158,26 @@ def family_draws(
     draws: int,
     seed: int,
 ) -> Iterator[FamilyDraws]:
-    """Ask the null for the draws of each family that has a concept with two sides."""
-    in_play = [traits.in_play(usable, run) for run in traits.families.runs.values()]
-    call = resolve_null(null, sum(len(scored) > 0 for _, scored in in_play))
-    for number, (family, run) in enumerate(traits.families.runs.items()):
-        classes, scored = in_play[number]
-        if not len(scored):
-            continue
-        scored = scored[_distinct_splits(traits.table[np.ix_(classes, run.start + scored)])]
+    """Ask the null, or a dict's null for each family, for the draws of those that are tested."""
+    for number, (classes, scored) in tested_tables(traits, usable).items():
+        family, asked = (
+            list(traits.families.runs)[number],
+            null[number] if isinstance(null, dict) else null,
+        )
         rows = np.full(len(usable), -1, np.int16)
         rows[classes] = np.arange(len(classes))
         labels = rows[codes[clusters.samples]]
-        own, table = labels >= 0, traits.table[np.ix_(classes, run.start + scored)]
+        own, table = labels >= 0, traits.table[np.ix_(classes, scored)]
         names = tuple(traits.classes[index] for index in classes)
         design = Design(table, names, labels[own], clusters.numbers[own], clusters.name, seed)
         # A family's draws do not depend on which other families the table has.
         random = np.random.default_rng([seed, zlib.crc32(family.encode())])
-        drawn = checked_draws(call(design, draws, random), design, null)
+        drawn = checked_draws(resolve_null(asked)(design, draws, random), design, asked)
         taking_part = np.bincount(design.labels[drawn.samples], minlength=len(classes)) > 0
         permuted = drawn.rows if drawn.per_sample else drawn.rows[:, taking_part]
         permuted = (np.cumsum(taking_part, dtype=np.int16) - 1)[permuted]
         drawn = replace(drawn, samples=clusters.samples[own][drawn.samples], rows=permuted)
-        yield FamilyDraws(
-            number, run.start + scored, classes[taking_part], table[taking_part], drawn
-        )
+        yield FamilyDraws(number, scored, classes[taking_part], table[taking_part], drawn)
 
 
 def checked_draws(drawn: Draws, design: Design, null: object) -> Draws:
@@ -181,7 +185,7 @@ def checked_draws(drawn: Draws, design: Design, null: object) -> Draws:
 
     def require(holds: Any, fault: str) -> None:
         if not holds:
-            raise NcdError(f"The null {describe(null or default_null)} must {fault}.")
+            raise NcdError(f"The null {describe(null)} must {fault}.")
 
     require(isinstance(drawn, Draws), "return ncd.Draws")
     rows, labels = np.asarray(drawn.rows), design.labels[drawn.samples]

@@ -19,22 +19,18 @@ class Limits(NamedTuple):
 
     Attributes:
         threshold: Detectors are counted past it.
-        baseline: Draws are ranked by their squared excess over it.
         step: That of the curve of chance against the threshold, or 0 for none.
         fdr: The rate for which a threshold is sought, or 0 for none.
     """
 
     threshold: float
-    baseline: float
     step: float = 0
     fdr: float = 0
 
     @classmethod
-    def table(
-        cls, threshold: ArrayLike, baseline: ArrayLike, step: ArrayLike = 0, fdr: float = 0
-    ) -> np.ndarray:
+    def table(cls, threshold: ArrayLike, step: ArrayLike = 0, fdr: float = 0) -> np.ndarray:
         """Those of each `layer × family`, as a structured array."""
-        fields = np.stack(np.broadcast_arrays(threshold, baseline, step, fdr), axis=-1, dtype=float)
+        fields = np.stack(np.broadcast_arrays(threshold, step, fdr), axis=-1, dtype=float)
         return fields.view([(name, float) for name in cls._fields])[..., 0]
 
 
@@ -47,21 +43,17 @@ class Calibration(NamedTuple):
 
 
 class NullCounts:
-    """The detectors and statistics of `draw × concept` concepts, of which draw 0 is the real one.
+    """The detectors of `draw × concept` concepts, of which draw 0 is the real one.
 
     Attributes:
         counts: `draw × concept`: the detectors past the threshold.
-        squares: Per draw, the summed squared excess of the top scores over the baseline.
-        concept_squares: The same per concept. Its draws compete for neurons with the other real
-            concepts, and not with their draws, which would hand it a stronger concept's neurons.
-        highest: Each draw's best score.
+        best: `draw × concept`: the best score among the neurons whose top concept it is.
         curve: `draw × step`: how many top scores end in each step, for the first `curve_draws`.
     """
 
     def __init__(self, shape: tuple[int, int], limits: Limits, curve_draws: int) -> None:
         self.limits, self._floor = limits, np.nan_to_num(limits.threshold, posinf=0)
-        self.counts, self.concept_squares = np.zeros(shape, np.int32), np.zeros(shape)
-        self.squares, self.highest = np.zeros((2, shape[0]))
+        self.counts, self.best = np.zeros(shape, np.int32), np.zeros(shape)
         curve_draws = min(curve_draws, shape[0]) if limits.step else 0
         self.curve = np.zeros((curve_draws, curves.STEPS), np.int32)
         # For the rate: the real top scores past the floor, how many of those do not beat their own
@@ -73,30 +65,20 @@ class NullCounts:
     @staticmethod
     def bytes_needed(draws: int, concepts: int, curve_draws: int) -> int:
         """About the memory that it takes."""
-        return (12 * concepts + 16) * draws + 4 * curves.STEPS * min(curve_draws, draws) + 8200
+        return 12 * concepts * draws + 4 * curves.STEPS * min(curve_draws, draws) + 8200
 
     def add(
-        self,
-        first: int,
-        scores: np.ndarray,
-        runner_up: np.ndarray,
-        own: np.ndarray | None = None,
-        lock: AbstractContextManager[object] | None = None,
+        self, first: int, scores: np.ndarray, lock: AbstractContextManager[object] | None = None
     ) -> np.ndarray:
         """Count `draw × concept × neuron` scores from draw `first` on, and return their tops.
 
-        They are of all concepts, or of the `own` ones. `runner_up` is that of the real scores of
-        all. Threads that share the counts pass a `lock`.
+        Threads that share the counts pass a `lock`.
         """
         from ncd.stats.kernels import count_tops
 
         draws, (top, sizes) = slice(first, first + len(scores)), top_scores(scores)
-        own, limits = np.arange(scores.shape[1]) if own is None else own, self.limits[:2]
-        out = self.counts[draws], self.squares[draws], self.concept_squares[draws]
-        tops, highest = (np.ascontiguousarray(scores), top, sizes), sizes.max(axis=1)
         with lock or nullcontext():
-            count_tops(tops, np.ascontiguousarray(runner_up), own, limits, out)
-            np.maximum(self.highest[draws], highest, out=self.highest[draws])
+            count_tops(top, sizes, self.limits.threshold, self.counts[draws], self.best[draws])
             if not first:
                 self._tested.append(sizes[0][sizes[0] > self._floor])
         return sizes
@@ -142,9 +124,9 @@ class NullCounts:
         """Add the counts of other neurons."""
         self._pooled = _padded(self._pooled, len(other._pooled))
         self._pooled[: len(other._pooled)] += other._pooled
-        for name in ("counts", "squares", "concept_squares", "curve", "_tested", "_beaten"):
+        for name in ("counts", "curve", "_tested", "_beaten"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
-        self.highest = np.maximum(self.highest, other.highest)
+        self.best = np.maximum(self.best, other.best)
 
     def calibrate(self, real: np.ndarray) -> Calibration | None:
         """The lowest threshold that keeps the rate, given the layer's top scores on all samples.

@@ -31,28 +31,16 @@ def top_choices(
 
 @kernel
 def count_tops(
-    tops: tuple[np.ndarray, ...],
-    runner_up: np.ndarray,
-    own: np.ndarray,
-    limits: tuple[float, float],
-    out: tuple[np.ndarray, ...],
+    top: np.ndarray, sizes: np.ndarray, threshold: float, counts: np.ndarray, best: np.ndarray
 ) -> None:
-    """See `NullCounts`. `tops` are some scores of the `own` concepts, with their `top_scores`."""
-    (scores, top, best), (threshold, baseline), (counts, squares, concept_squares) = (
-        tops,
-        limits,
-        out,
-    )
-    for draw in range(best.shape[0]):
-        for neuron in range(best.shape[1]):
-            if best[draw, neuron] > threshold:
-                counts[draw, own[top[draw, neuron]]] += 1
-            if best[draw, neuron] + TIE >= baseline:
-                squares[draw] += max(best[draw, neuron] - baseline, 0) ** 2
-                for index, concept in enumerate(own):
-                    size = abs(scores[draw, index, neuron]) - TIE
-                    beats = size > max(runner_up[concept, neuron], baseline)
-                    concept_squares[draw, concept] += (size - baseline) ** 2 if beats else 0
+    """From `draw × neuron` top concepts, each `draw × concept`'s detectors and best score."""
+    for draw in range(sizes.shape[0]):
+        for neuron in range(sizes.shape[1]):
+            concept, size = np.uint32(top[draw, neuron]), sizes[draw, neuron]
+            if size > threshold:
+                counts[draw, concept] += 1
+            if size > best[draw, concept]:
+                best[draw, concept] = size
 
 
 @kernel

@@ -1,7 +1,6 @@
 """`CrossProducts`: the sums over some samples from which every score of annotations follows."""
 
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -11,30 +10,12 @@ from ncd.reduce.midranks import RankWeights, sorted_units, sorting_needs
 from ncd.reduce.plan import Needs
 from ncd.reduce.readings import Readings
 from ncd.reduce.subsets import ROUNDING, WeightedRows, WeightedSums
+from ncd.stats.fixed import indicators
 from ncd.stats.scores import SampleScore, Sums
-from ncd.stats.targets import Annotated, Totals, arrays_of, membership
+from ncd.stats.targets import Annotated, Totals, arrays_of
 
 # What is left of a constant after centring is rounding, far below these shares of its square.
 _UNIT_ROUNDING, _CONCEPT_ROUNDING = 1e-26, 1e-11
-
-
-class Measured(NamedTuple):
-    """One block's sums for the one subset that is tested, with what its nulls need. All are scaled.
-
-    Attributes:
-        terms: `slot × unit`: the products, by sign block where a concept is split.
-        cells: `cell × unit`: the sums about the levels' means. See `CrossProducts.use_sign_blocks`.
-        means: `level × unit`.
-        squares: `level × unit`: the sums of squares about those means.
-        peaks: Per unit, the largest distance from those means.
-    """
-
-    readings: Readings
-    terms: np.ndarray
-    cells: np.ndarray
-    means: np.ndarray
-    squares: np.ndarray
-    peaks: np.ndarray
 
 
 class CrossProducts:
@@ -47,7 +28,6 @@ class CrossProducts:
         level_sums: `(subset, concept) × level`: the sums of the weights.
         scored: `subset × concept`: whether it varies, with at least `min_count` samples on a side.
         mirrors: Subsets and concepts that are just the opposite of another, and that other.
-        slots: Where each concept's terms begin in `Measured.terms`.
     """
 
     def __init__(
@@ -62,13 +42,11 @@ class CrossProducts:
         self.weights = targets.weights(concepts, weighted.rows, itemsize)
         self.scales, self._shifts = targets.scales[concepts], targets.shifts[concepts]
         (levels, draws), shape = weighted.sizes.shape, (weighted.subsets, len(concepts))
-        self.slots, self.edges = np.arange(shape[1] + 1) * (shape[0] // draws), weighted.edges
-        self._cells, self._cell_sizes = weighted.levels, weighted.sizes
-        self.by_level = membership(np.arange(levels), levels)
+        self._slots = np.arange(shape[1] + 1) * (shape[0] // draws)  # a slot for each run
         runs = np.zeros(levels, int)
         runs[weighted.levels] = weighted.runs
         subsets, totals = (runs[:, None] * draws + np.arange(draws)).ravel(), self._totals()
-        self.level_sizes, self._by_subset = weighted.sizes.ravel(), membership(subsets, shape[0])
+        self.level_sizes, self._by_subset = weighted.sizes.ravel(), indicators(subsets, shape[0]).T
         places = subsets[totals.groups] * shape[1] + totals.columns
         self.level_sums = sparse.csr_array(
             (totals.sums, (places, totals.groups)), shape=(shape[0] * shape[1], len(subsets))
@@ -81,6 +59,7 @@ class CrossProducts:
         squares, others = summed(totals.squares - totals.sums**2 / own), summed(totals.counts)
         two_sided = np.array([targets.concepts[i].kind not in ("real", "share") for i in concepts])
         fewest = np.where(two_sided, np.minimum(others, self.samples - others), others)
+        squares *= targets.kept[concepts]
         self.scored = (fewest >= min_count) & (squares > _CONCEPT_ROUNDING * summed(totals.squares))
         self.squares = np.where(self.scored, squares * self.scales**2, np.nan)
         self.totals = summed(totals.sums) * self.scales + self._shifts * self.samples
@@ -90,26 +69,14 @@ class CrossProducts:
         self._pairs += shifts * (1 - shifts) * self._per_subset(self.level_sizes.astype(float) ** 2)
         self.mirrors = self._mirrors(targets.family_of[concepts])
 
-    def use_sign_blocks(self, columns: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Give some concepts of the one subset a term for each block of rows between `edges`.
-
-        Returns the block, level and size of each cell, which is the rows of a level in a block.
-        """
-        blocks, levels = np.arange(len(edges) - 1).repeat(np.diff(edges)), len(self.level_sizes)
-        is_split = np.isin(range(len(self.concepts)), columns)
-        self.slots = np.append(0, np.cumsum(np.where(is_split, len(edges) - 1, 1)))
-        self.edges, keys = edges, blocks * levels + self.weighted.levels
-        keys, cells, sizes = np.unique(keys, return_inverse=True, return_counts=True)
-        self._cells, self._cell_sizes = cells.astype(np.int32), sizes[:, None]
-        self.by_level = membership(keys % levels, levels)
-        return *divmod(keys, levels), sizes
-
     def needs(self, score: SampleScore) -> Needs:
-        """About the memory that it takes, with its nulls."""
-        (rows, draws), entries = (len(self._cells), self.weighted.times.shape[1]), self.weights.nnz
+        """About the memory that it takes."""
+        (rows, draws), entries = (
+            (len(self.weighted.rows), self.weighted.times.shape[1]),
+            self.weights.nnz,
+        )
         itemsize, levels = self.weights.dtype.itemsize, len(self.level_sizes)
-        cells = levels + len(self._cell_sizes)
-        sums = self.slots[-1] * draws + 2 * cells + 3 * self.scored.size
+        sums = self._slots[-1] * draws + 4 * levels + 3 * self.scored.size
         kept = entries * (4 + itemsize) + 24 * self.level_sums.nnz + 16 * rows
         own = Needs(scratch_per_unit=int(24 * sums), work=kept + self.weighted.nbytes)
         if score.reads != "ranks":
@@ -119,27 +86,19 @@ class CrossProducts:
         ranks = Needs(scratch=24 * (levels + self.scored.size), work=12 * entries + 16 * levels)
         return Needs.together([own, ranks, sorting_needs(rows, draws * (2 + entries // rows // 2))])
 
-    def of(self, readings: Readings) -> tuple[Sums, Measured | None]:
-        """Sum some readings of the rows. Only rows that are taken once can be tested."""
-        columns, units = (*arrays_of(self.weights), self.slots, self.edges), len(readings.scale)
-        if self.weighted.is_weighted:
-            return self._sums(self.weighted.sums(readings, None, columns)), None
-        cells = readings.sums(self._cells, len(self._cell_sizes))
-        means = self.by_level @ cells / self.weighted.sizes
-        cells = (cells - self._cell_sizes * (self.by_level.T @ means)) * readings.scale
-        found = self.weighted.sums(readings, means, columns)
-        terms, _, means, squares = (each.reshape(-1, units) for each in found[:4])
-        if self.weighted.subsets == 1:
-            found = found._replace(products=np.add.reduceat(terms, self.slots[:-1]))
-        return self._sums(found), Measured(readings, terms, cells, means, squares, found.peaks)
+    def of(self, readings: Readings) -> Sums:
+        """Sum some readings of the rows."""
+        weighted, means = self.weighted, None
+        if not weighted.is_weighted:
+            means = readings.sums(weighted.levels, len(weighted.sizes)) / weighted.sizes
+        columns = (*arrays_of(self.weights), self._slots, weighted.edges)
+        return self._sums(weighted.sums(readings, means, columns))
 
-    def of_ranks(self, block: Block) -> tuple[Sums, Measured | None]:
-        """The same for the midranks of the rows, within their levels."""
-        if not self.weighted.is_weighted:
-            return self.of(Readings.of_ranks(block, self.weighted.rows, self.weighted.levels))
+    def of_ranks(self, block: Block) -> Sums:
+        """The same for the midranks of weighted rows, within their levels."""
         (weights, entries), sizes = self._rank_weights, self.weighted.sizes[..., None]
         found = (
-            weights.sums(ranked, entries, self.slots[-1])
+            weights.sums(ranked, entries, self._slots[-1])
             for ranked in sorted_units(block, self.weighted.rows)
         )
         offsets, sums = (np.vstack(each).transpose(1, 2, 0) for each in zip(*found, strict=True))
@@ -148,7 +107,7 @@ class CrossProducts:
         squares *= squares > ROUNDING * powers
         # A midrank lies half of such a rank above the mean of its level.
         means = np.broadcast_to(sizes / 2, offsets.shape)
-        return self._sums(WeightedSums(products / 2, offsets / 2, means, squares / 4, means)), None
+        return self._sums(WeightedSums(products / 2, offsets / 2, means, squares / 4))
 
     def scores(self, score: SampleScore, sums: Sums) -> np.ndarray:
         """`subset × concept × unit`, with NaN where a concept is not scored."""
@@ -164,7 +123,7 @@ class CrossProducts:
         """With the weights by row, in a column for each slot."""
         weighted, sizes = self.weighted, self.weighted.sizes
         starts, columns, values = arrays_of(self.weights.tocsr().astype(float))
-        slots = self.slots[columns].astype(np.int32) + weighted.runs.repeat(np.diff(starts))
+        slots = self._slots[columns].astype(np.int32) + weighted.runs.repeat(np.diff(starts))
         levels = weighted.levels, np.arange(len(sizes), dtype=np.int32)
         weights = RankWeights(
             *levels, np.ones_like(sizes), sizes, weighted.clusters, weighted.times

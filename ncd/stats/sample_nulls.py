@@ -1,7 +1,7 @@
 """Random concepts that move whole clusters, in the way that suits each concept.
 
-Each null gives the centred products that its draws get, and a bound on them, by which most draws
-of large data sets need never be made.
+Every null works on what the fixed groups leave of neurons and concepts. It gives the real concept
+and each draw a correlation over the clusters, which depends on neither scale nor rarity.
 """
 
 from collections.abc import Callable
@@ -11,241 +11,355 @@ import numpy as np
 from scipy import sparse
 
 from ncd.stats import constants
-from ncd.stats.products import CrossProducts, Measured
+from ncd.stats.fixed import FixedEffects, indicators, joint
 from ncd.stats.significance import arrangements
-from ncd.stats.targets import Totals, arrays_of, membership
+from ncd.stats.targets import Totals, arrays_of
 from ncd.store.sources import TILE
 
-# A draw passes its bound with a probability of about exp(-_SURE), which is one in a billion.
-_SURE = 21
+# Draws that are on the normal scale already count as correlations of so many values.
+_ENDLESS = 1e8
+# So many further draws show how far shifted pieces spread.
+_PILOT = 32
+_VALUES_AT_ONCE = 2**21
+# A fit that keeps this share of a concept's blocks needs no closer look.
+_MOSTLY_KEPT = 0.95
+
+
+class Residuals(NamedTuple):
+    """What the fixed groups leave of a block, whose rows are sorted by cluster.
+
+    Attributes:
+        flat: All rows in single precision, with slack, if a null needs them.
+        sums: `cluster × unit`, if a null needs them. Likewise their `squares`.
+        between: Per unit, the part of its `total` sum of squares that lies between the clusters.
+    """
+
+    flat: np.ndarray
+    sums: np.ndarray
+    squares: np.ndarray
+    between: np.ndarray
+    total: np.ndarray
+
+    @property
+    def values(self) -> np.ndarray:
+        """`row × unit`."""
+        return self.flat[:-TILE].reshape(-1, len(self.total))
+
+
+class Ground(NamedTuple):
+    """The rows that the nulls move, sorted by cluster.
+
+    Attributes:
+        clusters: Each row's cluster, in rising order.
+        strata: Each row's cell of the fixed groups that hold whole clusters.
+    """
+
+    fixed: FixedEffects
+    clusters: np.ndarray
+    strata: np.ndarray
+
+    @property
+    def edges(self) -> np.ndarray:
+        """The bounds of the clusters' rows."""
+        return np.append(0, np.cumsum(np.bincount(self.clusters)))
+
+    def parts(self, weights: sparse.csc_array) -> np.ndarray:
+        """`2 × concept`: the weights of a neuron's `between` and of the rest of its squares in the
+        variance of a product, if all clusters varied alike."""
+        totals, sizes = Totals.of(weights, self.clusters), np.bincount(self.clusters)
+        between, whole = (
+            np.bincount(totals.columns, each, weights.shape[1])
+            for each in (totals.sums**2 / sizes[totals.groups], totals.squares)
+        )
+        inner = max(len(self.clusters) - len(sizes), 1)
+        return np.array([between / len(sizes), np.maximum(whole - between, 0) / inner])
 
 
 class BlockDraws(NamedTuple):
-    """A null on one block.
+    """A null on one block. The arrays are `concept × unit`.
 
     Attributes:
-        bound: `concept × unit`: what no draw's absolute product exceeds.
-        products: Given some of the null's concepts and draws, `draw × concept × unit`.
+        real: The real concepts' correlations.
+        products: Their sums of products, as far as the draws move them.
+        variances: The variance of such a sum among the draws.
+        ratios: The variance that the concept's own clusters show, as a multiple of that.
+        drawn: Given some of the concepts and draws, their `draw × concept × unit` correlations.
     """
 
-    bound: np.ndarray
-    products: Callable[[np.ndarray, slice], np.ndarray]
+    real: np.ndarray
+    products: np.ndarray
+    variances: np.ndarray
+    ratios: np.ndarray
+    drawn: Callable[[np.ndarray, slice], np.ndarray]
+
+
+class NullFacts(NamedTuple):
+    """What a null knows of each of its concepts before it sees a neuron.
+
+    Attributes:
+        smallest_p: The share of all possible draws that are the real concept again.
+        carriers: The number of clusters that it rests on, in effect.
+        freedom: The degrees of freedom of its real correlations, and `drawn_freedom` of the others.
+        inflation: The variance of a real product, as a multiple of that among the draws.
+    """
+
+    smallest_p: np.ndarray | float
+    carriers: np.ndarray | float
+    freedom: np.ndarray | float
+    drawn_freedom: np.ndarray | float
+    inflation: np.ndarray | float = 1
 
 
 class SampleNull(Protocol):
-    """Random versions of some columns of `CrossProducts`, in the units of its weights.
+    """Random versions of some concepts, which are given as their `row × concept` weights."""
 
-    Attributes:
-        smallest_p: Per column, the share of all possible draws that are the real concept again.
-        clusters: Per column, the number of clusters that it rests on.
-    """
+    facts: NullFacts
 
-    columns: np.ndarray
-    smallest_p: np.ndarray
-    clusters: np.ndarray
-
-    def on(
-        self, products: CrossProducts, measured: Measured, shared: np.ndarray, signed: bool
-    ) -> BlockDraws:
-        """Prepare for one block, with the products that positions alone give, as `shared`.
-
-        A score that is not `signed` counts only positive products.
-        """
+    def on(self, block: Residuals) -> BlockDraws:
+        """Prepare for one block."""
 
 
 class ClusterPermutations:
-    """For a concept that is constant in each cluster: a studentised permutation of the clusters.
+    """For a concept that hardly varies inside clusters: a studentised permutation of their means.
 
-    A small cluster's mean is noisier than a large one's, so each mean is brought to the spread of
-    the cluster that receives it. A concept may then go with the clusters' sizes. Draws are also
-    widened where the clusters of the smaller side vary more than the others, as patients do beside
-    controls. After Chung and Romano (2013).
+    A small or noisy cluster's mean counts for less, by DerSimonian and Laird's weights. The means
+    are permuted once they have the same spread and are rotated as by Huh and Jhun (2001), so a
+    concept may go with the clusters' sizes.
+
+    If the clusters `are_classes`, any split of them is taken to be as likely, and so as uneven.
+    Only their sampling noise can then make one side vary more than the draws do.
     """
 
     def __init__(
         self,
-        products: CrossProducts,
-        columns: np.ndarray,
-        clusters: np.ndarray,
-        values: np.ndarray,
+        ground: Ground,
+        weights: sparse.csc_array,
         draws: int,
         random: np.random.Generator,
+        are_classes: bool,
     ) -> None:
-        self.columns, self._clusters, self._sizes = columns, clusters, np.bincount(clusters)
-        count, levels = len(self._sizes), len(products.level_sizes)
-        self._levels = membership(clusters, count) @ membership(products.weighted.levels, levels).T
-        strata = np.zeros(count, int)
-        if self._levels.max(axis=1).sum() >= constants.NESTED_IN_LEVELS * len(clusters):
-            strata = np.unique(self._levels.argmax(axis=1), return_inverse=True)[1]
-        self._strata, self._by_stratum = strata, membership(strata, strata.max() + 1)
-        self._orders = np.tile(np.arange(count, dtype=np.int32), (draws, 1))
+        self._are_classes = are_classes
+        members, self._sizes = indicators(ground.clusters).tocsc(), np.bincount(ground.clusters)
+        sizes, strata = self._sizes[:, None], ground.strata[ground.edges[:-1]]
+        self._strata, self._by_stratum = strata, indicators(strata).T.tocsr()
+        self._means = (ground.fixed.cross(members, weights) / sizes).T
+        self._orders = np.tile(np.arange(len(sizes), dtype=np.int16), (draws, 1))
         for own in (np.flatnonzero(strata == stratum) for stratum in range(strata.max() + 1)):
             self._orders[:, own] = random.permuted(self._orders[:, own], axis=1)
-        self.smallest_p = np.array([share_of_repeats(own, strata) for own in values])
-        self.clusters = np.count_nonzero(values, axis=1)
-        totals = self._by_stratum @ self._sizes
-        self._centred = values - ((values * self._sizes) @ self._by_stratum.T / totals)[:, strata]
-        # With one level and equal sizes, centring would only fill the zeros in.
-        is_plain = levels == 1 and not np.ptp(self._sizes)
-        self._weights = (values if is_plain else self._centred) * self._sizes
-        self._shares = self._sizes / totals[strata]
+        # Covariates and crossed groups leave the real means fewer dimensions than permuted ones.
+        room = ground.fixed.cross(members, members) / np.sqrt(sizes * sizes.T)
+        dimensions = room.trace() ** 2 / max((room**2).sum(), constants.NOTHING_LEFT)
+        # A few stray labels do not make another split.
+        splits = (members.T @ weights).toarray() / sizes
+        is_binary = (weights != weights.sign()).sum(axis=0) == 0
+        splits = np.where(is_binary, splits.round(), splits).T
+        smallest_p = np.array([share_of_repeats(own, strata) for own in splits])
+        smallest_p[:] = smallest_p if dimensions >= 2 else 1
+        carriers = _effective(self._means**2)
+        freedom = np.maximum([dimensions - 1, len(sizes) - strata.max() - 2], 1)
+        self.facts = NullFacts(smallest_p, carriers, *freedom)
 
-    def on(
-        self, products: CrossProducts, measured: Measured, shared: np.ndarray, signed: bool
-    ) -> BlockDraws:
+    def on(self, block: Residuals) -> BlockDraws:
         """See `SampleNull`."""
         from ncd.stats.null_kernels import permuted_sums
 
-        readings, sizes = measured.readings, self._sizes[:, None]
-        sums = readings.sums(self._clusters, len(sizes)) * readings.scale
-        means = (sums - self._levels @ measured.means) / sizes
-        noise = measured.squares.sum(axis=0) - (sizes * means**2).sum(axis=0)
-        noise = np.maximum(noise, 0) / max(sizes.sum() - len(sizes), 1)
-        between = np.maximum((means**2 - noise / sizes).mean(axis=0), 0)
-        spreads = np.sqrt(between + noise / sizes)
-        values = means / np.where(spreads > 0, spreads, np.inf)
+        sizes, count = self._sizes[:, None], len(self._sizes)
+        means, (noise, variances) = block.sums / sizes, self._variances(block)
+        precisions = 1 / np.where(variances > 0, variances, np.inf)
+        totals = np.maximum(self._by_stratum @ precisions, 1e-300)
+        shares = precisions / totals[self._strata]
 
-        members = self._by_stratum.sum(axis=1)[:, None]
-        first, second = ((self._by_stratum @ values**k / members)[self._strata] for k in (1, 2))
-        largest = np.abs(self._weights).max(axis=1)[:, None] * spreads.max(axis=0)
-        bound = _bernstein(
-            self._weights**2 @ (spreads**2 * second), largest * np.abs(values).max(axis=0)
-        )
-        bound += np.abs(self._weights @ (spreads * first))
-        widening = self._widening(means, spreads) if signed else np.ones_like(bound)
-        lanes = [_in_lanes(each, readings.flat.dtype) for each in (spreads, values)]
+        def standardised(own: np.ndarray) -> np.ndarray:
+            own = (own - (self._by_stratum @ (shares * own))[self._strata]) * np.sqrt(precisions)
+            return np.asarray(own / _positive(np.linalg.norm(own, axis=0)))
+
+        def centred(own: np.ndarray) -> np.ndarray:
+            # Permutations keep the plain mean, so turn the weighted mean's direction into that.
+            turned = np.sqrt(shares) + even
+            lengths = self._by_stratum @ (even * turned)
+            return np.asarray(
+                own - turned * (self._by_stratum @ (even * own) / lengths)[self._strata]
+            )
+
+        values, even = standardised(means), np.bincount(self._strata)[self._strata, None] ** -0.5
+        real, ratios = np.zeros((2, len(self._means), means.shape[1]))
+        lanes = np.zeros((len(real) + 1, count, TILE), np.float32)
+        lanes[-1, :, : means.shape[1]] = centred(values)
+        for index, concept in enumerate(self._means):
+            lanes[index, :, : means.shape[1]] = centred(own := standardised(concept[:, None]))
+            real[index] = (own * values).sum(axis=0)
+            # The robust (HC2) variance over the pooled one.
+            errors, free = (values - real[index] * own) ** 2, 1 - shares - own**2
+            robust = (own**2 * errors / np.where(free > 1e-6, free, np.inf)).sum(axis=0)
+            ratios[index] = robust * self.facts.drawn_freedom / _positive(errors.sum(axis=0))
+            if self._are_classes:
+                sampled = constants.NOISE_MARGIN * (own**2 * noise * precisions).sum(axis=0)
+                ratios[index] = ratios[index] ** sampled.clip(constants.TIE, 1)
 
         def drawn(own: np.ndarray, draws: slice) -> np.ndarray:
             orders = self._orders[draws]
-            out = np.empty((len(orders), len(own), TILE), readings.flat.dtype)
-            permuted_sums(self._weights[own], *lanes, orders, out)
-            return out[..., : means.shape[1]] * widening[own]
+            out = np.empty((len(orders), len(own), TILE), np.float32)
+            permuted_sums(lanes[own].reshape(len(own), -1), lanes[-1].ravel(), orders, out)
+            return out[..., : means.shape[1]]
 
-        return BlockDraws(bound * widening, drawn)
+        spread = (means**2 * precisions).sum(axis=0) / (self.facts.drawn_freedom + 1)
+        products = self._means @ block.sums
+        return BlockDraws(
+            real, products, (self._means * self._sizes) ** 2 @ variances * spread, ratios, drawn
+        )
 
-    def _widening(self, means: np.ndarray, spreads: np.ndarray) -> np.ndarray:
-        """`concept × neuron`: the product's robust (HC2) standard error, over the pooled one."""
-        centred, weights = self._centred, self._centred * self._sizes
-        squares = np.maximum((weights * centred).sum(axis=1, keepdims=True), 1e-300)
-        slopes, free = weights @ means / squares, 1 - self._shares - weights * centred / squares
-
-        def residuals(of_concept: np.ndarray, of_neuron: np.ndarray) -> np.ndarray:
-            """The sum of the squared residuals, each times both of its factors."""
-            terms = [of_concept * centred**k @ (of_neuron * means ** (2 - k)) for k in range(3)]
-            return terms[0] - 2 * slopes * terms[1] + slopes**2 * terms[2]
-
-        robust = residuals(weights**2 / np.where(free > 1e-6, free, np.inf), np.ones_like(means))
-        pooled = residuals(np.ones_like(centred), np.where(spreads > 0, spreads, np.inf) ** -2.0)
-        pooled *= weights**2 @ spreads**2 / np.maximum(free.sum(axis=1, keepdims=True), 1)
-        ratios = robust / np.where(pooled > 0, pooled, np.inf)
-        return np.sqrt(np.clip(ratios, 1, constants.MOST_WIDENED**2))
+    def _variances(self, block: Residuals) -> tuple[np.ndarray, np.ndarray]:
+        """`cluster × unit`: each mean's variance from within its cluster, and that in all."""
+        sizes, prior = self._sizes[:, None], constants.PRIOR_FREEDOM
+        means = block.sums / sizes
+        inner = np.maximum(block.squares - block.sums * means, 0) * (sizes > 1)
+        pooled = inner.sum(axis=0) / max(sizes.sum() - len(sizes), 1)
+        noise = np.maximum((inner + prior * pooled) / (sizes - 1 + prior), pooled) / sizes
+        noise += constants.NOTHING_LEFT * block.total / sizes.sum() + 1e-150
+        total = (1 / noise).sum(axis=0)
+        scatter = ((means - (means / noise).sum(axis=0) / total) ** 2 / noise).sum(axis=0)
+        reach = total - (1 / noise**2).sum(axis=0) / total
+        return noise, noise + np.maximum(scatter - len(sizes) + 1, 0) / _positive(reach)
 
 
 class ToroidalShifts:
     """For a rare concept: what each cluster has of it moves to a random place in a random one.
 
-    It keeps its shape there, since neighbouring samples are alike, and it keeps to its level. With
-    a period, which is the number of positions of every item, it keeps its position too.
+    It keeps its shape there, since neighbouring samples are alike, and it keeps to its stratum.
+    With a `period`, which is the number of positions of every item, it keeps its position too.
     """
 
     def __init__(
-        self,
-        products: CrossProducts,
-        columns: np.ndarray,
-        segments: np.ndarray,
-        seeds: list[int],
-        periods: np.ndarray,
+        self, ground: Ground, weights: sparse.csc_array, seeds: list[int], period: int
     ) -> None:
-        self.columns, self._seeds, self._periods = columns, seeds, periods
-        starts, levels = np.append(0, np.cumsum(np.bincount(segments))), products.weighted.levels
-        rows = np.argsort(levels, kind="stable")
-        own = segments[rows]
-        landings = np.column_stack([starts[own], np.diff(starts)[own], rows - starts[own]])
-        ground = segments, levels, landings, np.append(0, np.cumsum(products.level_sizes))
-        self._ground = tuple(each.astype(np.int32, copy=False) for each in ground)
-        pieces = Totals.of(abs(products.weights[:, columns]), segments)
-        self.clusters = np.bincount(pieces.columns)
-        self.smallest_p = (np.maximum(periods, 1) / len(segments)) ** self.clusters
-        self._squares = np.bincount(pieces.columns, pieces.sums**2)[:, None]
-        self._largest = np.zeros((len(columns), 1))
-        np.maximum.at(self._largest[:, 0], pieces.columns, pieces.sums)
+        self._weights, self._seeds, self._period = weights, seeds, period
+        clusters, strata = ground.clusters, ground.strata
+        sizes = np.bincount(strata)
+        arrays = clusters, strata, ground.edges, np.argsort(strata, kind="stable")
+        self._ground = tuple(a.astype(np.int32) for a in (*arrays, np.append(0, sizes.cumsum())))
+        pieces, self._parts = Totals.of(weights, clusters), ground.parts(weights)
+        self._pieces, room = pieces, sizes[strata[ground.edges[pieces.groups]]]
+        self._are_wide = np.bincount(pieces.columns, pieces.counts > 1) > 0
+        # The weights are not centred, as that would fill them in. Pieces land independently, and
+        # so their sum varies more than the real one, which the fixed groups constrain.
+        apart = np.bincount(pieces.columns, pieces.squares - pieces.sums**2 / room)
+        self._kept = np.minimum(ground.fixed.left(weights) / _positive(apart), 1)
+        smallest_p = np.exp(np.bincount(pieces.columns, np.log(max(period, 1) / room)))
+        self.facts = NullFacts(smallest_p, np.bincount(pieces.columns), _ENDLESS, _ENDLESS)
+        columns = np.arange(weights.shape[1]).repeat(np.diff(weights.indptr))
+        opens = np.diff(joint([columns, clusters[weights.indices]]), prepend=-1) != 0
+        parts = weights.data, weights.indices, np.append(np.flatnonzero(opens), len(opens))
+        self._by_piece = sparse.csr_array(parts, (opens.sum(), len(clusters)))
 
-    def on(
-        self, products: CrossProducts, measured: Measured, shared: np.ndarray, signed: bool
-    ) -> BlockDraws:
+    def on(self, block: Residuals) -> BlockDraws:
         """See `SampleNull`."""
         from ncd.stats.null_kernels import shifted_sums
 
-        flat, marks, rows, scale = measured.readings
-        origin = 0 if len(marks) else flat[: len(scale)] * scale
-        expected = products.level_sums[self.columns] @ (measured.means - origin)
-        variances = (measured.squares / products.level_sizes[:, None]).max(axis=0)
-        periods = self._periods[:, None]
-        # One position may hold all of a neuron's variance.
-        variances = np.minimum(variances * np.maximum(periods, 1), measured.peaks**2)
-        bound = _bernstein(self._squares * variances, self._largest * measured.peaks)
-        starts, places, weights = arrays_of(products.weights)
+        (starts, places, weights), width = arrays_of(self._weights), len(block.total)
 
-        def drawn(own: np.ndarray, draws: slice) -> np.ndarray:
-            out = np.zeros((len(own), draws.stop - draws.start, TILE), flat.dtype)
+        def shifted(own: np.ndarray, draws: slice) -> np.ndarray:
+            out = np.zeros((len(own), draws.stop - draws.start, TILE), np.float32)
             for index, sums in zip(own, out, strict=True):
-                entries = slice(*starts[self.columns[index] :][:2])
-                concept = places[entries], weights[entries], self._ground, self._periods[index]
-                shifted_sums(
-                    flat, marks, rows, len(scale), *concept, self._seeds[index], draws.start, sums
-                )
-            return out[..., : len(scale)].swapaxes(0, 1) * scale - expected[own]
+                entries = slice(*starts[index : index + 2])
+                concept = places[entries], weights[entries], self._ground, self._period
+                shifted_sums(block.flat, width, *concept, self._seeds[index], draws.start, sums)
+            return out[..., :width].swapaxes(0, 1)
 
-        return BlockDraws(bound + np.abs(shared[self.columns]) * (periods > 0), drawn)
+        variances = _pooled(self._parts, block)
+        for own in np.flatnonzero(self._are_wide).tolist():
+            pilot = shifted(np.array([own]), slice(-_PILOT, 0))[:, 0]
+            variances[own] = np.maximum(variances[own], (pilot**2).mean(axis=0))
+        by_concept, terms = indicators(self._pieces.columns).T, self._by_piece @ block.values
+        products = by_concept @ terms
+        shares = self._pieces.squares / (by_concept @ self._pieces.squares)[self._pieces.columns]
+        errors = terms - shares[:, None] * products[self._pieces.columns]
+        robust = by_concept @ (errors**2 / _positive(1 - shares - 1e-9)[:, None])
+        scale = 1 / _positive(np.sqrt(variances * _ENDLESS))
+        real = products * scale / _positive(np.sqrt(self._kept))[:, None]
+        return BlockDraws(
+            real,
+            products,
+            variances * self._kept[:, None],
+            robust / _positive(variances),
+            lambda own, draws: shifted(own, draws) * scale[own].astype(np.float32),
+        )
 
 
 class SignFlips:
     """For any other concept: the clusters form blocks, whose products get random signs.
 
-    The part of the products that positions alone give keeps its sign. This is the sign-flip score
-    test of Hemerik, Goeman and Finos (2020). `cells` are those of `CrossProducts.use_sign_blocks`.
+    This is the sign-flip score test of Hemerik, Goeman and Finos (2020). `edges` bound the blocks.
     """
 
     def __init__(
         self,
-        products: CrossProducts,
-        columns: np.ndarray,
-        cells: tuple[np.ndarray, ...],
-        clusters: int,
+        ground: Ground,
+        weights: sparse.csc_array,
+        edges: np.ndarray,
         draws: int,
         random: np.random.Generator,
     ) -> None:
-        blocks, levels, sizes = cells
-        edges, count = products.edges, len(products.edges) - 1
-        self.columns, self.smallest_p = columns, np.full(len(columns), 2.0 ** (1 - count))
-        self.clusters, self._shares = np.full(len(columns), clusters), np.diff(edges) / edges[-1]
-        self._slots = products.slots[columns, None] + np.arange(count)
-        # The weights are not centred, as that would fill them in. Their means count once per cell.
-        means = (products.level_sums[columns] @ products.by_level).tocoo()
-        means.data /= products.level_sizes[levels[means.col]]
-        places = means.row * count + blocks[means.col], means.col
-        self._centring = sparse.csr_array((means.data, places), (self._slots.size, len(sizes)))
-        # Where a level spans blocks, centring on its mean has taken this share of their variance.
-        shares = products.by_level @ (sizes / products.level_sizes[levels]) ** 2
-        spanning = products.level_sizes * (shares < 1)
-        self._widening = (1 - min(spanning @ shares / max(spanning.sum(), 1), 1 / 2)) ** -0.5
-        self._signs = random.choice([-self._widening, self._widening], (draws, count))
+        (rows, concepts), count, fixed = weights.shape, len(edges) - 1, ground.fixed
+        self._edges, self._weights = edges, np.empty((concepts, rows), np.float32)
+        self._signs = random.choice(np.array([-1, 1], np.float32), (draws, count))
+        blocks = np.arange(count).repeat(np.diff(edges))
+        by_block, by_cluster = indicators(blocks).T, indicators(ground.clusters).T
+        squares, (kept, between) = np.empty((concepts, count)), np.empty((2, concepts))
+        sizes = np.bincount(ground.clusters)
+        step = max(1, _VALUES_AT_ONCE // (rows + count * fixed.terms.shape[1]))
+        for run in (slice(first, first + step) for first in range(0, concepts, step)):
+            own = fixed.residuals(weights[:, run].toarray().astype(float))
+            self._weights[run], squares[run] = own.T, (by_block @ own**2).T
+            kept[run] = fixed.left_in_blocks(own, edges)
+            between[run] = (1 / sizes) @ (by_cluster @ own) ** 2
+        whole = squares.sum(axis=1)
+        inner = np.maximum(whole - between, 0) / max(rows - len(sizes), 1)
+        self._parts = np.array([between / len(sizes), inner])
+        # What the fit takes from a block goes to the others, and makes their products alike.
+        kept /= _positive(whole)
+        # It takes more where the neurons' noise is the blocks' own, and not their rows'.
+        for concept in np.flatnonzero((kept < _MOSTLY_KEPT) & (sizes.max() > 1)):
+            split = sparse.csc_array((self._weights[concept], np.arange(rows), edges))
+            shares = fixed.cross(by_block.T.tocsc(), split)
+            whole_blocks = (shares**2).sum() / _positive((shares.sum(axis=1) ** 2).sum())
+            kept[concept] = min(kept[concept], whole_blocks or 1)
+        self._count = np.maximum(_effective(np.sqrt(squares)), 2)
+        smallest_p = 2.0 ** (1 - (squares > constants.NOTHING_LEFT * whole[:, None]).sum(axis=1))
+        freedom = self._count - 1
+        self.facts = NullFacts(
+            smallest_p, _effective(squares), freedom, freedom, 1 / np.maximum(kept, 0.1)
+        )
 
-    def on(
-        self, products: CrossProducts, measured: Measured, shared: np.ndarray, signed: bool
-    ) -> BlockDraws:
+    def on(self, block: Residuals) -> BlockDraws:
         """See `SampleNull`."""
-        shared, terms = shared[self.columns], measured.terms[self._slots]
-        terms -= (self._centring @ measured.cells).reshape(terms.shape)
-        terms -= shared[:, None] * self._shares[:, None]
-        bound = np.minimum(np.abs(terms).sum(axis=1), _bernstein((terms**2).sum(axis=1), 0))
+        values, runs = block.values, map(slice, self._edges[:-1], self._edges[1:])
+        terms = np.stack([self._weights[:, run] @ values[run] for run in runs], axis=1)
+        products = terms.sum(axis=1, dtype=float)
+        # A sparse neuron that happens to miss a small side has terms that are all alike and tiny.
+        variances = np.maximum((terms**2).sum(axis=1, dtype=float), _pooled(self._parts, block))
+        scale = 1 / _positive(np.sqrt(variances * self._count[:, None]))
+        terms *= scale[:, None]
 
         def drawn(own: np.ndarray, draws: slice) -> np.ndarray:
-            sums = (self._signs[draws] @ terms[own]).swapaxes(0, 1)
-            # A lucky overlap is positive, and half of the signs would hide it.
-            return shared[own] + (sums if signed else np.abs(sums))
+            flat = self._signs[draws] @ terms[own].swapaxes(0, 1).reshape(terms.shape[1], -1)
+            return np.asarray(flat.reshape(len(flat), len(own), -1))
 
-        return BlockDraws(np.abs(shared) + bound * self._widening, drawn)
+        return BlockDraws(products * scale, products, variances, np.ones_like(scale), drawn)
+
+
+def _pooled(parts: np.ndarray, block: Residuals) -> np.ndarray:
+    """`concept × unit`: the variance of the products, given the concepts' `Ground.parts`."""
+    return np.asarray(parts.T @ [block.between, np.maximum(block.total - block.between, 0)])
+
+
+def _effective(sizes: np.ndarray) -> np.ndarray:
+    """Per row, how many equal terms would be as even as these (Satterthwaite's count)."""
+    return np.asarray(sizes.sum(axis=1) ** 2 / _positive((sizes**2).sum(axis=1)))
+
+
+def _positive(values: np.ndarray) -> np.ndarray:
+    """What to divide by, so that the quotient is 0 where there is nothing to divide."""
+    return np.where(values > 0, values, np.inf)
 
 
 def permuted_values(
@@ -297,15 +411,3 @@ def share_of_repeats(values: np.ndarray, strata: np.ndarray) -> float:
     of_stratum = counts / sizes[cells // len(kinds)]
     balanced = len(kinds) == 2 and np.isin(of_stratum, (0.5, 1)).all()
     return min((1 + balanced) / arrangements(counts, sizes), 1)
-
-
-def _bernstein(variance: np.ndarray, largest: np.ndarray | float) -> np.ndarray:
-    """Bernstein's bound on a sum with that variance, whose terms are at most so large."""
-    jump = largest * _SURE / 3
-    return jump + np.sqrt(jump**2 + 2 * _SURE * variance)
-
-
-def _in_lanes(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    lanes = np.zeros((len(values), TILE), dtype)
-    lanes[:, : values.shape[1]] = values
-    return lanes.ravel()

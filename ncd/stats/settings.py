@@ -11,9 +11,7 @@ class Settings(TypedDict, total=False):
         units: How many clusters `by` has.
         uses_scale: Whether the scale changes the score.
         ncd: The version.
-        given_by: The argument `by`, as it was passed. Only annotations have this and the next.
-        whole_numbers: The real columns that may be codes.
-        passed_over: By family, a group that fixes it and was not its cluster.
+        whole_numbers: The real columns of annotations that may be codes.
     """
 
     threshold: float
@@ -25,11 +23,10 @@ class Settings(TypedDict, total=False):
     scale: str
     null: str | None
     by: str
-    within: str | None
+    within: str | list[str] | None
+    exempt: list[str]
     automatic: list[str]
     units: int
     uses_scale: bool
     ncd: str
-    given_by: str | None
     whole_numbers: list[str]
-    passed_over: dict[str, str]

@@ -8,12 +8,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ncd.stats.constants import STATISTIC_TIE
+from ncd.stats.constants import FEWEST_STAND_INS, STATISTIC_TIE
 
 LEVEL = 0.05
 BAND = (0.025, 0.975)
 # With fewer stand-ins, more than 1 healthy group in 40 falls below them all.
-FEWEST_STAND_INS = 39
+FEWEST_DRAWS = 39
+# The quantile of a row's draws that sets its scale, and the share within which draws tie.
+_TAIL, _SAME_DRAW = 0.99, 1e-3
 
 
 def p_values(statistics: np.ndarray) -> np.ndarray:
@@ -42,13 +44,14 @@ def chance_levels(counts: np.ndarray, whole: np.ndarray, exact: bool) -> dict[st
     return {"chance": random.mean(axis=0) * carried, "chance_low": low, "chance_high": high}
 
 
-def adjusted_p_values(families: Sequence[np.ndarray]) -> list[np.ndarray]:
+def adjusted_p_values(families: Sequence[np.ndarray], same_unit: bool = False) -> list[np.ndarray]:
     """Westfall and Young's step-down p-values, over the rows of some `draw × row` statistics.
 
     A row is set against the best of all rows that are no stronger, draw by draw. Unlike Holm's
-    method, this needs no more draws for more rows. Families have draws of their own.
+    method, this needs no more draws for more rows. Families have draws of their own. Where
+    all rows have the `same_unit`, as damages do, a larger value counts for more.
     """
-    strengths = [_comparable(each) for each in families]
+    strengths = [(_by_spread if same_unit else _by_tail)(each) for each in families]
     real = np.concatenate([each[0] for each in strengths])
     order = np.argsort(-real, kind="stable")
     levels = real[order] - STATISTIC_TIE * np.abs(real[order])
@@ -66,15 +69,25 @@ def adjusted_p_values(families: Sequence[np.ndarray]) -> list[np.ndarray]:
     ]
 
 
-def _comparable(statistics: np.ndarray) -> np.ndarray:
-    """Put rows on one scale, on which a wide noisy layer does not hide a narrow clean one.
-
-    Dividing by the whole spread would saturate, since strong detectors widen it in proportion.
-    """
+def _by_spread(statistics: np.ndarray) -> np.ndarray:
+    """Even out half of the rows' spreads, or one in which nearly nothing happens would lead."""
     sizes = np.sqrt(statistics)
     spread = sizes.std(axis=0)
     varies = spread > STATISTIC_TIE * sizes.max(axis=0, initial=0)
     return (sizes - sizes.mean(axis=0)) / np.sqrt(np.where(varies, spread, np.inf))
+
+
+def _by_tail(statistics: np.ndarray) -> np.ndarray:
+    """Put rows on the scale of their own upper tails, so that no noisy one hides a clean one.
+
+    The draws that tie for a row's top do not set its scale, as they may be the real concept. If
+    they are too many for the row to be significant, it takes no part.
+    """
+    sizes = np.sqrt(statistics)
+    top = sizes.max(axis=0, initial=0)
+    are_top = sizes >= (1 - _SAME_DRAW) * top
+    scale = np.maximum(np.quantile(sizes * ~are_top, _TAIL, axis=0), top / len(sizes))
+    return np.asarray(sizes / np.where(are_top.mean(axis=0) <= LEVEL, scale, np.inf))
 
 
 def holm(p_values: np.ndarray) -> np.ndarray:
@@ -87,21 +100,31 @@ def holm(p_values: np.ndarray) -> np.ndarray:
     return np.where(adjusted > 1e-6, np.minimum(adjusted, 1).round(12), adjusted)
 
 
-def healthy_range(values: np.ndarray) -> np.ndarray:
+def benjamini_hochberg(p_values: np.ndarray) -> np.ndarray:
+    """The false-discovery rate at which each p-value would be a finding. NaN stays."""
+    order = np.argsort(p_values)[: np.isfinite(p_values).sum()][::-1]
+    adjusted = np.full(len(p_values), np.nan)
+    ranks = np.arange(len(order), 0, -1)
+    adjusted[order] = np.minimum.accumulate(p_values[order] * len(order) / ranks)
+    return adjusted
+
+
+def healthy_range(values: np.ndarray, clusters: int) -> np.ndarray:
     """The median, low and high of `stand-in × ...` values in [0, 1]; NaN where too few are known.
 
     Order statistics hold for any shape of distribution, but hang on the luck of one or two
     stand-ins. Student's prediction interval (Crawford and Howell's test) is steadier, so the wider
-    of the two is taken.
+    of the two is taken. It counts no more stand-ins than the `clusters` that they are made of.
     """
     from scipy.special import stdtrit
 
     known = np.isfinite(values).sum(axis=0)
     enough = known >= FEWEST_STAND_INS
     values, known = np.where(enough, values, 0), np.where(enough, known, len(values))
-    ordered, outside = np.sort(values, axis=0), np.maximum((known + 1) // (FEWEST_STAND_INS + 1), 1)
+    ordered, outside = np.sort(values, axis=0), np.maximum((known + 1) // (FEWEST_DRAWS + 1), 1)
     low, high = np.take_along_axis(ordered, np.stack([outside - 1, known - outside]), axis=0)
     mean, spread = np.nanmean(values, axis=0), np.nanstd(values, axis=0, ddof=1)
+    known = np.minimum(known, clusters)
     half_width = stdtrit(known - 1, BAND[1]) * spread * np.sqrt(1 + 1 / known)
     band = [
         np.nanmedian(values, axis=0),

@@ -5,13 +5,15 @@ from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 from ncd.concepts import Concepts
 from ncd.concepts.columns import Concept, number_concepts
 from ncd.concepts.grid import two_sided
-from ncd.concepts.matrices import from_matrix
+from ncd.concepts.matrices import from_matrix, gathered
 from ncd.stats.detectors import Families
+from ncd.stats.fixed import FixedEffects, renumbered
 
 _ENTRIES_AT_ONCE = 2**21
 # A column with more entries than one row in so many is handled as a plain array.
@@ -81,13 +83,19 @@ class Annotated:
         values: `sample × concept`, with the concepts in the order in which they were given.
         columns: Each concept's column there.
         levels: Each sample's level of `within`, numbered from 0.
+        adjustment: If `within` has `covariates`, the fit on those and the levels.
+        kept: Per concept, the share of its variance in the levels that those covariates leave.
         family_of: Each concept's family, as a number.
         sizes: Per concept, about how many weights are not 0.
         are_shares: Per concept, whether all its values lie between 0 and 1.
     """
 
     def __init__(
-        self, concepts: Sequence[Concept], values: sparse.csc_array, levels: np.ndarray
+        self,
+        concepts: Sequence[Concept],
+        values: sparse.csc_array,
+        levels: np.ndarray,
+        covariates: Sequence[np.ndarray] = (),
     ) -> None:
         names, families = [each.name for each in concepts], [each.family for each in concepts]
         self.families, order = Families.sorting(names, families)
@@ -105,6 +113,25 @@ class Annotated:
             for concept in own:
                 self._describe(concept, self.samples - len(rows))
         self._patterns = {rows: np.array(own) for rows, own in patterns.items()}
+        self.covariates, self.adjustment, self.kept = covariates, None, np.ones(len(order))
+        if covariates:
+            self.adjustment = FixedEffects(self.samples, [self.levels, *covariates])
+            for some, known in self.by_known_samples():
+                self._adjust(some, np.flatnonzero(known), covariates)
+
+    @classmethod
+    def of_traits(cls, traits: Traits, usable: np.ndarray, codes: np.ndarray) -> "Annotated":
+        """Traits on the samples of the classes that their family has in play.
+
+        A trait that does not apply to one of those has its mean there, and so no weight.
+        """
+        table, concepts = np.full((len(usable) + 1, traits.table.shape[1]), np.nan), []
+        for family, run in traits.families.runs.items():
+            classes = traits.in_play(usable, run)[0]
+            own = pd.DataFrame(traits.table[classes, run])
+            table[classes, run] = own.fillna(own.mean()).fillna(0)
+            concepts += [Concept(name, family, "level") for name in traits.families.concepts[run]]
+        return cls(concepts, gathered(from_matrix(table), codes % len(table)), 0 * codes)
 
     @classmethod
     def of_draws(cls, values: np.ndarray, levels: np.ndarray) -> "Annotated":
@@ -123,6 +150,13 @@ class Annotated:
             known = np.ones(self.samples, bool)
             known[np.frombuffer(rows, np.int32)] = False
             yield concepts, known
+
+    def values_of(self, concept: int) -> np.ndarray:
+        """A concept on each sample, and NaN where its family is unknown."""
+        values = self.values[:, [self.columns[concept]]].toarray()[:, 0].astype(float)
+        unknown = next(rows for rows, own in self._patterns.items() if concept in own)
+        values[np.frombuffer(unknown, np.int32)] = np.nan
+        return np.asarray(values)
 
     def weights(self, concepts: np.ndarray, samples: np.ndarray, itemsize: int) -> sparse.csc_array:
         """`sample × concept`, for samples on which the concepts are known. They may repeat."""
@@ -146,16 +180,16 @@ class Annotated:
         portions = np.cumsum(self.sizes[concepts]) // _ENTRIES_AT_ONCE
         return np.split(concepts, np.flatnonzero(np.diff(portions)) + 1)
 
-    def explained(
-        self, concepts: np.ndarray, known: np.ndarray, groups: list[np.ndarray]
-    ) -> np.ndarray:
-        """`group column × concept`: the share of the variance that each explains, beyond chance."""
-        samples, shares = np.flatnonzero(known), []
-        for own in self.in_portions(concepts):
-            weights = self.weights(own, samples, 8)
-            spreads = [variances(weights, each[samples]) for each in (0 * groups[0], *groups)]
-            shares.append(1 - np.array(spreads[1:]) / np.where(spreads[0] > 0, spreads[0], np.nan))
-        return np.nan_to_num(np.hstack(shares))
+    def _adjust(
+        self, concepts: np.ndarray, samples: np.ndarray, covariates: Sequence[np.ndarray]
+    ) -> None:
+        if len(samples):
+            columns = [renumbered(self.levels[samples]), *(each[samples] for each in covariates)]
+            weights = self.weights(concepts, samples, 8)
+            whole, left = (
+                FixedEffects(len(samples), a).left(weights) for a in (columns[:1], columns)
+            )
+            self.kept[concepts] = left / np.where(whole > 0, whole, np.inf)
 
     def _column(self, concept: int) -> tuple[np.ndarray, np.ndarray]:
         column = self.columns[concept]
@@ -184,20 +218,3 @@ class Annotated:
         rows = np.flatnonzero(values != 0).astype(np.int32)
         starts = np.array([0, len(rows)], np.int32)
         return sparse.csc_array((values[rows], rows, starts), shape=(len(samples), 1))
-
-
-def variances(weights: sparse.csc_array, groups: np.ndarray) -> np.ndarray:
-    """Each column's variance within groups; NaN if no group has two rows."""
-    totals, sizes = Totals.of(weights, groups), np.bincount(groups)
-    within = totals.squares - totals.sums**2 / sizes[totals.groups]
-    freedom = len(groups) - np.count_nonzero(sizes)
-    return np.bincount(totals.columns, within, weights.shape[1]) / (freedom or np.nan)
-
-
-def membership(groups: np.ndarray, size: int) -> sparse.csr_array:
-    """`group × member`, as 1 and 0: a product with it sums the members of each group."""
-    members = np.arange(len(groups))
-    return sparse.csr_array((np.ones(len(groups)), (groups, members)), shape=(size, len(groups)))
-
-
-Targets = Traits | Annotated

@@ -9,8 +9,8 @@ from scipy import sparse
 
 from ncd.concepts import Annotations, Concepts
 from ncd.concepts.annotations import STORED_ROW
-from ncd.concepts.columns import check_not_free_text
-from ncd.concepts.matrices import gathered
+from ncd.concepts.columns import Concept, as_truths, check_not_free_text, truths_among
+from ncd.concepts.matrices import compact, gathered
 from ncd.core.checks import as_list
 from ncd.core.errors import NcdError, listing, unknown
 from ncd.core.names import class_name, folded_name
@@ -60,12 +60,57 @@ def of_columns(acts: Activations, names: Sequence[str], categorical: Any = ()) -
     frame = pd.DataFrame({name: acts.column(name) for name in names})
     # Text stays names, even where it is all digits, as the classes "0" to "999" are.
     names_of = [name for name in names if frame[name].dtype.kind not in "biuf"]
+    names_of = [name for name in names_of if name == "label" or as_truths(frame[name]) is None]
     for name in set(names_of) - {"label", *as_list(categorical)}:
         counts = frame[name].value_counts()
         check_not_free_text(name, counts.index, counts.to_numpy())
     frame = frame.set_axis(pd.Index(acts.source_rows(), name=STORED_ROW))
     made = Annotations(frame, on=STORED_ROW, categorical=[*names_of, *as_list(categorical)])
     return made.changed(origin="columns", recording=acts.provenance.recording)
+
+
+def read_like(ours: Annotations, given: Any, acts: Activations) -> Annotations | None:
+    """The annotations of other data, with words for true and false read as they are in `ours`.
+
+    They can lack a word. "absent" alone reads as a level, and two of three sentiments as truths.
+    """
+    levels = _by_column(ours, "level")
+    if given is None and ours.origin == "columns":
+        given = of_columns(acts, [*dict.fromkeys(c.column for c in ours.concepts)], [*levels])
+    if given is None:
+        return None
+    theirs = as_annotations(given, acts)
+    binary = {each.name: each for each in ours.concepts if each.kind == "binary"}
+    for column, own in _by_column(theirs, "level").items():
+        if column in binary and len(truths := _truths_of(own, alone=True)) == len(own):
+            # NaN times 0 keeps a row unknown.
+            values = theirs[column].values @ np.array([*truths.values()])[:, None]
+            theirs = _replaced(theirs, column, [binary[column]], values)
+    for column in levels.keys() & _by_column(theirs, "binary"):
+        truths = _truths_of(levels[column], alone=False)
+        if 0 < len(truths) == len(set(truths.values())):
+            values = abs(theirs[column].values.toarray() - 1 + [*truths.values()])
+            theirs = _replaced(theirs, column, [*truths], values)
+    return theirs
+
+
+def _by_column(table: Annotations, kind: str) -> dict[str, list[Concept]]:
+    found: dict[str, list[Concept]] = {}
+    for each in table.concepts:
+        if each.kind == kind:
+            found.setdefault(each.column, []).append(each)
+    return found
+
+
+def _replaced(table: Annotations, column: str, own: list[Concept], values: Any) -> Annotations:
+    kept = [place for place, each in enumerate(table.concepts) if each.column != column]
+    values = compact(sparse.hstack([table.values[:, kept], sparse.csc_array(values)], "csc"))
+    return table.changed(concepts=(*(table.concepts[place] for place in kept), *own), values=values)
+
+
+def _truths_of(levels: list[Concept], alone: bool) -> dict[Concept, int]:
+    words = {each.name.removeprefix(f"{each.column}:"): each for each in levels}
+    return {words[word]: truth for word, truth in truths_among(words, alone).items()}
 
 
 def joined(annotations: Annotations, acts: Activations) -> sparse.csc_array:

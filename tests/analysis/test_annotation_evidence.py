@@ -3,7 +3,6 @@
 from itertools import combinations
 
 import numpy as np
-import pandas as pd
 import pytest
 
 import ncd
@@ -54,24 +53,23 @@ def test_p_is_that_of_all_splits_of_the_speakers():
     assert found["smallest_p"].item() == pytest.approx(2 / 70)
 
 
-def test_each_family_gets_the_coarsest_unit_that_fixes_it():
-    found = ncd.dissect(speakers(30, female=np.arange(900) // 30 % 2 == 0), ["sex", "loud"])
-    assert found.summary().set_index("family")["null"].to_dict() == {
-        "loud": "item",
-        "sex": "speaker",
-    }
-    assert found.settings["by"] == "speaker"
-    assert any("of 'sex' is 'speaker'" in note for note in found.notes)
-    assert len(found.detectors) <= 2 < len(ncd.dissect(speakers(30), ["sex"], by="item").detectors)
+def test_each_family_gets_the_coarsest_group_that_fixes_it():
+    found = ncd.dissect(speakers(30), ["sex", "loud"])
+    nulls = found.summary().set_index("family")["null"].to_dict()
+    assert (nulls, found.settings["by"]) == ({"loud": "item", "sex": "speaker"}, "speaker")
+    assert "For 'sex', the test held nothing fixed, and counted 30 values of 'speaker'" in str(
+        found.notes
+    )
+    ignored = ncd.dissect(speakers(30), ["sex"], exempt=["speaker", "runs"])
+    assert len(found.detectors) <= 2 < len(ignored.detectors)
 
 
-@pytest.mark.parametrize("count", [2, 6])
-def test_too_few_speakers_cannot_tell(count):
-    people = pd.DataFrame({"speaker": range(count), "sex": ["f", "m"] * (count // 2)})
-    found = ncd.dissect(speakers(count), ncd.Annotations(people, on="speaker"))
-    assert found.detectors.empty
-    assert found.summary()["p_value"].item() > 0.05
-    assert any("too few of 'speaker'" in note for note in found.notes)
+def test_a_group_that_restates_the_concept_must_be_exempted():
+    acts = speakers(30, female=np.arange(900) // 30 % 2 == 0)
+    answer = ncd.answers(ncd.dissect(acts, ["sex"])).iloc[0]
+    assert answer["detected"] == "cannot tell"
+    assert "pass exempt='female'" in answer["detected_answer"]
+    assert ncd.dissect(acts, ["sex"], exempt="female").detectors["unit"].tolist()[0] == 0
 
 
 def test_a_site_that_goes_with_the_diagnosis_is_not_encoded_within_it():
@@ -84,7 +82,7 @@ def test_a_site_that_goes_with_the_diagnosis_is_not_encoded_within_it():
     assert len(ncd.dissect(acts, ["site"]).detectors) == 30
     found = ncd.dissect(acts, ["site", "ill"], within="label")
     assert found.detectors["unit"].tolist() == [7]
-    assert any("do not vary within a level of 'label'" in note for note in found.notes)
+    assert any("do not vary within label" in note for note in found.notes)
 
 
 def test_columns_do_not_hide_each_other_and_levels_do():
@@ -138,7 +136,7 @@ def test_a_concept_that_is_the_position_is_found_and_a_note_says_so():
     )
     found = ncd.dissect(acts, ["top"])
     assert found.detectors["unit"].tolist() == [3]
-    assert any("position largely fixes 'top'" in note for note in found.notes)
+    assert any("'position' largely fixes 'top'" in note for note in found.notes)
 
 
 @pytest.mark.parametrize("rare_side", [True, False])

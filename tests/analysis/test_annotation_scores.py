@@ -161,7 +161,7 @@ def test_many_sparse_concepts_take_several_passes():
     with ncd.memory_budget("40MB"):
         found = ncd.dissect(ncd.from_arrays({"x": values}), ncd.Annotations(table), permutations=99)
     assert found.detectors["concept"].tolist() == [str(each) for each in range(2090, 2098)]
-    assert "Concepts with detectors: 8 of 2,100." in str(found)
+    assert "Concepts that have detectors or beat chance: 8 of 2,100." in str(found)
     assert found.threshold_curve([0.25])["chance"].isnull().all()
 
 

@@ -16,13 +16,14 @@ def speakers(count, seed, size=40, **columns):
     return ncd.from_arrays({"x": values}, labels, groups={"speaker": speaker, **columns})
 
 
-def test_the_band_equals_leaving_each_speaker_out_by_hand():
-    reference = speakers(45, 0)
+@pytest.mark.parametrize("count", [10, 45])
+def test_the_band_equals_leaving_each_speaker_out_by_hand(count):
+    reference = speakers(count, 0)
     result = ncd.compare(
         ncd.dissect(reference, HALF), speakers(3, 1), "speaker", reference=reference
     )
     values, labels = oracle.normalise(reference["x"].values), reference.codes
-    own = reference.column("speaker")[:, None] == np.arange(45)
+    own = reference.column("speaker")[:, None] == np.arange(count)
     anps = np.minimum(
         1,
         [
@@ -31,10 +32,12 @@ def test_the_band_equals_leaving_each_speaker_out_by_hand():
             for rows in own.T
         ],
     )
-    predicted = anps.mean() - stats.t.ppf(0.975, 44) * anps.std(ddof=1) * np.sqrt(1 + 1 / 45)
+    predicted = anps.mean() - stats.t.ppf(0.975, count - 1) * anps.std(ddof=1) * np.sqrt(
+        1 + 1 / count
+    )
     np.testing.assert_allclose(result["anps_global_healthy"], np.median(anps))
     np.testing.assert_allclose(result["anps_global_healthy_low"], min(anps.min(), predicted))
-    assert (result.attrs["stand_ins"], result.attrs["draws"]) == ("speaker", 45)
+    assert (result.attrs["stand_ins"], result.attrs["draws"]) == ("speaker", count)
 
 
 @pytest.mark.parametrize("by", ["speaker", None])
@@ -57,30 +60,30 @@ def test_a_group_of_many_units_gets_a_narrower_band_than_one_of_few():
 
 
 def test_stand_ins_that_lack_a_side_do_not_count():
-    whole = speakers(40, 0)
+    whole = speakers(12, 0)
     reference = whole.select((whole.column("speaker") > 2) | (whole.codes < 2))
-    with pytest.warns(ncd.NcdWarning, match="fewer than 39 stand-ins"):
+    with pytest.warns(ncd.NcdWarning, match="fewer than 10 stand-ins"):
         result = ncd.compare(ncd.dissect(reference, HALF), speakers(1, 1), reference=reference)
     assert result["dice_healthy_low"].isnull().all()
 
 
 def test_few_speakers_are_not_replaced_by_items_without_a_word():
-    reference, patient = speakers(10, 0), speakers(1, 1)
+    reference, patient = speakers(9, 0), speakers(1, 1)
     found = ncd.dissect(reference, HALF)
-    with pytest.warns(ncd.NcdWarning, match="at least 39 of 'speaker'"):
+    with pytest.warns(ncd.NcdWarning, match="at least 10 of 'speaker'"):
         ncd.compare(found, patient, reference=reference)
     unnamed = ncd.from_arrays({"x": patient["x"].values}, patient.codes)
-    with pytest.warns(ncd.NcdWarning, match="made of single items.*'speaker'"):
+    with pytest.warns(ncd.NcdWarning, match="at least 10 of 'speaker'"):
         ncd.compare(found, unnamed, reference=reference, draws=39)
 
 
 def test_too_few_stand_ins_give_no_band_and_the_reason():
-    reference = speakers(38, 0)
+    reference = speakers(9, 0)
     found = ncd.dissect(reference, HALF)
-    with pytest.warns(ncd.NcdWarning, match="at least 39 of 'speaker'.*has 38"):
+    with pytest.warns(ncd.NcdWarning, match="at least 10 of 'speaker'.*has 9"):
         result = ncd.compare(found, speakers(2, 1), "speaker", reference=reference)
     assert result["dice_healthy_low"].isnull().all()
-    assert "has 38" in result.attrs["no_band"]
+    assert "has 9" in result.attrs["no_band"]
     finer = ncd.compare(
         found, speakers(2, 1), "speaker", reference=reference, stand_ins="item", draws=5
     )
@@ -135,8 +138,7 @@ def test_a_gap_in_a_group_that_was_not_asked_for_does_not_stop_the_band():
     reference = ncd.from_arrays({"x": values}, labels, groups={"site": site})
     patchy = ncd.from_arrays({"x": values}, labels, groups={"site": ["", *site[1:]]})
     found = ncd.dissect(reference, HALF)
-    with pytest.warns(ncd.NcdWarning, match="made of single items"):
-        result = ncd.compare(found, patchy, reference=reference)
+    result = ncd.compare(found, patchy, reference=reference)
     assert np.isfinite(result["anps_global_healthy_low"]).all()
     with pytest.raises(ncd.NcdError, match="`stand_ins` needs it"):
         ncd.compare(found, patchy, reference=reference, stand_ins="site")

@@ -127,17 +127,18 @@ def test_the_coarsest_group_that_fixes_a_concept_is_the_unit():
     found = ncd.dissect(acts, HALF, permutations=199)
     assert (found.settings["by"], found.summary()["null"].item()) == ("speaker", "speaker")
     assert found.summary()["p_value"].item() > 0.05
-    assert "unit is 'speaker' (10 of them)" in " ".join(found.notes)
+    assert "counted 10 values of 'speaker'" in " ".join(found.notes)
     assert ncd.stability(found, acts, resamples=2).attrs["by"] == "speaker"
     assert ncd.shuffled_control(found, acts).attrs["by"] == "speaker"
-    assert ncd.dissect(acts, HALF, by="item").summary()["p_value"].item() < 0.05
+    ignored = ncd.dissect(acts, HALF, exempt=["speaker", "runs"])
+    assert ignored.summary()["p_value"].item() < 0.05
 
 
 def test_a_wrong_label_does_not_hide_the_unit_and_a_copy_of_the_label_is_none():
     speaker = np.arange(40).repeat(20)
     labels = speaker % 2
     labels[0] = 1
-    groups = {"speaker": speaker, "diagnosis": np.array(["healthy", "ill"])[labels]}
+    groups = {"speaker": speaker, "ill": labels == 1}
     acts = ncd.from_arrays({"x": planted()[:800]}, labels, groups=groups)
     found = ncd.dissect(acts, ncd.Concepts.from_sets({"c": [1]}, [0, 1]), permutations=0)
     assert found.settings["by"] == "speaker"

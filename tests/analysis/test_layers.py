@@ -35,8 +35,10 @@ def test_later_calls_take_the_whole_recording(concepts, tmp_path):
     record = partial(ncd.record, model, groups=["low", "half"], check_rows=False)
     whole, others = (record(batches(seed), ["fc1", "relu1", "fc2", "relu2"]) for seed in (0, 1))
     alone, others_alone = (record(batches(seed), "relu*") for seed in (0, 1))
-    expected = ncd.dissect(alone, concepts, permutations=39)
-    ncd.dissect(whole, concepts, layers=["relu2", "relu*"], permutations=39).save(tmp_path / "f")
+    expected = ncd.dissect(alone, concepts, by="item", permutations=39)
+    ncd.dissect(whole, concepts, layers=["relu2", "relu*"], by="item", permutations=39).save(
+        tmp_path / "f"
+    )
     found = ncd.load(tmp_path / "f")
     assert len(found.detectors)
     assert found.extreme_samples["sample"].tolist() == [7]
@@ -85,7 +87,7 @@ def test_a_control_follows_the_dissections_order_of_layers():
         ncd.from_arrays({name: layers[name] for name in order}, groups={"flag": flag})
         for order in ("ab", "ba")
     )
-    found = ncd.dissect(acts, ["flag"], permutations=39)
+    found = ncd.dissect(acts, ["flag"], by="item", permutations=39)
     assert_identical(ncd.shuffled_control(found, turned), ncd.shuffled_control(found, acts))
 
 

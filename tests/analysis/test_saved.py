@@ -77,12 +77,12 @@ def test_damage_is_an_error_or_harmless(found, tmp_path):
 
 @pytest.mark.parametrize(
     ("member", "message"),
-    [("ncd_dissection", "format 3, which is newer"), ("concepts", "allow_pickle")],
+    [("ncd_dissection", "format 4, which is newer"), ("concepts", "allow_pickle")],
 )
 def test_a_newer_format_and_a_pickle_are_refused(found, tmp_path, member, message):
     found.save(tmp_path / "found.ncd")
     arrays = dict(np.load(tmp_path / "found.ncd"))
-    manifest = json.dumps(json.loads(arrays["ncd_dissection"].tobytes()) | {"format": 3})
+    manifest = json.dumps(json.loads(arrays["ncd_dissection"].tobytes()) | {"format": 4})
     arrays[member] = (
         np.array([print]) if member == "concepts" else np.frombuffer(manifest.encode(), "u1")
     )

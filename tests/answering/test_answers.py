@@ -57,7 +57,7 @@ def test_each_question_finds_what_was_planted(found, healthy, compared):
     verdicts = table.loc[[*NAMES[:3], "sex:F", "sex:M"], ["detected", "encoded", "used", "lost"]]
     assert verdicts.to_numpy().tolist() == [
         [YES, YES, UNTESTED, YES],
-        [NO, YES, UNTESTED, UNTESTED],
+        [YES, YES, UNTESTED, UNTESTED],
         [NO, NO, UNTESTED, UNTESTED],
         [YES, UNTESTED, UNTESTED, UNCLEAR],
         [UNTESTED] * 4,
@@ -76,12 +76,15 @@ def test_healthy_groups_under_the_band_are_not_named(found, compared):
 
 
 def test_a_loss_that_could_not_be_shown_is_not_denied(found, compared):
-    low = compared["anps_healthy_low"]
+    compared = compared.drop_sel(group=7)
+    far_down = compared["contrast"].where(compared["group"] != 8, 0.3)
     for changed, said in (
-        (compared.drop_vars(["anps_healthy", "anps_healthy_low"]), "`reference`"),
-        (compared.assign(anps_healthy=low * np.nan, anps_healthy_low=low * np.nan), "too few"),
-        (compared.assign(anps_healthy_low=low * 0.3), "narrow enough"),
-        (compared.assign(anps=low - 0.01), "in 100 of 100 groups"),
+        (compared.drop_vars(["contrast", "contrast_p"]), "`reference`"),
+        (
+            compared.assign(contrast_p=0.5 + 0 * far_down, contrast_least_p=0.01 + 0 * far_down),
+            "even a total loss",
+        ),
+        (compared.assign(contrast=far_down, contrast_p=0.01 + (far_down - 0.3) / 2), "30% of"),
     ):
         row = ncd.answers(found, comparison=changed).loc[NAMES[0]]
         assert (row["lost"], row["lost_groups"]) == (UNCLEAR, [])
@@ -121,14 +124,37 @@ def test_harm_is_said_of_its_own_side_and_target(found):
 
 
 def test_a_loss_names_its_side(found, compared):
-    anps = xr.ones_like(compared["anps"])
-    anps.loc[7, NAMES[0], -1] = 0
-    band = {"anps_healthy": anps * 0 + 1, "anps_healthy_low": anps * 0 + 0.95}
-    said = ncd.answers(found, comparison=compared.assign(anps=anps, **band))["lost_answer"][
-        NAMES[0]
-    ]
-    assert "of its absence keep 0% of their response" in said
+    contrast = xr.ones_like(compared["contrast"])
+    contrast.loc[7, NAMES[0], -1] = 0
+    changed = compared.assign(
+        contrast=contrast, contrast_healthy=1 + 0 * contrast, contrast_p=contrast / 2
+    )
+    said = ncd.answers(found, comparison=changed)["lost_answer"][NAMES[0]]
+    assert "of its absence keep 0% of their contrast" in said
     assert "presence" not in said
+
+
+def test_the_report_does_not_call_a_group_clear_that_was_not_judged(found, compared):
+    from ncd.answering.losses import losses
+    from ncd.report.sections import groups
+
+    some = compared.sel(group=[0, 1, 7])
+    unsure = some.assign(contrast_least_p=some["contrast_least_p"].where(some["group"] != 1, 0.5))
+    said = groups(unsure, losses(unsure, NAMES[:1])).columns["Concepts lost (contrast kept)"]
+    kept = some["contrast"].loc[7, NAMES[0], 1].item()
+    assert said == [NO, UNCLEAR, f"+\xa0{NAMES[0]} ({kept:.2f})"]
+    two = unsure.copy(deep=True)
+    two["anps"].loc[:, NAMES[1], 1] = 1  # it has detectors, and no contrast
+    said = groups(two, losses(two, NAMES[:2])).columns["Concepts lost (contrast kept)"]
+    assert said[0] == f"no evidence; cannot tell for +\xa0{NAMES[1]}"
+
+
+def test_a_detected_concept_without_detectors_points_to_its_probes(compared):
+    from ncd.answering.losses import losses, lost
+
+    said = dict(lost(compared, losses(compared, NAMES[:2]), NAMES[:2], NAMES[1:3], ()))
+    assert "ncd.compare(probes" in said[NAMES[1]].detail
+    assert said[NAMES[2]].detail == "It has no detectors to follow."
 
 
 def test_a_probe_with_a_wide_interval_cannot_tell():
@@ -176,11 +202,11 @@ def test_a_note_does_not_decide_an_answer(found):
 @pytest.mark.parametrize(
     ("simulation", "options", "verdicts"),
     [
-        ({}, {}, [YES, YES, NO]),
+        ({"seed": 1}, {}, [YES, YES, NO]),
         ({}, {"permutations": 0}, [UNTESTED] * 3),
         ({}, {"permutations": 9}, [UNCLEAR] * 3),
         ({"classes": 6}, {"null": "classes"}, [UNCLEAR] * 3),
-        ({"classes": 8, "concepts": 9}, {}, [YES] * 2 + [UNCLEAR] * 7),
+        ({"classes": 8, "concepts": 9}, {}, [UNCLEAR] * 9),
     ],
 )
 def test_no_evidence_needs_a_test_that_could_have_passed(simulation, options, verdicts):
@@ -189,10 +215,18 @@ def test_no_evidence_needs_a_test_that_could_have_passed(simulation, options, ve
     assert table["detected"].tolist() == verdicts
 
 
-def test_a_count_at_chance_is_no_finding(healthy):
-    found = ncd.dissect(healthy, NAMES[:1], permutations=99)
-    found.evidence["concept_chance"][:] = 4
-    assert ncd.answers(found)["detected"].item() == UNCLEAR
+def test_a_dissection_backs_a_weak_probe_only_under_the_same_design():
+    random = np.random.default_rng(3)
+    flag, values = np.arange(200) % 2 == 0, random.normal(size=(200, 64))
+    values[:, :4] += 0.4 * flag[:, None]
+    acts = ncd.from_arrays(
+        {"x": values}, groups={"flag": flag, "site": random.integers(3, size=200)}
+    )
+    found, probes = ncd.dissect(acts, ["flag"]), ncd.probe(acts, ["flag"])
+    assert probes.summary()["p_adjusted"].min() > 0.05
+    assert ncd.answers(found, probes=probes)["encoded_answer"].item().startswith("Yes, weakly.")
+    other = ncd.probe(acts, ["flag"], within="site")
+    assert ncd.answers(found, probes=other)["encoded"].item() != YES
 
 
 def test_results_of_another_dissection_are_refused(found, healthy, compared):

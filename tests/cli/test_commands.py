@@ -104,7 +104,7 @@ def test_the_demo_gives_the_known_answers_and_overwrites_nothing(run, tmp_path, 
         "neurons Yes, in 2 layers Cannot tell 1 of 3 groups underline",
         "Cannot tell No evidence faint speck No evidence Yes",
         "coin toss No evidence No evidence Not tested Not tested",
-        "of their response in scanner “C”.",
+        "of their contrast in scanner “C”.",
     ):
         assert row in printed
     assert (tmp_path / "ncd-demo.html").read_text() == "mine"

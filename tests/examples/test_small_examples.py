@@ -103,6 +103,9 @@ def test_parts_of_speech(tmp_path):
     transformers.BertModel(
         transformers.BertConfig(vocab_size=len(pieces), **sizes)
     ).save_pretrained(tmp_path)
+    # One sentence, however often it is repeated, would be no evidence.
+    filler = "9\tdort\tdormir\tVERB\t_\t_\t0\troot\t_\t_\n"
+    path.write_text("".join(filler * count + SENTENCE for count in range(33)))
     pos_tags.main(
         path, str(tmp_path), ["encoder.layer.0.intermediate"], tmp_path / "out", sentences=33
     )
@@ -124,7 +127,9 @@ def test_masks(tmp_path):
         mask = np.zeros((64, 96), np.uint8)
         top, left = 16 * random.integers((4, 6))
         mask[top : top + 16, left : left + 16] = 1
-        Image.fromarray(255 * mask).save(tmp_path / f"photos/{name}.jpg")
+        Image.fromarray(200 * mask + random.integers(50, size=mask.shape, dtype=np.uint8)).save(
+            tmp_path / f"photos/{name}.jpg"
+        )
         Image.fromarray(mask).save(tmp_path / f"masks/{name}.png")
     torch.manual_seed(0)
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1])

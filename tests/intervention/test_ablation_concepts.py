@@ -48,7 +48,7 @@ def test_concepts_per_token_change_the_label_of_the_sentence(sentences, form):
         marks = {"marks": torch.stack(list(marks.values()), -1)}
     batches = [(ids, None if form == "unlabelled" else labels, marks)]
     acts = ncd.record(model, batches, "words", **options)
-    found = ncd.dissect(acts, ["negation", "idle"], threshold=0.9)
+    found = ncd.dissect(acts, ["negation", "idle"], threshold=0.9, exempt="copies")
     target = "prediction" if form == "unlabelled" else None
     table = ncd.ablate(model, batches, found, modes="zero", draws=19, target=target)
     table = table.set_index("concept")
@@ -61,7 +61,7 @@ def test_a_table_is_joined_by_number_only_to_the_dissected_items(sentences):
     model, ids, labels = sentences
     table = ncd.Annotations(pd.DataFrame({"negation": (ids == 3).any(1)}).rename_axis("item"))
     loader = DataLoader(TensorDataset(ids, labels), 50, shuffle=True)
-    found = ncd.dissect(ncd.record(model, loader, "words"), table, threshold=0.9)
+    found = ncd.dissect(ncd.record(model, loader, "words"), table, threshold=0.9, exempt="copies")
     row = ncd.ablate(model, loader, found, **ONCE).iloc[0]
     assert [row["damage_on"], row["damage_off"]] == [1, 0]
     others = [(ids.flip(0), labels.flip(0))]
@@ -87,7 +87,7 @@ def test_a_list_of_units_has_random_concepts_only_if_its_concept_is_known(senten
     assert "no random concepts" in bare.attrs["notes"][0]
     listed = pd.DataFrame({"layer": "words", "unit": [2, 3], "concept": "negation"})
     direction = pd.DataFrame({"negation": np.isin(range(40), [2, 3]) * 3.0})
-    probes = ncd.probe(ncd.record(model, batches, "words"), ["negation"])
+    probes = ncd.probe(ncd.record(model, batches, "words"), ["negation"], exempt="copies")
     probed = ncd.ablate(model, batches, probes, **ONCE)
     assert probed.equals(ncd.ablate(model, batches, probes.directions, **ONCE))
     for units in (listed, {"words": direction}):

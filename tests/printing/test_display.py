@@ -115,7 +115,7 @@ def test_a_comparison_prints_the_weakest_groups(compared):
     rows, worst = rows_of(compared), compared.sel(group=99)
     assert rows[2][:4] == ["site", "samples", "ANPS", "Dice"]
     assert rows[3][:3] == ["99", "200", f"{worst['anps_global'].item():.2f}"]
-    assert int(rows[3][-3]) == (worst["anps"] < worst["anps_healthy_low"]).sum() > 0
+    assert int(rows[3][-4]) == (worst["anps"] < worst["anps_healthy_low"]).sum() > 0
     assert rows[4][2:4] == ["1.00", "1.00"]
     assert "the 50 groups with the lowest ANPS" in repr(compared)
     assert max(map(len, repr(compared).splitlines())) <= 96

@@ -13,10 +13,11 @@ from sklearn.preprocessing import StandardScaler
 import ncd
 from benchmarks import probing
 from benchmarks.calibration.probes import SCENARIOS, run, world
+from ncd.analysis.grouping import Asked
+from ncd.analysis.inputs import read_concepts
 from ncd.probing import layer
 from ncd.probing.folds import CrossValidation
 from ncd.probing.scoring import ProbeScorer
-from ncd.store.joining import as_annotations
 from tests.helpers import allocating_under
 
 
@@ -29,12 +30,14 @@ def tokens(samples=500, units=12, seed=0):
 
 
 def probed(values, groups, concepts=("flag",), **options):
+    """The concepts follow from each other, so only the site is left as a group."""
+    options = {"exempt": [name for name in groups if name != "site"]} | options
     return ncd.probe(ncd.from_arrays({"a": values}, groups=groups), list(concepts), **options)
 
 
-def batches(acts, concepts, **options):
-    chosen = {"by": None, "within": None, "folds": 5, "seed": 0} | options
-    return list(CrossValidation(acts, as_annotations(concepts, acts), **chosen).shared_folds())
+def batches(acts, concepts, by=None, within=None):
+    asked = Asked.of(by, within, None)
+    return list(CrossValidation(acts, read_concepts(concepts, acts), asked, 5, 0).shared_folds())
 
 
 def ridge(values, target):
@@ -53,17 +56,23 @@ def test_scores_are_those_of_scikit_learns_ridge_on_the_same_folds(trait):
     acts, concepts, options = world(SCENARIOS[name], 0, 0.7)
     (batch,), values = batches(acts, concepts, **options), acts["layer"].values
     truth = concepts.matrix[acts.codes, 0] if trait else acts.column("concept")
-    scores, pairs = [], []
+    scores, pairs, strata = [], [], batch.folds.strata
     for fold in range(5):
         test = batch.folds.subsets == fold
         train = np.isin(batch.folds.subsets, batch.folds.training(fold))
         for column in (options["by"], *["label"] * trait):
             assert not set(acts.column(column)[test]) & set(acts.column(column)[train])
-        codes, sides = acts.codes[test], truth[test]
-        weights = 1 / np.bincount(codes)[codes] if trait else np.ones(len(codes))
-        predicted = ridge(values[train], truth[train]).predict(values[test])
-        scores.append(roc_auc_score(sides, predicted, sample_weight=weights))
-        pairs.append((weights @ sides) * (weights @ (1 - sides)) / weights.sum())
+        # The speaker or document is held fixed as well as held out.
+        apart = pd.DataFrame(np.c_[values, truth][train].astype(float))
+        apart = (apart - apart.groupby(batch.levels[train]).transform("mean")).to_numpy()
+        predicted = ridge(apart[:, :-1], apart[:, -1]).predict(values)
+        weights = 1 / np.bincount(acts.codes[test], minlength=20).clip(1)[acts.codes] ** trait
+        for own in (strata == each for each in np.unique(strata[test])):
+            if 0 < (sides := truth[own]).mean() < 1:
+                scores.append(roc_auc_score(sides, predicted[own], sample_weight=weights[own]))
+                pairs.append(
+                    (weights[own] @ sides) * (weights[own] @ (1 - sides)) / weights[own].sum()
+                )
     row = ncd.probe(acts, concepts, **options).summary("layer").iloc[0]
     assert row["score"] == pytest.approx(np.average(scores, weights=pairs), abs=2e-4)
     assert row["held_out"] == ("classes and speaker" if trait else "group")
@@ -74,7 +83,9 @@ def test_scores_are_those_of_scikit_learns_ridge_on_the_same_folds(trait):
 def test_directions_are_the_ridge_on_all_samples_in_raw_units(within):
     values, groups = tokens()
     values = values * np.geomspace(1e-20, 1e20, 12)
-    directions = probed(values, groups, ["flag", "real"], within=within).directions["a"]
+    directions = probed(values, groups, ["flag", "real"], within=within, exempt="site").directions[
+        "a"
+    ]
     both = pd.DataFrame(values).assign(flag=1.0 * groups["flag"], real=groups["real"])
     both -= both.groupby(groups["site"] * bool(within)).transform("mean")
     apart = both.to_numpy()[:, :12]
@@ -155,7 +166,7 @@ def test_the_unit_is_found_and_within_clears_a_confound():
     acts, concepts, _ = world(SCENARIOS["Site within a diagnosis"], 1, 0)
     probes = ncd.probe(acts, concepts, within="label")
     assert probes.concepts["held_out"].item() == "group"
-    assert "hold out 'group'" in probes.notes[0]
+    assert "counted 40 values of 'group'" in probes.notes[0]
     assert probes.summary()["p_adjusted"].min(skipna=False) > 0.05
 
 
@@ -196,6 +207,7 @@ def test_matched_pairs_stay_together():
 def test_unknown_samples_are_left_out_and_rare_concepts_reach_every_fold():
     values, groups = tokens()
     groups["real"][::3] = np.nan
+    del groups["site"]
     known = {name: each[~np.isnan(groups["real"])] for name, each in groups.items()}
     expected = probed(values[~np.isnan(groups["real"])], known, ["real"]).summary()["score"]
     found = probed(values, groups, ["flag", "real"]).summary().query("concept == 'real'")
@@ -227,7 +239,7 @@ def test_a_loud_sample_is_left_out():
     probes = probed(values, groups)
     assert probes.summary("layer")["score"].item() == pytest.approx(expected, abs=0.02)
     assert probes.settings["extreme_samples"] == [5]
-    assert "extreme for most neurons at once: '5'" in probes.notes[0]
+    assert "extreme for most neurons at once: '5'" in " ".join(probes.notes)
 
 
 def test_a_loud_sample_is_found_wherever_a_layers_live_neurons_lie():
@@ -243,7 +255,7 @@ def test_wide_layers_are_narrowed_inside_the_folds(monkeypatch):
     values = random.normal(size=(200, 1500))
     probes = probed(values, {"flag": random.random(200) < 0.5, "real": values[:, 777]})
     assert probes.summary("layer")["score"].item() < 0.62
-    assert "too wide" in probes.notes[0]
+    assert "too wide" in " ".join(probes.notes)
     probes = probed(values, {"real": values[:, 777]}, ["real"])
     assert probes.best_neurons("a", "real", 1) == [777]
     assert probes.directions["a"]["real"].abs().idxmax() == 777
@@ -270,7 +282,7 @@ def test_neither_the_budget_nor_the_store_changes_a_result(tmp_path):
         ({"sizes": [0]}, "`sizes`"),
         ({"by": "sight"}, "Did you mean 'site'"),
         ({"within": "sight"}, "Did you mean 'site'"),
-        ({"within": "flag"}, "within a level of 'flag'"),
+        ({"within": "flag"}, "varies within 'flag'"),
         ({"layers": "b"}, "no recorded layer 'b'"),
         ({"layers": []}, "empty"),
     ],

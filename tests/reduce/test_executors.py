@@ -47,21 +47,22 @@ def test_a_packed_arrangement_puts_the_same_rows_in_the_same_order(samples, orde
 
 
 @pytest.mark.filterwarnings("ignore::ncd.NcdWarning")
-def test_no_call_sends_much_more_than_a_byte_per_sample(tmp_path):
+def test_calls_send_little_for_each_sample(tmp_path):
     acts = stored(tmp_path, 40_000, 4)
     first, second = acts.select(np.arange(40_000) < 20_000), acts.select(np.arange(40_000) > 20_000)
     found = ncd.dissect(first, HALVES)
+    # The test of the best neurons needs each sample's groups and weights. The rest need a byte.
     calls = [
-        (1, lambda **on: ncd.dissect(first, HALVES, **on).scores),
+        (60, lambda **on: ncd.dissect(first, HALVES, **on).scores),
         (1, lambda **on: ncd.compare(found, second, "speaker", **on)),
         (1, lambda **on: ncd.confirm(found, second, **on)),
         (2, lambda **on: ncd.stability(found, first, resamples=2, **on)),
-        (2, lambda **on: ncd.shuffled_control(found, first, repeats=2, **on)),
+        (60, lambda **on: ncd.shuffled_control(found, first, repeats=2, **on)),
     ]
-    for draws, call in calls:
+    for size, call in calls:
         cluster = Cluster()
         assert_identical(call(executor=cluster), call())
-        assert max(cluster.tasks) < 1.5 * 20_000 * draws
+        assert max(cluster.tasks) < 1.5 * 20_000 * size
 
 
 @pytest.mark.parametrize("where", ["store", "memory"])

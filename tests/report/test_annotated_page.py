@@ -42,8 +42,8 @@ def test_the_page_describes_the_test_of_annotations(write, speech):
     for phrase in (
         "Pearson correlation",
         "exceeded 0.25.",
-        "199 draws of random concepts (seed 3)",
-        "the item for neg; and the speaker for sex; and the room for site",
+        "199 random concepts (seed 3)",
+        "values of 'speaker' as independent",
         "slope",
         f"neg true or false {known.sum()} {speech.column('neg')[known].mean():.4g} 1",
     ):
@@ -65,7 +65,7 @@ def test_methods_without_a_test_claim_no_rate(write, speech):
     for phrase in (
         "top 20% of",
         "Bau, D.",
-        "level of sex",
+        "What sex explains",
         "the score exceeded 0.04",
         "not tested",
     ):

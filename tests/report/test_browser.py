@@ -260,7 +260,8 @@ def test_terms_are_explained_before_they_are_used(page):
         return range.toString().toLowerCase();
     }"""
     terms = {each.text_content().lower(): each for each in page.locator("dfn").all()}
-    assert set(terms) == {"detector", "chance", "probe", "ablation", "healthy band", "anps", "dice"}
+    measures = {"contrast", "anps", "dice"}
+    assert set(terms) == {"detector", "chance", "probe", "ablation", "healthy band", *measures}
     for name, term in terms.items():
         assert name not in term.evaluate(before, page.query_selector("main"))
 

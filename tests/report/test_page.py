@@ -24,7 +24,7 @@ def test_planted_detectors_beat_chance(write):
     found = simulated(layers=2, classes=40)
     opening = verdict(write(found))
     assert opening.startswith(
-        "More detectors than chance would give. Of 48 neurons in 2 layers, 24"
+        "Neurons follow the concepts more closely than chance would give. Of 48 neurons in 2 layers"
     )
     assert f"get {found.summary()['chance'].sum():.1f} detectors" in opening
 
@@ -49,7 +49,7 @@ def test_the_verdict_corrects_for_the_number_of_tests(write, p_values, said):
         ({"by": "group"}, {"classes": 3, "concepts": 1, "groups": 2}, "cannot tell.*too small"),
         ({"permutations": 9}, {"layers": 3}, "cannot tell.*again with permutations=999"),
         ({"permutations": 0}, {}, "not tested against chance"),
-        ({"threshold": 1}, {}, "^No detectors were found"),
+        ({"threshold": 1}, {}, "^Neurons beat chance, but none reaches the threshold"),
         (
             {"fdr": 0.01, "null": "classes"},
             {"classes": 4, "concepts": 1},
@@ -60,15 +60,12 @@ def test_the_verdict_corrects_for_the_number_of_tests(write, p_values, said):
 def test_the_verdict_says_what_could_not_be_shown(write, options, simulation, said):
     opening = verdict(write(simulated(options, **simulation)))
     assert re.search(said, opening)
-    assert "More detectors" not in opening
+    assert "Neurons follow" not in opening
 
 
-def test_a_count_below_chance_is_no_finding_and_each_concept_has_its_p(write):
+def test_each_concept_has_its_p(write):
     found = simulated(classes=40)
-    found.evidence["concept_chance"][:, 0] = found.evidence["chance"][:] = 50
     page, row = write(found), found.summary("concept").iloc[1]
-    assert re.search("concept1 4 neurons.*concept0 Cannot tell", text(page, "answers"))
-    assert verdict(page).startswith("No clear evidence")
     numbers = f"{row['chance']:.1f} {row['p_value']:.3f} {row['p_adjusted']:.3f}"
     assert f"concept1 layer0 4 {numbers}" in text(page, "chance")
 

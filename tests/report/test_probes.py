@@ -24,8 +24,8 @@ def test_the_report_tells_an_encoded_concept_without_detectors(spread, tmp_path)
     page = (tmp_path / "r.html").read_text()
     assert "<b>spread" not in page
     for row in (
-        "<b>spread No evidence .* Yes, in 1 layer",
-        "loud .* Cannot tell There are too few",
+        "<b>spread Yes, below the threshold .* Yes, in 1 layer",
+        "loud .* Cannot tell The data have too few",
     ):
         assert re.search(row, text(page, "answers"))
     assert f"AUROC {probes.summary('concept')['score'][0]:.2f}" in text(page, "probes")

@@ -13,7 +13,6 @@ from ncd.reduce.kernels.lanes import (
     as_flags,
     converted,
     filled,
-    greater,
     inlined,
     kernel,
     load,
@@ -64,6 +63,59 @@ def _fetch_row(flat: np.ndarray, width: int, row: int) -> None:
         prefetch(flat, np.int64(row) * width + offset)
 
 
+@inlined
+def _reading(readings: tuple[np.ndarray, ...], width: int, index: int) -> Any:
+    """One row of some `Readings`, in double precision and not yet scaled."""
+    flat, marks, rows, scale = readings
+    if marks.size:
+        return where(as_flags(marks[index]), filled(scale, 1), filled(scale, 0))
+    _fetch_row(flat, width, rows[min(index + _AHEAD, rows.size - 1)])
+    return converted(load(flat, np.int64(rows[index]) * width), scale)
+
+
+@kernel
+def design_sums(
+    readings: tuple[np.ndarray, ...], width: int, design: tuple[np.ndarray, ...], out: np.ndarray
+) -> None:
+    """Add each row, times its entries in a sparse `design`, to those columns' lanes of `out`."""
+    starts, columns, weights = design
+    for index in range(starts.size - 1):
+        row = _reading(readings, width, index) * load(readings[3], 0)
+        for entry in range(starts[index], starts[index + 1]):
+            place = np.int64(columns[entry]) * LANES
+            store(out, place, load(out, place) + row * filled(out, weights[entry]))
+
+
+@kernel
+def residual_sums(
+    readings: tuple[np.ndarray, ...],
+    width: int,
+    design: tuple[np.ndarray, ...],
+    fit: np.ndarray,
+    edges: np.ndarray,
+    out: tuple[np.ndarray, ...],
+) -> None:
+    """See `Residuals`, whose arrays `out` has, flat. Those that are empty are not wanted."""
+    (starts, columns, weights), (values, sums, squares, between, total) = design, out
+    for cluster in range(edges.size - 1):
+        own_sum = own_squares = filled(fit, 0)
+        for index in range(edges[cluster], edges[cluster + 1]):
+            row = _reading(readings, width, index) * load(readings[3], 0)
+            for entry in range(starts[index], starts[index + 1]):
+                row = row - load(fit, np.int64(columns[entry]) * LANES) * filled(
+                    fit, weights[entry]
+                )
+            own_sum, own_squares = own_sum + row, own_squares + row * row
+            if values.size:
+                store(values, index * width, converted(row, values))
+        share = filled(fit, 1 / (edges[cluster + 1] - edges[cluster]))
+        store(between, 0, load(between, 0) + own_sum * own_sum * share)
+        store(total, 0, load(total, 0) + own_squares)
+        if sums.size:
+            store(sums, cluster * LANES, own_sum)
+            store(squares, cluster * LANES, own_squares)
+
+
 @kernel
 def weighted_totals(
     groups: np.ndarray, clusters: np.ndarray, values: np.ndarray, times: np.ndarray, out: np.ndarray
@@ -88,25 +140,18 @@ def weighted_sums(
 
     `origins` and the readings' scale are flat, and followed by slack.
     """
-    (flat, marks, rows, scale), (levels, clusters, times) = readings, subsets
-    (starts, places, weights, slots, edges), (products, powers, peaks) = columns, out
+    scale, (levels, clusters, times) = readings[3], subsets
+    (starts, places, weights, slots, edges), (products, powers) = columns, out
     following, width = starts[:-1].copy(), products.shape[2]
     every, ones = np.arange(TILE_ROWS), np.ones(TILE_ROWS, tile.dtype)
     room = np.empty((_CLUSTERS + 1) * LANES, tile.dtype), np.empty(_CLUSTERS, np.int64)
     for run in range(edges.size - 1):
         for first in range(edges[run], edges[run + 1], TILE_ROWS):
-            stop, peak = min(first + TILE_ROWS, edges[run + 1]), load(peaks, 0)
+            stop = min(first + TILE_ROWS, edges[run + 1])
             for index in range(first, stop):
-                if marks.size:
-                    row = where(as_flags(marks[index]), filled(scale, 1), filled(scale, 0))
-                else:
-                    _fetch_row(flat, width, rows[min(index + _AHEAD, rows.size - 1)])
-                    row = converted(load(flat, np.int64(rows[index]) * width), scale)
+                row = _reading(readings, width, index)
                 row = row - load(origins, np.int64(levels[index]) * width)
-                centred = converted(row * load(scale, 0), tile)
-                store(tile, (index - first) * LANES, centred)
-                peak = greater(centred * centred, peak)
-            store(peaks, 0, peak)
+                store(tile, (index - first) * LANES, converted(row * load(scale, 0), tile))
             weighting, start = (clusters[first:stop], times), first
             for index in range(first + 1, stop + 1):
                 if index == stop or levels[index] != levels[start]:
