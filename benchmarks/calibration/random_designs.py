@@ -126,7 +126,7 @@ def report(table: pd.DataFrame, questions: list[str]) -> None:
 
 def main(
     designs: int = typer.Option(2000, min=20),
-    first_seed: int = 0,
+    first_seed: int = typer.Option(2000, help="The tests were developed on other seeds."),
     repeats: int = typer.Option(3, min=1, help="Runs without an effect, for each design."),
     processes: int = typer.Option(2, min=1),
     probes: bool = True,

@@ -126,7 +126,8 @@ def _groups(acts: Activations, targets: Annotated, asked: Asked) -> _Groups:
         levels = numbered(column := acts.column(name))
         values = covariate(column, name in asked.within and name in acts.groups)
         is_concept = name in tested and (values is not None or levels.max() < 2)
-        if name not in needed and (is_concept or _spells_the_label(acts, column, levels)):
+        is_label = not names_someone(name) and _spells_the_label(acts, column, levels)
+        if name not in needed and (is_concept or is_label):
             continue
         groups.levels[name] = levels
         may_measure = name in {*acts.groups} - needed - tested and not names_someone(name)

@@ -182,6 +182,14 @@ def test_detectors_need_not_respond_alike_to_all_classes_of_their_trait():
     assert found == RUNS
 
 
+@pytest.mark.parametrize(("name", "verdict"), [("site", "cannot tell"), ("diagnosis", "yes")])
+def test_a_site_for_each_class_is_not_the_label_again(name, verdict):
+    labels, trait = np.arange(200) % 2, ncd.Concepts(range(2), ["ill"], [[0], [1]])
+    values = np.random.default_rng(0).normal(size=(200, 8)) + 2 * labels[:, None]
+    found = ncd.dissect(ncd.from_arrays({"x": values}, labels, groups={name: labels}), trait)
+    assert ncd.answers(found)["detected"].item() == verdict
+
+
 def test_a_concept_that_only_goes_with_another_says_so():
     random = np.random.default_rng(0)
     real = random.random(1000) < 0.5
