@@ -61,14 +61,25 @@ class Readings(NamedTuple):
         marks = self.marks[places] if self.marks.size else self.marks
         return self._replace(marks=marks, rows=self.rows[places])
 
+    def are_sparse(self, most_active: float) -> np.ndarray:
+        """Whether each unit rests at its lowest value in all but this share of the rows."""
+        if self.marks.size:
+            return np.zeros(len(self.scale), bool)
+        some = self._sampled()[1]
+        return np.asarray(some[int((1 - most_active) * len(some))] == some[0])
+
+    def _sampled(self) -> tuple[np.ndarray, np.ndarray]:
+        """All values as `row × unit`, and those of some of the rows, sorted in each unit."""
+        width, count = len(self.scale), len(self.rows)
+        values = self.flat[: (int(self.rows.max()) + 1) * width].reshape(-1, width)
+        places = np.random.default_rng(0).choice(count, min(count, _SAMPLED_ROWS), replace=False)
+        return values, np.sort(values[self.rows[places]].T).T
+
     def without_outliers(self) -> "Readings":
         """The same, but clipped in any unit whose few far values would hide all others."""
         if self.marks.size:
             return self
-        width, count = len(self.scale), len(self.rows)
-        values = self.flat[: (int(self.rows.max()) + 1) * width].reshape(-1, width)
-        places = np.random.default_rng(0).choice(count, min(count, _SAMPLED_ROWS), replace=False)
-        some = np.sort(values[self.rows[places]].T).T
+        width, count, (values, some) = len(self.scale), len(self.rows), self._sampled()
         centre = some[len(some) // 2]
         apart = np.sort(abs(some - centre.astype(float)).T).T * self.scale
         # A sparse unit's spread is that of the rows in which it is active.

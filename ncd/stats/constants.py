@@ -49,6 +49,9 @@ PRIOR_FREEDOM = 10
 # A neuron's own variance counts for at most so many times the layer's. One that fires only for the
 # concept has all of its noise there, which must not cost it.
 MOST_WIDENED = 4
+# It does not count for a neuron that is active on this share of the samples at most. With 0, "10 of
+# 2,000 samples, sparse units" has no power.
+SPARSE = 0.2
 # Classes count as all sampling noise if that makes up one part in so many of their variance.
 NOISE_MARGIN = 10
 # A rare concept lies in so many clusters and samples at most. With so few, it is rare in any case.

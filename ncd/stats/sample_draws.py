@@ -147,6 +147,8 @@ class SampleDraws:
             arrays[:, nulls == number] = own[:4]
         arrays *= (block.total > 0) & (np.asarray(self.facts.smallest_p) < 1)[:, None]
         real, products, variances, ratios = arrays
+        # A sparse neuron that varies more on one side is more active there, which is a finding.
+        np.minimum(ratios, 1, out=ratios, where=block.is_sparse)
         for crossing in self._crossing:
             excess = crossing.excess(block.values, products, self.squares)
             ratios += excess / np.maximum(variances * (1 - real**2), 1e-300) * (variances > 0)
@@ -200,7 +202,8 @@ class SampleDraws:
         residual_sums(rows, width, design, fit.ravel(), self._edges, out)
         flat[-TILE:] = 0
         totals[:, :width] *= total[:width] > _ROUNDING * (sums * fit)[:, :width].sum(axis=0)
-        return Residuals(flat, *by_cluster[..., :width], *totals[:, :width])
+        is_sparse = readings.are_sparse(constants.SPARSE)
+        return Residuals(flat, *by_cluster[..., :width], *totals[:, :width], is_sparse)
 
 
 class _Crossing:

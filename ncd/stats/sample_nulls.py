@@ -32,6 +32,7 @@ class Residuals(NamedTuple):
         flat: All rows in single precision, with slack, if a null needs them.
         sums: `cluster × unit`, if a null needs them. Likewise their `squares`.
         between: Per unit, the part of its `total` sum of squares that lies between the clusters.
+        is_sparse: Per unit, whether it is mostly silent.
     """
 
     flat: np.ndarray
@@ -39,6 +40,7 @@ class Residuals(NamedTuple):
     squares: np.ndarray
     between: np.ndarray
     total: np.ndarray
+    is_sparse: np.ndarray
 
     @property
     def values(self) -> np.ndarray:
@@ -203,10 +205,14 @@ class ClusterPermutations:
             return out[..., : means.shape[1]]
 
         spread = (means**2 * precisions).sum(axis=0) / (self.facts.drawn_freedom + 1)
-        products = self._means @ block.sums
-        return BlockDraws(
-            real, products, (self._means * self._sizes) ** 2 @ variances * spread, ratios, drawn
-        )
+        products, weights = self._means @ block.sums, self._means * self._sizes
+        # A sparse neuron's plain product hangs on a few active clusters, and varies more.
+        slopes = products / _positive((self._means * weights).sum(axis=1))[:, None]
+        shown = weights**2 @ means**2 - 2 * slopes * (weights**2 * self._means @ means)
+        shown += slopes**2 * (weights**2 * self._means**2).sum(axis=1)[:, None]
+        shown /= np.where(block.is_sparse, 1, ratios.clip(1, constants.MOST_WIDENED))
+        pooled = np.maximum(weights**2 @ variances * spread, shown)
+        return BlockDraws(real, products, pooled, ratios, drawn)
 
     def _variances(self, block: Residuals) -> tuple[np.ndarray, np.ndarray]:
         """`cluster × unit`: each mean's variance from within its cluster, and that in all."""

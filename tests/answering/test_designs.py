@@ -190,6 +190,25 @@ def test_a_site_for_each_class_is_not_the_label_again(name, verdict):
     assert ncd.answers(found)["detected"].item() == verdict
 
 
+def test_sparse_neurons_that_fire_on_some_of_ten_samples_are_found():
+    rare, values = np.arange(2000) % 200 == 0, np.random.default_rng(0).normal(size=(2000, 128))
+    values[:, :5] += 2.5 * rare[:, None]
+    found = ncd.dissect(recorded((values - 2.5).clip(0), rare, {}), ["c"])
+    assert found.summary()["p_value"].item() <= 0.01
+
+
+def test_sparse_neurons_of_single_speakers_are_not_listed_beside_true_detectors():
+    speaker, false = np.arange(30).repeat(50), 0
+    for random in map(np.random.default_rng, range(4)):
+        values = (random.normal(size=(1500, 128)) + random.normal(size=(30, 128))[speaker]) / 2**0.5
+        values[:, :5] += 6 * (speaker % 2)[:, None]
+        acts = recorded((values - 2).clip(0), speaker % 2 == 1, {"groups": {"speaker": speaker}})
+        units = set(ncd.dissect(acts, ["c"], threshold=0).detectors["unit"])
+        assert units >= set(range(5))
+        false += len(units) - 5
+    assert false <= 3
+
+
 def test_a_concept_that_only_goes_with_another_says_so():
     random = np.random.default_rng(0)
     real = random.random(1000) < 0.5
