@@ -137,7 +137,7 @@ def run(row: str, seed: int) -> pd.DataFrame:
     traits.columns = [f"{name}/{name}" for name in frame]
     # Tested across classes, a random split would have no detectors to ablate.
     asked, by = (traits, None) if form == "traits" else (list(frame), "item")
-    restating = list(frame) if form == "traits" else None
+    restating = list(map(str, frame)) if form == "traits" else None
     found = ncd.dissect(acts, asked, by=by, exempt=restating, seed=seed, **options)
     return ncd.ablate(model, unseen, found, seed=seed) if len(found.detectors) else pd.DataFrame()
 

@@ -203,7 +203,8 @@ class SampleDraws:
         flat[-TILE:] = 0
         totals[:, :width] *= total[:width] > _ROUNDING * (sums * fit)[:, :width].sum(axis=0)
         is_sparse = readings.are_sparse(constants.SPARSE)
-        return Residuals(flat, *by_cluster[..., :width], *totals[:, :width], is_sparse)
+        (sums, squares), (between, total) = by_cluster[..., :width], totals[:, :width]
+        return Residuals(flat, sums, squares, between, total, is_sparse)
 
 
 class _Crossing:
