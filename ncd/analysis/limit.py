@@ -16,7 +16,8 @@ from ncd.core.progress import progress_bar
 from ncd.reduce.block import span_of
 from ncd.reduce.subsets import Weights
 from ncd.stats import constants
-from ncd.stats.contrasts import CellContrasts, Nesting, crossed, less_means
+from ncd.stats.contrasts import CellContrasts, Nesting, less_means
+from ncd.stats.fixed import joint
 from ncd.stats.overlap import ratio
 from ncd.stats.prediction import Contrasts, Prediction
 
@@ -266,7 +267,7 @@ def _nestings(
         scorer, clusters = each.scorer, [numbered(each.acts, "item")]
         levels = scorer.targets.levels if isinstance(scorer, AnnotationScorer) else 0 * cells
         if split:
-            cells = crossed(cells, numbered(each.acts, column))
+            cells = joint([cells, numbered(each.acts, column)])
         elif column:
             clusters.append(numbered(each.acts, column))
         nestings.append(Nesting.of(cells, levels, *clusters))

@@ -7,8 +7,8 @@ contrast is `sum(w * read-out) / sum(w * expected read-out)`.
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
+from ncd.stats.fixed import joint
 from ncd.stats.overlap import ratio
 
 # The fit passes through a cluster with more leverage than this, which so shows no noise.
@@ -25,7 +25,7 @@ class Nesting(NamedTuple):
     @classmethod
     def of(cls, cells: np.ndarray, levels: np.ndarray, *clusters: np.ndarray) -> "Nesting":
         """Cut the levels of `within` and the clusters, of which items come first, by the cells."""
-        return cls(cells, crossed(cells, levels), [crossed(cells, each) for each in clusters])
+        return cls(cells, joint([cells, levels]), [joint([cells, each]) for each in clusters])
 
 
 class SamplingNoise(NamedTuple):
@@ -108,11 +108,6 @@ class CellContrasts:
         """Per cell, the variance that `observed` would have under some noise."""
         shared = (noise.covariances[:, None] * self._pairs).max(axis=0)
         return np.asarray(self._squares @ noise.sides + shared)
-
-
-def crossed(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """A number from 0 for each pair of two such numbers that occurs."""
-    return pd.factorize(first.astype(np.int64) * (second.max() + 1) + second)[0].astype(np.int32)
 
 
 def less_means(values: np.ndarray, strata: np.ndarray) -> np.ndarray:
